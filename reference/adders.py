@@ -1,0 +1,114 @@
+"""How tensor cores add.
+
+One instruction aligns its terms and the accumulator to the largest nominal exponent, truncates each
+toward zero, adds them exactly, and truncates the sum to float32. The rule and its constants are those
+measured by Khattak and Mikaitis (arXiv 2512.07004) and by MMA-Sim (arXiv 2511.10909).
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.rounding import truncate
+from nvfp4.reference.tensor import check_choice
+
+ADDERS = ("exact", "hopper", "blackwell")
+
+# The exponent that a format's subnormals are counted at.
+MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e8m0": -127}
+DEAD = -4096  # the exponent of a zero: any sum with it loses every maximum
+
+
+@dataclass(frozen=True)
+class Summation:
+    """The order and rounding of a sum over K.
+
+    Attributes:
+        adder: "exact" (float64), "hopper" or "blackwell".
+        k_splits: the values of k at which a new partial sum starts. Partial sums are rounded to
+            float32 and added in ascending order, to nearest.
+    """
+
+    adder: str = "exact"
+    k_splits: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_choice("summation", self.adder, ADDERS)
+        object.__setattr__(self, "k_splits", tuple(self.k_splits))
+        if any(a >= b or b % BLOCK for a, b in pairwise((0, *self.k_splits))):
+            raise ValueError(f"k_splits={self.k_splits} must be positive, ascending multiples of {BLOCK}")
+
+    def ranges(self, k: int) -> list[slice]:
+        if self.k_splits and self.k_splits[-1] >= k:
+            raise ValueError(f"k_splits={self.k_splits} do not fit K={k}; use the plan of this same call")
+        return [slice(a, b) for a, b in pairwise((0, *self.k_splits, k))]
+
+    def __str__(self) -> str:
+        cuts = ", ".join(map(str, self.k_splits))
+        return f"{self.adder}, K split at {cuts}" if cuts else self.adder
+
+
+def as_summation(summation: Any) -> Summation:
+    return summation if isinstance(summation, Summation) else Summation(summation)
+
+
+def nominal_exponents(x: np.ndarray, format: str) -> np.ndarray:
+    """floor(log2 |x|), no lower than the format's least normal exponent; DEAD for zero."""
+    exponents = np.maximum(np.frexp(x)[1] - 1, MIN_EXPONENT[format])
+    return np.where(x == 0, DEAD, exponents).astype(np.int16)
+
+
+class Adder(NamedTuple):
+    terms: int  # added by one instruction
+    aligned_bits: int  # kept below the largest exponent
+    min_exponent: int
+    fraction_bits: int = 23  # kept in the result
+
+    def add(self, c: np.ndarray, terms: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+        """One instruction: float32 `c` plus exact float64 `terms` [T, *c.shape], which are overwritten."""
+        largest = np.maximum(exponents.max(0), nominal_exponents(c, "float32"))
+        to_units = np.ldexp(1.0, self.aligned_bits - np.maximum(largest, self.min_exponent))
+        terms *= to_units
+        units = np.trunc(terms, out=terms).sum(0) + np.trunc(c * to_units)
+        return truncate(units / to_units, self.fraction_bits)
+
+
+ADDER_16BIT = Adder(terms=16, aligned_bits=25, min_exponent=-133)  # Hopper and Blackwell alike
+ADDER_FP8_HOPPER = Adder(terms=32, aligned_bits=13, min_exponent=-133, fraction_bits=13)
+ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # a term is 16 products
+
+
+class Terms(NamedTuple):
+    """One side of a product: exact values [K, R], and a nominal exponent for each value or block."""
+
+    values: np.ndarray
+    exponents: np.ndarray
+
+
+def sum_products(a: Terms, b: Terms, c: np.ndarray, adder: Adder = ADDER_16BIT) -> np.ndarray:
+    """c + a.T @ b, by one instruction after another along K."""
+    for start in range(0, len(a.values), adder.terms):
+        k = slice(start, start + adder.terms)
+        products = a.values[k, :, None] * b.values[k, None, :]
+        c = adder.add(c, products, a.exponents[k, :, None] + b.exponents[k, None, :])
+    return c
+
+
+def sum_blocks(a: Terms, b: Terms, c: np.ndarray) -> np.ndarray:
+    """c + a.T @ b on Blackwell's block-scaled FP4 instruction. The exponents are those of the scales.
+
+    Each block of 16 products is summed exactly. It counts towards the alignment if any product is
+    non-zero, even when they cancel.
+    """
+    adder = ADDER_FP4_BLACKWELL
+    left = a.values.reshape(len(a.exponents), BLOCK, -1).transpose(0, 2, 1)
+    right = b.values.reshape(len(b.exponents), BLOCK, -1)
+    for start in range(0, len(left), adder.terms):
+        j = slice(start, start + adder.terms)
+        live = np.abs(left[j]) @ np.abs(right[j]) != 0
+        exponents = np.where(live, a.exponents[j, :, None] + b.exponents[j, None, :], DEAD)
+        c = adder.add(c, left[j] @ right[j], exponents)
+    return c

@@ -1,0 +1,74 @@
+"""Reads the arrays and dtypes of NumPy, CuPy and torch without importing the last two."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Array = Any  # an array of any supported library, on the host or a GPU
+
+RESULT_DTYPES = ("bfloat16", "float16", "float32")
+FLOAT_DTYPES = (*RESULT_DTYPES, "float64")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_NAMES: dict[Any, str] = {}  # np.dtype.name takes microseconds, too long for every launch
+
+
+def dtype_name(dtype: Any) -> str:
+    """ "bfloat16" for that string, for `torch.bfloat16` and for `ml_dtypes.bfloat16`; likewise others."""
+    name = _NAMES.get(dtype)
+    if name is None:
+        try:
+            name = np.dtype(dtype).name
+        except TypeError:
+            name = str(dtype).removeprefix("torch.")
+        _NAMES[dtype] = name
+    return name
+
+
+def result_dtype(dtype: Any, argument: str) -> str:
+    """The name of a dtype that results may have."""
+    name = dtype_name(dtype)
+    if name not in RESULT_DTYPES:
+        raise ValueError(f"{argument}={name} is not a result type; use one of {', '.join(RESULT_DTYPES)}")
+    return name
+
+
+def float_dtype(x: Array, argument: str) -> str:
+    """The name of the dtype of `x`, which must hold floats."""
+    name = dtype_name(x.dtype)
+    if name not in FLOAT_DTYPES:
+        raise TypeError(f"{argument} has dtype {name}; convert it to one of {', '.join(FLOAT_DTYPES)}")
+    return name
+
+
+def is_torch(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_cupy(x: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(x, cupy.ndarray)
+
+
+def on_device(x: Any) -> bool:
+    """Whether `x` lives in GPU memory."""
+    if is_torch(x):
+        return bool(x.is_cuda)
+    dlpack_cuda, dlpack_managed = 2, 13
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in (dlpack_cuda, dlpack_managed)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """`x` on the host, without a copy if it is there already."""
+    if is_torch(x):
+        x = x.detach().cpu()
+        name = dtype_name(x.dtype)
+        if name == "bfloat16":  # torch refuses to export the dtypes that NumPy itself lacks
+            return x.view(sys.modules["torch"].int16).numpy().view(BFLOAT16)
+        return x.numpy()
+    if is_cupy(x):
+        return x.get()
+    return np.asarray(x)

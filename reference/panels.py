@@ -1,0 +1,71 @@
+"""The packed weight layout of the 16-bit tensor-core kernels. It is private and never stored.
+
+A *panel* is 32 weight rows and a *chunk* is 64 k of one panel; chunks lie in [panel, k] order. A panel
+is two *strips* of 16 rows. A strip is the A operand of one warp, for `wgmma` and `mma.sync` alike:
+lane 4g + t holds rows g and g + 8, which are called *halves* 0 and 1. Row g of a strip's half is
+
+    gate and up:  row 16 * panel + 2g + strip of gate (half 0) or up (half 1)
+    one weight:   row 32 * panel + 16 * half + 2g + strip
+
+So one thread has both inputs of an activation, two strips give it neighbouring output columns, and a
+panel's 16 outputs are one NVFP4 block. Padding is zero bytes, which decode to zero.
+"""
+
+import numpy as np
+
+from nvfp4.reference.formats import BLOCK, E4M3_NAN, E4M3_VALUES, unpack_nibbles
+from nvfp4.reference.tensor import QuantizedTensor
+
+PANEL_ROWS = 32
+CHUNK_K = 64
+CHUNK_CODE_BYTES = PANEL_ROWS * CHUNK_K // 2  # uint32 [strip, lane, k16 step]
+CHUNK_BYTES = CHUNK_CODE_BYTES + PANEL_ROWS * CHUNK_K // BLOCK  # then scales: uint32 [g, strip, k32 step]
+
+# Where a word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers. The odd-k
+# code sits 16 bits higher, modulo 32. The places are those that decode in the fewest instructions.
+CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (30, 26, 27, 29))
+
+# A scale is kept as the five exponent and three top mantissa bits of float16(scale * 2**7), so that no
+# subnormal is left to special-case. There is no room for a sign. A word's bytes are [half, k16 step],
+# rotated so that the first step's are already where bfloat16 wants them.
+SCALE_OFFSET = 7
+SCALE_ROTATION = 4
+SCALE_NAN = 0xFF
+
+
+def panel_count(n: int, paired: bool) -> int:
+    return -(-n * (2 if paired else 1) // PANEL_ROWS)
+
+
+def chunk_count(k: int) -> int:
+    return -(-k // CHUNK_K)
+
+
+def _by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
+    """One or two [N, C] arrays, padded and arranged as [panel, half, g, strip, columns]."""
+    panels = panel_count(len(parts[0]), len(parts) == 2)
+    rows = panels * PANEL_ROWS // len(parts)
+    padded = [np.pad(part, ((0, rows - len(part)), (0, columns - part.shape[1]))) for part in parts]
+    return np.concatenate([part.reshape(panels, -1, 8, 2, columns) for part in padded], 1)
+
+
+def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
+    """uint8 [panels, chunks, CHUNK_BYTES] from NumPy tensors with no negative scale."""
+    parts = [weight] if up is None else [weight, up]
+    chunks = chunk_count(weight.shape[1])
+
+    codes = _by_strip([unpack_nibbles(part.codes) for part in parts], chunks * CHUNK_K)
+    codes = codes.reshape(-1, 2, 8, 2, chunks, 4, 2, 4, 2)  # k = 64 chunk + 16 step + 8 side + 2 t + odd
+    codes = codes.transpose(6, 1, 8, 0, 4, 3, 2, 7, 5)  # side, half, odd, panel, chunk, strip, g, t, step
+    words = np.zeros(codes.shape[3:], "<u4")
+    for side, half, odd in np.ndindex(2, 2, 2):
+        for bit, place in enumerate(CODE_BITS[2 * side + half]):
+            words |= ((codes[side, half, odd] >> bit) & 1).astype("<u4") << (place + 16 * odd) % 32
+
+    finite = (E4M3_VALUES[:E4M3_NAN] * 2**SCALE_OFFSET).astype(np.float16).view(np.uint16) >> 7
+    recode = np.append(finite, SCALE_NAN).astype(np.uint8)
+    scales = _by_strip([recode[part.scales] for part in parts], chunks * CHUNK_K // BLOCK)
+    scales = scales.reshape(-1, 2, 8, 2, chunks, 2, 2).transpose(0, 4, 2, 3, 5, 1, 6)
+    pairs = np.ascontiguousarray(scales).reshape(len(words), chunks, -1).view("<u4")
+    rotated = (pairs << SCALE_ROTATION) | (pairs >> (32 - SCALE_ROTATION))
+    return np.concatenate([words.reshape(len(words), chunks, -1), rotated], 2).view(np.uint8)

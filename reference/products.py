@@ -1,0 +1,218 @@
+"""Matrix products and the fused layer.
+
+A result is `sum * factor + bias`, each step rounded to float32, where `factor` is the float32 product
+of the two global scales. `rows` (tokens, counted over all leading axes of x) and `cols` (weight rows)
+pick a part of the result, which then has shape [rows, cols].
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.activation import apply_gating, check_gating
+from nvfp4.reference.adders import MIN_EXPONENT, Summation, Terms, as_summation, sum_blocks, sum_products
+from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype, to_numpy
+from nvfp4.reference.chunks import map_chunks, slices
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.operands import Operand
+from nvfp4.reference.rounding import round_result
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized
+
+_BLAS_VALUES = 1 << 21  # of decoded weights at a time
+_BLAS_TOKENS = 2048
+_DECODE_VALUES = 1 << 16
+_ADDER_OUTPUTS = 1 << 13  # 16 products for each must fit in the cache
+_ADDER_TOKENS, _ADDER_COLUMNS = 64, 512
+
+
+def default_out_dtype(x: Any) -> str:
+    name = "float32" if isinstance(x, QuantizedTensor) else dtype_name(x.dtype)
+    return "float32" if name == "float64" else name
+
+
+def check_bias(bias: Array, n: int, argument: str = "bias") -> np.ndarray:
+    """A bias as float32 [N] on the host."""
+    bias = to_numpy(bias)
+    float_dtype(bias, argument)
+    if bias.shape != (n,):
+        raise ValueError(f"{argument} has shape {bias.shape}, but the weight has N={n} rows; pass [{n}]")
+    return bias.astype(np.float32)
+
+
+def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
+    """Checks gate and up weights, and returns the bias of each."""
+    check_quantized(gate, "gate")
+    check_quantized(up, "up")
+    if gate.shape != up.shape:
+        raise ValueError(f"gate has shape {gate.shape} and up {up.shape}; both must be the same [N, K]")
+    if bias is None:
+        return None, None
+    if not isinstance(bias, tuple | list) or len(bias) != 2:
+        raise TypeError("a gate and up pair takes bias=(gate_bias, up_bias); either may be None")
+    return bias[0], bias[1]
+
+
+def pick(selection: Any, count: int, argument: str) -> np.ndarray:
+    """The indices that a slice, a mask or a list of indices selects."""
+    try:
+        chosen = selection if isinstance(selection, slice) else to_numpy(selection).reshape(-1)
+        return np.arange(count)[chosen if np.size(chosen) else []]
+    except IndexError as error:
+        raise ValueError(f"{argument} must select from 0 to {count - 1}: {error}") from None
+
+
+def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
+    sums = np.zeros((len(a), len(b)), np.float32)
+    step = max(_BLAS_VALUES // b.k, 1)
+    buffer = np.empty((min(step, len(b)), b.k))
+    for rows in slices(len(a), _BLAS_TOKENS):
+        left = a[rows].values()
+        for cols in slices(len(b), step):
+            part = b[cols]
+            right = buffer[: len(part)]
+            for piece in slices(len(part), _DECODE_VALUES // b.k):
+                part[piece].values(right[piece])
+            for k in ranges:
+                sums[rows, cols] += (left[:, k] @ right[:, k].T).astype(np.float32)
+    return sums
+
+
+def _adder_sums(a: Operand, b: Operand, ranges: list[slice], block_scaled: bool) -> np.ndarray:
+    sums = np.zeros((len(a), len(b)), np.float32)
+    add, per_exponent = (sum_blocks, BLOCK) if block_scaled else (sum_products, 1)
+
+    def within(terms: Terms, k: slice) -> Terms:
+        return Terms(terms.values[k], terms.exponents[k.start // per_exponent : k.stop // per_exponent])
+
+    def fill(cols: slice) -> None:
+        right = b[cols].terms(block_scaled)
+        for rows in slices(len(a), _ADDER_TOKENS):
+            left = a[rows].terms(block_scaled)
+            for k in ranges:
+                sums[rows, cols] += add(within(left, k), within(right, k), np.zeros_like(sums[rows, cols]))
+
+    tokens = min(max(len(a), 1), _ADDER_TOKENS)
+    map_chunks(fill, len(b), min(_ADDER_OUTPUTS // tokens, _ADDER_COLUMNS))
+    return sums
+
+
+def _operands(x: Any, weight: Any, rows: Any, cols: Any) -> tuple[Operand, Operand]:
+    a, b = Operand.of(x, "x"), Operand.of(weight, "the weight")
+    if len(b.leading) != 1:
+        raise ValueError(f"the weight has shape {(*b.leading, b.k)}, but must be a matrix [N, K]")
+    if a.k != b.k:
+        raise ValueError(f"x has K={a.k} but the weight has K={b.k}; x is [..., K] and weights are [N, K]")
+    return (
+        a if rows is None else a[pick(rows, len(a), "rows")],
+        b if cols is None else b[pick(cols, len(b), "cols")],
+    )
+
+
+def _project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any) -> np.ndarray:
+    summation = as_summation(summation)
+    a, b = _operands(x, weight, rows, cols)
+    ranges = summation.ranges(a.k)
+    if bias is not None:
+        bias = check_bias(bias, weight.shape[0])
+        bias = bias if cols is None else bias[pick(cols, len(bias), "cols")]
+    with np.errstate(all="ignore"):
+        if summation.adder == "exact":
+            result = _exact_sums(a, b, ranges)
+        else:
+            both_quantized = a.scales is not None and b.scales is not None
+            result = _adder_sums(a, b, ranges, summation.adder == "blackwell" and both_quantized)
+        result *= a.multiplier * b.multiplier
+        if bias is not None:
+            result += bias
+    return result.reshape(*a.leading, len(b))
+
+
+def _out_dtype(x: Any, out_dtype: Any) -> str:
+    if out_dtype is not None:
+        return result_dtype(out_dtype, "out_dtype")
+    return default_out_dtype(x if hasattr(x, "shape") else np.asarray(x))
+
+
+def matmul(
+    a: Any, b: Any, *, summation: str | Summation = "exact", rows: Any = None, cols: Any = None
+) -> np.ndarray:
+    """float32 `a @ b.T`, where each side is a QuantizedTensor or a float array.
+
+    float32 and float64 arrays are rounded to bfloat16 first, as the kernels do. "blackwell" is the
+    block-scaled FP4 adder when both sides are quantized, and otherwise the same as "hopper".
+    """
+    return round_result(_project(a, b, None, summation, rows, cols), "float32")
+
+
+def gemm(
+    x: Any,
+    weight: QuantizedTensor,
+    *,
+    bias: Array = None,
+    summation: str | Summation = "exact",
+    out_dtype: Any = None,
+    rows: Any = None,
+    cols: Any = None,
+) -> np.ndarray:
+    """What `nvfp4.gemm` returns."""
+    check_quantized(weight, "weight")
+    dtype = _out_dtype(x, out_dtype)
+    return round_result(_project(x, weight, bias, summation, rows, cols), dtype)
+
+
+def gate_up(
+    x: Any,
+    gate: QuantizedTensor,
+    up: QuantizedTensor,
+    *,
+    bias: Any = None,
+    summation: str | Summation = "exact",
+    out_dtype: Any = None,
+    rows: Any = None,
+    cols: Any = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What `nvfp4.gate_up` returns."""
+    gate_bias, up_bias = check_pair(gate, up, bias)
+    shared = {"summation": summation, "out_dtype": out_dtype, "rows": rows, "cols": cols}
+    return gemm(x, gate, bias=gate_bias, **shared), gemm(x, up, bias=up_bias, **shared)
+
+
+def gate_up_swiglu(
+    x: Any,
+    gate: QuantizedTensor,
+    up: QuantizedTensor,
+    *,
+    bias: Any = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    summation: str | Summation = "exact",
+    out_dtype: Any = None,
+    rows: Any = None,
+    cols: Any = None,
+) -> np.ndarray:
+    """What `nvfp4.gate_up_swiglu` returns: the activation of float32 gate and up, rounded once."""
+    gating, dtype = check_gating(limit, alpha, beta), _out_dtype(x, out_dtype)
+    both = gate_up(x, gate, up, bias=bias, summation=summation, out_dtype="float32", rows=rows, cols=cols)
+    return round_result(apply_gating(*both, gating), dtype)
+
+
+def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.ndarray:
+    """How far, per element, any kernel's float32 `a @ b.T` may be from `matmul(a, b)`, short of overflow.
+
+    Let S be the sum of |products|, which bounds every term and partial sum. An adder that keeps at
+    least 24 aligned bits and takes at least 8 products at once loses under S * 2**-24 on each of its 9
+    terms and S * 2**-23 on the result: under 1.5 * S * 2**-24 for each k. Splitting K eight ways,
+    rounding the exact sum and scaling add under 16 such units. The last term covers underflow.
+    """
+    left, right = _operands(a, b, rows, cols)
+
+    def magnitudes(side: Operand) -> np.ndarray:
+        values = np.abs(side.values())  # a subnormal is aligned as if it were the least normal number
+        return np.where(values == 0, 0, np.maximum(values, 2.0 ** MIN_EXPONENT[side.format]))
+
+    with np.errstate(all="ignore"):
+        total = magnitudes(left) @ magnitudes(right).T
+        bound = (1.5 * left.k + 16) * (total * 2.0**-24 + 2.0**-149)
+        bound = bound * float(left.multiplier * right.multiplier) + 2.0**-149
+    return bound.reshape(*left.leading, len(right))

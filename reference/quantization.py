@@ -1,0 +1,192 @@
+"""Floats to NVFP4 and back, a few rows at a time so that extra memory does not grow with the tensor."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nvfp4.reference import formats
+from nvfp4.reference.arrays import Array, float_dtype, on_device, result_dtype, to_numpy
+from nvfp4.reference.chunks import map_chunks
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.recipes import ONE, RECIPES, Recipe, recipe_name
+from nvfp4.reference.rounding import round_result
+from nvfp4.reference.tensor import (
+    FORMATS,
+    GLOBAL_KINDS,
+    QuantizedTensor,
+    check_choice,
+    check_k,
+    check_quantized,
+    checked_global,
+    device_scalar,
+    host_scalar,
+    tensor_to_numpy,
+)
+
+_CHUNK_VALUES = 1 << 17
+_BYTE_VALUES = formats.decode_e2m1(formats.unpack_nibbles(np.arange(256)[:, None]))  # [256, 2]
+
+
+class Request(NamedTuple):
+    """The checked arguments of `quantize`, for the oracle and the kernel alike."""
+
+    recipe: str
+    dtype: str  # of the values that are quantized: float64 is rounded to float32 first
+    amax: Any
+    global_scale: Any
+    global_kind: str  # of the result
+
+
+def check_request(
+    x: Array, format: str, recipe: str | None, amax: Any, global_scale: Any, global_kind: str
+) -> Request:
+    check_choice("format", format, FORMATS)
+    check_choice("global_kind", global_kind, GLOBAL_KINDS)
+    recipe = recipe_name(recipe)
+    native_kind = RECIPES[recipe].global_kind
+    dtype = float_dtype(x, "x").replace("float64", "float32")
+    if x.ndim == 0:
+        raise ValueError("x is a scalar, but must have shape [..., K]")
+    check_k(x.shape[-1])
+    if global_scale is not None:
+        if amax is not None:
+            raise ValueError("amax and global_scale both set the global scale; pass only one")
+        global_scale = checked_global(global_scale)
+        if global_kind != native_kind and not on_device(global_scale) and global_scale <= 2.0**-128:
+            raise ValueError(
+                f"global_scale={global_scale} has no float32 reciprocal, which recipe {recipe!r} needs; "
+                "rescale x"
+            )
+        return Request(recipe, dtype, None, global_scale, global_kind)
+    if global_kind not in ("multiply", native_kind):
+        raise ValueError(
+            f"global_kind={global_kind!r} describes a global_scale, and none was given; pass one, "
+            f"or leave the kind to recipe {recipe!r}"
+        )
+    if on_device(amax):
+        amax = device_scalar(amax, "amax")
+    elif amax is not None:
+        amax = host_scalar(amax, "amax")
+        if not 0 <= amax < np.inf:
+            raise ValueError(f"amax={amax} must be finite and not negative; pass the largest |x| expected")
+    return Request(recipe, dtype, amax, None, native_kind)
+
+
+def global_from_amax(request: Request, amax: np.float32) -> np.float32:
+    """The recipe's global scale, or 1 where that is zero or infinite, as for an all-zero tensor."""
+    with np.errstate(all="ignore"):
+        scale = RECIPES[request.recipe].global_scale(amax, request.dtype)
+    return scale if 0 < scale < np.inf else ONE
+
+
+def _float32_rows(x: np.ndarray, rows: slice) -> np.ndarray:
+    """Rows of x as if it were flattened to [R, K], which could copy all of a strided array."""
+    if x.ndim <= 2 or x.flags.c_contiguous:
+        picked = x.reshape(-1, x.shape[-1])[rows]
+    else:
+        picked = x[np.unravel_index(np.arange(rows.start, rows.stop), x.shape[:-1])]
+    return np.ascontiguousarray(picked, np.float32)
+
+
+def finite_amax(x: np.ndarray, check_finite: bool) -> np.float32:
+    """The largest finite |x|. With `check_finite`, anything else is an error."""
+    k = x.shape[-1]
+
+    def scan(rows: slice) -> np.float32:
+        magnitudes = np.abs(_float32_rows(x, rows))
+        largest = magnitudes.max()
+        if np.isfinite(largest):
+            return largest
+        finite = np.isfinite(magnitudes)
+        if check_finite:
+            where = tuple(map(int, np.unravel_index(rows.start * k + finite.argmin(), x.shape)))
+            raise ValueError(
+                f"x{list(where)} is {x[where]}, but only values that are finite in float32 can be quantized; "
+                "remove it, or pass check_finite=False to give its block a NaN scale"
+            )
+        return magnitudes.max(where=finite, initial=0)
+
+    return max(map_chunks(scan, x.size // k, _CHUNK_VALUES // k), default=np.float32(0))
+
+
+def _block_maxima(blocks: np.ndarray) -> np.ndarray:
+    """Halving one long array is several times faster than reducing many short rows. NaN wins."""
+    largest = np.abs(blocks).reshape(-1)
+    while largest.size > len(blocks):
+        largest = np.maximum(largest[0::2], largest[1::2])
+    return largest
+
+
+def quantize_blocks(
+    blocks: np.ndarray, recipe: Recipe, native_global: np.float32, dtype: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """float32 [B, 16] to packed codes [B, 8] and scale bytes [B]."""
+    maxima = _block_maxima(blocks)
+    scales = recipe.block_scales(maxima, native_global, dtype)
+    scales[~np.isfinite(maxima)] = formats.E4M3_NAN
+    y = recipe.normalize(blocks, formats.decode_e4m3(scales)[:, None], native_global)
+    if not recipe.keeps_negative_zero:
+        y += 0.0  # -0 + 0 is +0
+    if np.isnan(y.max()):  # under a NaN scale, or 0/0 and 0*inf at the ends of float32's range
+        y[np.isnan(y)] = 0
+    return formats.pack_nibbles(formats.encode_e2m1(y)), scales
+
+
+def quantize(
+    x: Array,
+    format: str = "nvfp4",
+    *,
+    recipe: str | None = None,
+    amax: Any = None,
+    global_scale: Any = None,
+    global_kind: str = "multiply",
+    check_finite: bool | None = None,
+) -> QuantizedTensor:
+    """`nvfp4.quantize` on the CPU, with NumPy results wherever `x` lives."""
+    x = to_numpy(x)
+    amax, global_scale = (to_numpy(v) if on_device(v) else v for v in (amax, global_scale))
+    request = check_request(x, format, recipe, amax, global_scale, global_kind)
+    check_finite = check_finite is None or check_finite
+    amax, stored = request.amax, request.global_scale
+    if check_finite or (amax is None and stored is None):
+        found = finite_amax(x, check_finite)
+        amax = found if amax is None else amax
+    if stored is None:
+        stored = global_from_amax(request, amax)
+    rule = RECIPES[request.recipe]
+    native = stored if request.global_kind == rule.global_kind else ONE / stored
+
+    *leading, k = x.shape
+    codes = np.empty((math.prod(leading), k // 2), np.uint8)
+    scales = np.empty((math.prod(leading), k // BLOCK), np.uint8)
+
+    def fill(rows: slice) -> None:
+        blocks = _float32_rows(x, rows).reshape(-1, BLOCK)
+        some_codes, some_scales = quantize_blocks(blocks, rule, native, request.dtype)
+        codes[rows], scales[rows] = some_codes.reshape(-1, k // 2), some_scales.reshape(-1, k // BLOCK)
+
+    map_chunks(fill, len(codes), _CHUNK_VALUES // k)
+    return QuantizedTensor(
+        codes.reshape(*leading, k // 2),
+        scales.reshape(*leading, k // BLOCK),
+        stored,
+        global_kind=request.global_kind,
+    )
+
+
+def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
+    """code * (scale * g), or code * (scale / G), in float32, then rounded to `dtype`."""
+    check_quantized(q, "q")
+    dtype = result_dtype(dtype, "dtype")
+    q = tensor_to_numpy(q)
+    codes, scales = q.codes.reshape(-1, BLOCK // 2), q.scales.reshape(-1, 1)
+    values = np.empty((len(codes), BLOCK), dtype)
+    apply_global = np.multiply if q.global_kind == "multiply" else np.divide
+
+    def fill(blocks: slice) -> None:
+        steps = apply_global(formats.decode_e4m3(scales[blocks]), q.global_scale)
+        values[blocks] = round_result(_BYTE_VALUES.take(codes[blocks], 0).reshape(-1, BLOCK) * steps, dtype)
+
+    map_chunks(fill, len(codes), _CHUNK_VALUES // BLOCK)
+    return values.reshape(q.shape)

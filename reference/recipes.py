@@ -1,0 +1,113 @@
+"""How five libraries choose NVFP4 scales, each with its own order of float32 roundings.
+
+In the formulas `g` is a global scale that the decoder multiplies by and `big_g` one that it divides by.
+A block has the largest magnitude `b` and the rounded scale `s`. Every bracket matters.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.formats import E2M1_MAX, E4M3_MAX, encode_e4m3
+from nvfp4.reference.tensor import check_choice
+
+ONE = np.float32(1)
+SIX = np.float32(E2M1_MAX)
+SIXTH = ONE / SIX
+FULL_RANGE = np.float32(E2M1_MAX * E4M3_MAX)
+FLOAT32_MAX = np.finfo(np.float32).max
+
+
+def _round_to(x: Any, dtype: str) -> Any:
+    return x.astype(dtype).astype(np.float32)
+
+
+class Recipe(ABC):
+    """`dtype` is the input's, "float32" for float64; only one library rounds to it."""
+
+    global_kind: str
+    keeps_negative_zero = False
+
+    def global_scale(self, amax: np.float32, dtype: str) -> np.float32:
+        return amax / FULL_RANGE if self.global_kind == "multiply" else FULL_RANGE / amax
+
+    @abstractmethod
+    def block_scales(self, b: np.ndarray, g: np.float32, dtype: str, /) -> np.ndarray:
+        """E4M3 bytes."""
+
+    @abstractmethod
+    def normalize(self, x: np.ndarray, s: np.ndarray, g: np.float32, /) -> np.ndarray:
+        """The values that are rounded to E2M1."""
+
+
+class ModelOpt(Recipe):
+    global_kind = "multiply"
+
+    def block_scales(self, b: np.ndarray, g: np.float32, dtype: str) -> np.ndarray:
+        ideal = b / (SIX * g)
+        return encode_e4m3(np.where(ideal == 0, ONE, np.maximum(ideal, 2**-9)))
+
+    def normalize(self, x: np.ndarray, s: np.ndarray, g: np.float32) -> np.ndarray:
+        return x / (s * g)
+
+
+class CompressedTensors(Recipe):
+    global_kind = "divide"
+
+    def global_scale(self, amax: np.float32, dtype: str) -> np.float32:
+        return _round_to(_round_to(ONE / amax, dtype) * FULL_RANGE, dtype)
+
+    def block_scales(self, b: np.ndarray, big_g: np.float32, dtype: str) -> np.ndarray:
+        scales = encode_e4m3(big_g * _round_to(b / SIX, dtype))
+        return np.where(scales == 0, encode_e4m3(0.125), scales)
+
+    def normalize(self, x: np.ndarray, s: np.ndarray, big_g: np.float32) -> np.ndarray:
+        return x / (s / big_g)
+
+
+class TorchAO(Recipe):
+    global_kind = "multiply"
+    keeps_negative_zero = True
+
+    def block_scales(self, b: np.ndarray, g: np.float32, dtype: str) -> np.ndarray:
+        return encode_e4m3(np.maximum((b / SIX) / g, 2**-6))
+
+    def normalize(self, x: np.ndarray, s: np.ndarray, g: np.float32) -> np.ndarray:
+        return x * ((ONE / g) / s)
+
+
+class TransformerEngine(Recipe):
+    global_kind = "divide"
+
+    def block_scales(self, b: np.ndarray, big_g: np.float32, dtype: str) -> np.ndarray:
+        return encode_e4m3(b * (big_g * SIXTH))
+
+    def normalize(self, x: np.ndarray, s: np.ndarray, big_g: np.float32) -> np.ndarray:
+        return x * np.minimum(ONE / (s * (ONE / big_g)), FLOAT32_MAX)
+
+
+class VLLM(Recipe):
+    global_kind = "divide"
+
+    def block_scales(self, b: np.ndarray, big_g: np.float32, dtype: str) -> np.ndarray:
+        return encode_e4m3(big_g * (b * SIXTH))
+
+    def normalize(self, x: np.ndarray, s: np.ndarray, big_g: np.float32) -> np.ndarray:
+        step = s * (ONE / big_g)
+        return x * (ONE / np.where(step == 0, np.float32(1e8), step))
+
+
+RECIPES: dict[str, Recipe] = {
+    "modelopt": ModelOpt(),
+    "compressed_tensors": CompressedTensors(),
+    "torchao": TorchAO(),
+    "transformer_engine": TransformerEngine(),
+    "vllm": VLLM(),
+}
+
+
+def recipe_name(recipe: str | None) -> str:
+    name = "modelopt" if recipe is None else recipe
+    check_choice("recipe", name, RECIPES)
+    return name

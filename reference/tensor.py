@@ -1,0 +1,131 @@
+"""The record that a quantized tensor travels in."""
+
+import sys
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.arrays import Array, dtype_name, is_torch, on_device, to_numpy
+from nvfp4.reference.formats import BLOCK
+
+FORMATS = ("nvfp4",)
+GLOBAL_KINDS = ("multiply", "divide")
+
+
+def check_choice(argument: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{argument}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
+
+
+def check_k(k: int) -> None:
+    if k <= 0 or k % BLOCK:
+        padded = max(-(-k // BLOCK), 1) * BLOCK
+        raise ValueError(f"K={k} is not a positive multiple of {BLOCK}; pad K to {padded} with zeros")
+
+
+def host_scalar(value: Any, argument: str) -> np.float32:
+    """One number, rounded to float32."""
+    array = to_numpy(value)
+    if array.dtype.kind not in "fiu" and dtype_name(array.dtype) != "bfloat16":
+        raise TypeError(f"{argument}={value!r} is not a real number; pass a float")
+    if array.size != 1:
+        raise ValueError(f"{argument} has shape {array.shape}, but must be a single number")
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32).reshape(())[()]
+
+
+def device_scalar(value: Array, argument: str) -> Array:
+    """One number on a GPU. Its value is not checked, since reading it would synchronise."""
+    if any(size != 1 for size in value.shape):
+        raise ValueError(f"{argument} has shape {tuple(value.shape)}, but must be a single number")
+    if dtype_name(value.dtype) != "float32":
+        raise TypeError(f"{argument} has dtype {dtype_name(value.dtype)}; convert it to float32")
+    return value
+
+
+def checked_global(value: Any) -> Any:
+    """A global scale as it is stored: np.float32, or the caller's own GPU scalar."""
+    if on_device(value):
+        return device_scalar(value, "global_scale")
+    scalar = host_scalar(value, "global_scale")
+    if not 0 < scalar < np.inf:
+        raise ValueError(f"global_scale={scalar} must be positive and finite in float32; use 1.0 for none")
+    return scalar
+
+
+def _as_bytes(x: Any, argument: str, narrow_dtype: str) -> Array:
+    if not hasattr(x, "dtype"):
+        raise TypeError(f"{argument} is a {type(x).__name__}; pass a uint8 array")
+    name = dtype_name(x.dtype)
+    if name == narrow_dtype:
+        return x.view(sys.modules["torch"].uint8 if is_torch(x) else np.uint8)
+    if name != "uint8":
+        raise TypeError(f"{argument} has dtype {name}; pass the raw bytes, as uint8 or {narrow_dtype}")
+    return x
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """An NVFP4 tensor of shape [..., K]: value = code * block scale, times or over the global scale.
+
+    Attributes:
+        codes: uint8 [..., K/2], two E2M1 codes a byte, the even element in the low nibble.
+        scales: uint8 [..., K/16], one E4M3 scale for each 16 values, row-major.
+        global_scale: a float32 number, on the host or (beside GPU codes) a one-element GPU array.
+        global_kind: whether decoding is to "multiply" or "divide" by it. It is never converted,
+            because 1/(1/g) is not always g.
+    """
+
+    codes: Array
+    scales: Array
+    global_scale: Any = 1.0
+    _: KW_ONLY
+    format: str = "nvfp4"
+    global_kind: str = "multiply"
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        check_choice("global_kind", self.global_kind, GLOBAL_KINDS)
+        object.__setattr__(self, "codes", _as_bytes(self.codes, "codes", "float4_e2m1fn_x2"))
+        object.__setattr__(self, "scales", _as_bytes(self.scales, "scales", "float8_e4m3fn"))
+        if self.codes.ndim == 0:
+            raise ValueError("codes is a scalar, but must have shape [..., K/2]")
+        *leading, k = self.shape
+        check_k(k)
+        if tuple(self.scales.shape) != (*leading, k // BLOCK):
+            raise ValueError(
+                f"scales have shape {tuple(self.scales.shape)}, but codes of shape {tuple(self.codes.shape)} "
+                f"need {(*leading, k // BLOCK)}: one for each {BLOCK} values, unswizzled and unpadded"
+            )
+        if on_device(self.codes) != on_device(self.scales):
+            raise ValueError("one of codes and scales is on a GPU and the other is not; move them together")
+        stored = self.global_scale if on_device(self.codes) else to_numpy(self.global_scale)
+        object.__setattr__(self, "global_scale", checked_global(stored))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values."""
+        return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+    def __repr__(self) -> str:
+        scale = "<on the GPU>" if on_device(self.global_scale) else self.global_scale
+        return (
+            f"QuantizedTensor(shape={self.shape}, format={self.format!r}, "
+            f"global_scale={scale!s}, global_kind={self.global_kind!r})"
+        )
+
+
+def check_quantized(q: Any, argument: str) -> None:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{argument} is a {type(q).__name__}, not a QuantizedTensor; call nvfp4.quantize")
+
+
+def tensor_to_numpy(q: QuantizedTensor) -> QuantizedTensor:
+    return replace(q, codes=to_numpy(q.codes), scales=to_numpy(q.scales))
+
+
+def multiplier(global_scale: np.float32, global_kind: str) -> np.float32:
+    """What a sum is multiplied by: the global scale, or its reciprocal rounded to float32."""
+    with np.errstate(over="ignore"):
+        return global_scale if global_kind == "multiply" else np.float32(1) / global_scale

@@ -1,0 +1,115 @@
+"""Inputs and comparisons that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4 import QuantizedTensor, reference
+from nvfp4.reference.arrays import to_numpy
+
+ROOT = Path(__file__).parents[1]
+RECIPES = ["modelopt", "compressed_tensors", "torchao", "transformer_engine", "vllm"]
+DTYPES = ["bfloat16", "float16", "float32"]
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+SCALE_ONE = 0x38
+LIBRARIES = {"numpy": False, "torch-cpu": False, "cupy": True, "torch-cuda": True}  # whether on a GPU
+
+
+class Library:
+    """Moves NumPy test data into an array library."""
+
+    def __init__(self, name):
+        self.name, self.on_gpu = name, LIBRARIES[name]
+        self.module = pytest.importorskip(name.split("-")[0])
+        if name == "torch-cuda" and not self.module.cuda.is_available():
+            pytest.skip("this torch has no CUDA")
+
+    def __call__(self, x):
+        if isinstance(x, QuantizedTensor):
+            return QuantizedTensor(self(x.codes), self(x.scales), x.global_scale, global_kind=x.global_kind)
+        x = np.array(x, order="C")
+        if not self.name.startswith("torch"):
+            return self.module.asarray(x)
+        tensor = self.module.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(self.module, x.dtype.name))
+        return tensor.cuda() if self.on_gpu else tensor
+
+    def owns(self, x):
+        example = self(np.zeros(1, np.float32))
+        return type(x) is type(example) and x.device == example.device
+
+
+def assert_bits(actual, expected):
+    actual, expected = to_numpy(actual), to_numpy(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    wrong = actual.view(f"u{actual.itemsize}") != expected.view(f"u{actual.itemsize}")
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        pytest.fail(f"{wrong.sum()} of {wrong.size} differ; at {at} got {actual[at]!r}, not {expected[at]!r}")
+
+
+def assert_same_tensor(actual, expected):
+    assert_bits(actual.scales, expected.scales)
+    assert_bits(actual.codes, expected.codes)
+    assert_bits(to_numpy(actual.global_scale).reshape(()), expected.global_scale)
+    assert actual.global_kind == expected.global_kind
+
+
+def random_tensor(rng, rows, k, global_scale=None, kind="multiply"):
+    """Every code and every finite scale byte is equally likely. Products come out near 1."""
+    codes = rng.integers(0, 256, (rows, k // 2), dtype=np.uint8)
+    scales = rng.integers(0, 0x7F, (rows, k // 16), dtype=np.uint8)
+    if global_scale is None:
+        global_scale = rng.uniform(0.5, 2) / (200 * k**0.5)
+    return QuantizedTensor(
+        codes, scales, global_scale if kind == "multiply" else 1 / global_scale, global_kind=kind
+    )
+
+
+def random_pair(rng, n, k):
+    return random_tensor(rng, n, k), random_tensor(rng, n, k, kind="divide")
+
+
+def random_x(rng, m, k, dtype="bfloat16"):
+    if dtype == "nvfp4":
+        return random_tensor(rng, m, k, 0.0043)
+    return rng.standard_normal((m, k), np.float32).astype(dtype)
+
+
+def exact_tensor(values, scale=SCALE_ONE, global_scale=1.0, kind="multiply"):
+    """A tensor whose codes are exactly `values`."""
+    values = np.asarray(values, np.float32)
+    codes = np.argmax(values[..., None] == np.float32(E2M1), -1).astype(np.uint8)
+    assert np.array_equal(np.float32(E2M1)[codes], values)
+    scales = np.broadcast_to(np.uint8(scale), (*values.shape[:-1], values.shape[-1] // 16)).copy()
+    return QuantizedTensor(codes[..., 0::2] | codes[..., 1::2] << 4, scales, global_scale, global_kind=kind)
+
+
+def run_and_compare(op, x, parts, backend, bias=None, split_k=None, **options):
+    """Runs an operation, and requires the oracle's bits."""
+    w = nvfp4.pack(*parts, bias=bias, backend=backend)
+    actual = getattr(nvfp4, op)(x, w, split_k=split_k, **options)
+    summation = nvfp4.plan(x, w, op=op, split_k=split_k).summation
+    expected = getattr(reference, op)(x, *parts, bias=bias, summation=summation, **options)
+    for got, wanted in zip(actual, expected, strict=True) if op == "gate_up" else [(actual, expected)]:
+        assert_bits(got, wanted)
+    return actual
+
+
+def python(*arguments, **environment):
+    """A fresh interpreter on this checkout."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def output_of(process):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out.strip()
