@@ -1,0 +1,98 @@
+"""The fused call against two `gemm` calls and an activation kernel with the same arithmetic. Needs torch."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import nvfp4
+from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
+from nvfp4.cuda_kernels.activation import plain_swiglu
+from nvfp4.cuda_kernels.elementwise import item_index
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.quantize import block_loader
+from nvfp4.cuda_kernels.runtime.driver import get_device
+from nvfp4.cuda_kernels.runtime.kernel import load_kernel
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
+from nvfp4.cuda_kernels.runtime.signature import U64, KernelSpec, Pointer
+
+M, K, N = 2048, 1536, 8960
+
+
+class Arguments(NamedTuple):
+    gate: Pointer
+    up: Pointer
+    out: Pointer
+    blocks: U64  # of 16 values
+
+
+@dataclass(frozen=True)
+class Activation(KernelSpec):
+    dtype: str
+    source: str = hashlib.sha256(
+        Path(__file__).read_bytes()
+    ).hexdigest()  # the cache does not watch this file
+
+    builder = "benchmarks.fusion:build"
+    arguments = Arguments
+
+    @property
+    def name(self) -> str:
+        return f"swiglu_{self.dtype}"
+
+
+@device
+def _activate(i: int, first: int, gate: tuple[float, ...], up: tuple[float, ...]) -> float:
+    return plain_swiglu(gate[first + i], up[first + i])
+
+
+def build(spec: Activation, target: str) -> DeviceFunction:
+    load, activate, store = (
+        block_loader(spec.dtype),
+        static_map(8, _activate),
+        memory.store_results("bfloat16", 8),
+    )
+
+    def kernel(args: Arguments) -> None:
+        threads.wait_for_previous_kernel()
+        threads.start_next_kernel()
+        index = item_index()
+        if index < args.blocks:
+            gate, up, address = load(args.gate, index), load(args.up, index), args.out + index * u64(32)
+            store(address, activate(0, gate, up), 0, 1)
+            store(address + u64(16), activate(8, gate, up), 0, 1)
+
+    return kernel
+
+
+def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: str) -> torch.Tensor:
+    gate, up = (nvfp4.gemm(x, w, out_dtype=dtype, split_k=1) for w in weights)
+    out, spec = x.new_empty(M, N), Activation(dtype)
+    arguments = Arguments(gate.data_ptr(), up.data_ptr(), out.data_ptr(), M * N // 16)
+    blocks, stream = -(-arguments.blocks // spec.threads), torch.cuda.current_stream().cuda_stream
+    load_kernel(spec, get_device(x.device.index)).launch(arguments, blocks, stream, dependent=True)
+    return out
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    x, (gate, up) = gaussian(M, K), random_weights(N, K)
+    pairs = packed_copies(gate, up)
+    singles = [(nvfp4.pack(gate), nvfp4.pack(up)) for _ in pairs]
+    contenders = {"fused": [partial(nvfp4.gate_up_swiglu, x, w, split_k=1) for w in pairs]}
+    for dtype in ("float32", "bfloat16"):
+        contenders[f"separate, {dtype} intermediates"] = [
+            partial(separate, x, weights, dtype) for weights in singles
+        ]
+    times, fused = microseconds(contenders, rounds=5), contenders["fused"][0]().view(torch.int16)
+    table_head("path", "us", "time over fused", "values that differ from fused")
+    for name, calls in contenders.items():
+        differing = int((calls[0]().view(torch.int16) != fused).sum())
+        table_row(name, times[name], f"{times[name] / times['fused']:.2f}", f"{differing:,} of {M * N:,}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Gaussian layers, and interleaved graph timing of torch calls."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+import nvfp4
+from nvfp4.cuda_kernels.runtime import driver, timing
+
+Call = Callable[[], object]
+
+LAYERS = {"1.5B": (1536, 8960), "8B": (4096, 14336), "70B": (8192, 28672)}  # K, N
+TOKENS = (1, 16, 64, 128, 256, 2048, 8192)
+
+_ROTATION_BYTES = 300e6  # six times an H100's L2
+_GRAPH_MICROSECONDS = 2000
+
+
+def gaussian(rows: int, k: int, deviation: float = 1.0) -> torch.Tensor:
+    return torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") * deviation
+
+
+def random_weights(n: int, k: int, count: int = 2) -> list[nvfp4.QuantizedTensor]:
+    """They share a global scale, since the peers take gate and up as one matrix."""
+    return [nvfp4.quantize(gaussian(n, k, k**-0.5), amax=6 * k**-0.5) for _ in range(count)]
+
+
+def copies(nbytes: float) -> range:
+    """Enough copies of some weights that no call finds them in L2."""
+    return range(math.ceil(_ROTATION_BYTES / nbytes))
+
+
+def packed_copies(*parts: nvfp4.QuantizedTensor) -> list[nvfp4.PackedWeights]:
+    return [nvfp4.pack(*parts) for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))]
+
+
+def capture(calls: Sequence[Call]) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph.replay
+
+
+def microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 3) -> dict[str, float]:
+    """For one call of each contender, from graphs of about 2 ms that cycle through its calls."""
+    gpu, stream = driver.get_device(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
+    replays, counts = {}, {}
+    for name, calls in contenders.items():
+        for call in calls:
+            call()
+        lap = timing.median_microseconds(gpu, stream, capture(calls), replays=1)
+        repeated = list(calls) * math.ceil(_GRAPH_MICROSECONDS / lap)
+        replays[name], counts[name] = capture(repeated), len(repeated)
+    return {
+        name: time / counts[name] for name, time in timing.time_in_turn(gpu, stream, replays, rounds).items()
+    }
+
+
+def table_row(*cells: object) -> None:
+    print(
+        "|",
+        " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells),
+        "|",
+        flush=True,
+    )
+
+
+def table_head(*names: str) -> None:
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, nvfp4 {nvfp4.__version__}\n")
+    table_row(*names)
+    table_row(*["---"] * len(names))

@@ -1,0 +1,140 @@
+"""One function for each kernel, taking raw addresses. Callers have checked shapes and alignment."""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.planner import Schedule
+from nvfp4.cuda_kernels.runtime.driver import Device, tensor_map
+from nvfp4.cuda_kernels.runtime.kernel import load_kernel
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec
+from nvfp4.cuda_kernels.specs import ITEM_BYTES, Scalar
+from nvfp4.reference.activation import PLAIN_GATING, Gating
+from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K, chunk_count, panel_count
+
+_AMAX_BLOCKS_PER_SM = 8  # a full SM; more would only add atomics
+
+
+class Queue(NamedTuple):
+    device: Device
+    stream: int
+
+
+class Panels(NamedTuple):
+    """Packed weights on a GPU."""
+
+    pointer: int
+    n: int
+    k: int
+    paired: bool
+    multipliers: tuple[float, float] = (1.0, 1.0)
+    bias: int = 0
+
+    @property
+    def count(self) -> int:
+        return panel_count(self.n, self.paired)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * chunk_count(self.k) * CHUNK_BYTES
+
+
+class Tokens(NamedTuple):
+    """16-bit x on a GPU. Its address and row pitch are multiples of 16 bytes."""
+
+    pointer: int
+    m: int
+    pitch: int
+    dtype: str
+    multiplier: int = 0  # the address of a float32 that the sums are to be multiplied by
+
+
+def _for_each(
+    queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
+) -> None:
+    blocks = max(-(-items // spec.threads), 1)
+    load_kernel(spec, queue.device).launch(arguments, blocks, queue.stream, dependent=dependent)
+
+
+def amax(queue: Queue, dtype: str, x: int, blocks: int, maxima: int) -> None:
+    spec = specs.Amax(dtype)
+    queue.device.zero(maxima, 2, queue.stream)
+    threads = min(blocks, queue.device.sms * _AMAX_BLOCKS_PER_SM * spec.threads)
+    _for_each(queue, spec, specs.AmaxArguments(x, maxima, blocks), threads)
+
+
+def quantize(queue: Queue, dtype: str, recipe: str, arguments: specs.QuantizeArguments) -> None:
+    _for_each(queue, specs.Quantize(dtype, recipe), arguments, arguments.blocks)
+
+
+def dequantize(
+    queue: Queue,
+    dtype: str,
+    source: tuple[int, int],
+    values: int,
+    global_scale: Scalar,
+    global_kind: str,
+    out: int,
+    multiplier_out: int = 0,
+) -> None:
+    arguments = specs.DequantizeArguments(
+        *source, out, values // 8, *global_scale, global_kind == "divide", multiplier_out
+    )
+    _for_each(
+        queue,
+        specs.Dequantize(dtype),
+        arguments,
+        arguments.words,
+        specs.has_dependent_launch(queue.device.target),
+    )
+
+
+def repack(
+    queue: Queue, direction: str, panels: Panels, parts: list[tuple[int, int]], largest_scale: int = 0
+) -> None:
+    """`parts` are the addresses of row-major (codes, scales): the weight's, or gate's and up's."""
+    second = parts[1] if panels.paired else (0, 0)
+    arguments = specs.RepackArguments(panels.pointer, *parts[0], *second, largest_scale, panels.n, panels.k)
+    if panels.nbytes:
+        load_kernel(specs.Repack(direction), queue.device).launch(
+            arguments, panels.nbytes // CHUNK_BYTES, queue.stream
+        )
+
+
+def matmul(
+    queue: Queue,
+    op: str,
+    schedule: Schedule,
+    x: Tokens,
+    w: Panels,
+    outs: list[int],
+    out_dtype: str,
+    gating: Gating,
+) -> None:
+    device, tile, chunks = queue.device, schedule.tile, chunk_count(w.k)
+    x_map = tensor_map(device, x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), True)
+    words = CHUNK_BYTES // 8  # a box has at most 256 elements a side, so they are wide ones
+    sizes, strides = (words, chunks, w.count), (CHUNK_BYTES, chunks * CHUNK_BYTES)
+    weight_map = tensor_map(device, w.pointer, 8, sizes, strides, (words, tile.chunks, tile.panels), False)
+
+    pair_bytes = 2 * ITEM_BYTES[out_dtype]
+    aligned = tile.strips == 1 or (w.n % 2 == 0 and (outs[0] | outs[-1]) % pair_bytes == 0)
+    epilogue = specs.Epilogue(op, out_dtype, plain=not w.bias and gating == PLAIN_GATING, aligned=aligned)
+    arguments = specs.MatmulArguments(
+        x_map,
+        weight_map,
+        outs[0],
+        outs[-1],
+        w.bias,
+        x.multiplier,
+        *w.multipliers,
+        *gating,
+        x.m,
+        w.n,
+        w.k,
+        schedule.token_tiles,
+        schedule.row_tiles,
+        schedule.band,
+        schedule.flags,
+    )
+    kernel = load_kernel(specs.HopperMatmul(tile, x.dtype, epilogue), device)
+    kernel.launch(arguments, schedule.blocks, queue.stream, cluster=schedule.split_k, dependent=True)

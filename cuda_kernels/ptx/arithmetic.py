@@ -1,0 +1,56 @@
+"""Arithmetic with its rounding spelled out. Left alone, the compiler would fuse a multiply and an add."""
+
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
+
+add = asm("add.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
+subtract = asm("sub.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
+multiply = asm("mul.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
+divide = asm("div.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
+fma = asm("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
+negate = asm("neg.f32 $0, $1;", "f", "f", pure=True)
+magnitude = asm("abs.f32 $0, $1;", "f", "f", pure=True)
+minimum = asm("min.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
+maximum = asm("max.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
+maximum_number = asm("max.f32 $0, $1, $2;", "f", "ff", pure=True)  # drops a NaN
+
+as_float = asm("mov.b32 $0, $1;", "f", "r", pure=True)
+as_bits = asm("mov.b32 $0, $1;", "r", "f", pure=True)
+rotate_left = asm("shf.l.wrap.b32 $0, $1, $1, $2;", "r", "rr", pure=True)
+mask_or = asm("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "rrr", pure=True)  # (a & b) | c
+# Opaque to LLVM, which would move masks across it and lose the cheapest form.
+multiply_bits = asm("mul.lo.u32 $0, $1, $2;", "r", "rr", pure=True)
+
+_SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
+
+subtract_bf16_pairs = asm("sub.rn.bf16x2 $0, $1, $2;", "r", "rr", pure=True)
+
+
+def multiply_pair(dtype: str, half: int) -> DeviceFunction:
+    """Both 16-bit values of one word times one half of another. The broadcast costs no instruction."""
+    chosen = "hi" if half else "lo"
+    return asm(
+        f"{{.reg .b16 lo, hi; .reg .b32 both; mov.b32 {{lo, hi}}, $2; mov.b32 both, {{{chosen}, {chosen}}}; "
+        f"mul.rn.{_SUFFIX[dtype]}x2 $0, $1, both;}}",
+        "r",
+        "rr",
+        pure=True,
+    )
+
+
+def widen_pair(dtype: str) -> DeviceFunction:
+    """The two 16-bit floats of a word, low half first."""
+    if dtype == "bfloat16":
+        text = "{.reg .b32 t; shl.b32 t, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, t;}"
+    else:
+        text = "{.reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi;}"
+    return asm(text, "ff", "r", pure=True)
+
+
+def round_through(dtype: str) -> DeviceFunction:
+    """Rounds a float32 to `dtype`, and widens it again."""
+    text = {
+        "bfloat16": "{.reg .b16 h, z; cvt.rn.bf16.f32 h, $1; mov.b16 z, 0; mov.b32 $0, {z, h};}",
+        "float16": "{.reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h;}",
+        "float32": "mov.f32 $0, $1;",
+    }[dtype]
+    return asm(text, "f", "f", pure=True)

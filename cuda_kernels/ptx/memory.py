@@ -1,0 +1,62 @@
+"""Loads, stores and TMA copies. Shared addresses have 32 bits and global ones 64."""
+
+from nvfp4.cuda_kernels.runtime.numba_glue import SHARED_SYMBOL, DeviceFunction, asm
+
+shared_base = asm(f"mov.u32 $0, {SHARED_SYMBOL};", "r", pure=True)
+
+load_shared_2 = asm("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
+load_shared_4 = asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
+store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
+# (address, rank): from the same place in another block of the cluster.
+load_cluster_4f = asm(
+    "{.reg .b32 a; mapa.shared::cluster.u32 a, $4, $5; ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a];}",
+    "ffff",
+    "rr",
+)
+
+load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
+load_word = asm("ld.global.b32 $0, [$1];", "r", "l")
+load_float = asm("ld.global.f32 $0, [$1];", "f", "l")
+load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
+store_byte = asm("st.global.u8 [$0], $1;", "", "lr")
+store_word = asm("st.global.b32 [$0], $1;", "", "lr")
+store_float = asm("st.global.f32 [$0], $1;", "", "lf")
+store_2 = asm("st.global.v2.b32 [$0], {$1, $2};", "", "lrr")
+atomic_max = asm("red.global.max.u32 [$0], $1;", "", "lr")
+
+_SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def store_results(dtype: str, count: int) -> DeviceFunction:
+    """`f(address, values, index, limit)` rounds `count` floats to `dtype` and stores them if index < limit.
+
+    A predicate in place of a branch lets ptxas interleave the work on many results.
+    """
+    values = [f"${i + 1}" for i in range(count)]
+    if dtype == "float32":
+        convert, kind, words = "", "f32", values
+    elif count == 1:
+        convert, kind, words = f".reg .b16 w; cvt.rn.{_SUFFIX[dtype]}.f32 w, $1;", "b16", ["w"]
+    else:
+        kind, words = "b32", [f"w{i}" for i in range(count // 2)]
+        convert = "".join(
+            f".reg .b32 {word}; cvt.rn.{_SUFFIX[dtype]}x2.f32 {word}, {high}, {low}; "
+            for word, low, high in zip(words, values[0::2], values[1::2], strict=True)
+        )
+    operand = (
+        f"v{len(words)}.{kind} [$0], {{{', '.join(words)}}}" if len(words) > 1 else f"{kind} [$0], {words[0]}"
+    )
+    test = f".reg .pred p; setp.lt.s32 p, ${count + 1}, ${count + 2};"
+    return asm(f"{{{test} {convert} @p st.global.{operand};}}", "", f"l{'f' * count}rr")
+
+
+# "cp.async.bulk.tensor": one thread starts a copy (destination, map, coordinates, barrier[, policy]).
+# The barrier is credited the whole box, zero fill included.
+_TENSOR_COPY = "cp.async.bulk.tensor.{}d.shared::cta.global.mbarrier::complete_tx::bytes"
+copy_tile_2d = asm(_TENSOR_COPY.format(2) + " [$0], [$1, {$2, $3}], [$4];", "", "rlrrr")
+copy_tile_3d = asm(
+    _TENSOR_COPY.format(3) + ".L2::cache_hint [$0], [$1, {$2, $3, $4}], [$5], $6;", "", "rlrrrrl"
+)
+prefetch_tensor_map = asm("prefetch.tensormap [$0];", "", "l")
+evict_first_policy = asm("createpolicy.fractional.L2::evict_first.b64 $0;", "l", pure=True)
+evict_normal_policy = asm("createpolicy.fractional.L2::evict_normal.b64 $0;", "l", pure=True)

@@ -1,0 +1,54 @@
+""" "Asynchronous Warpgroup Level Matrix Multiply-Accumulate", with A in registers and B in shared memory.
+
+Accumulators are one flat tuple. For each strip and each group j of 8 tokens, lane 4g + t has four:
+row g at tokens 8j + 2t and 8j + 2t + 1, then row g + 8 at the same two.
+"""
+
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
+
+# The high word of a matrix descriptor for rows of 128 bytes: 128-byte swizzle, 8 rows every 1024 bytes.
+# The low word is the address in units of 16 bytes; its leading offset is unused under a swizzle.
+_DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
+DESCRIPTOR_UNIT = 16
+_STEP_UNITS = 32 // DESCRIPTOR_UNIT  # 16 values of k
+
+wait_all_but_one = asm("wgmma.wait_group.sync.aligned 1;")
+
+
+def zeros(count: int) -> DeviceFunction:
+    return asm(" ".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count)), "f" * count)
+
+
+def wait_all(count: int) -> DeviceFunction:
+    """`sums = f(sums)`. Passing them through keeps the compiler from reading them any earlier."""
+    return asm("wgmma.wait_group.sync.aligned 0;", "f" * count, tied=True)
+
+
+def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFunction:
+    """`sums = f(sums, fragments, descriptor)` starts and commits `steps` k16 steps of every strip.
+
+    `fragments` is [step][strip][4 registers] and `descriptor` the low word for the first step. The
+    fence is in the same snippet, so that every register is written before it.
+    """
+    kind = {"bfloat16": "bf16", "float16": "f16"}[dtype]
+    per_strip, sums, words = tokens // 2, strips * tokens // 2, 4 * strips * steps
+
+    def registers(first: int, count: int) -> str:
+        return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+    lines = [
+        f".reg .b32 low, high; .reg .b64 b; mov.b32 high, {_DESCRIPTOR_HIGH};",
+        "wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(f"add.u32 low, ${2 * sums + words}, {step * _STEP_UNITS}; mov.b64 b, {{low, high}};")
+        for strip in range(strips):
+            d, a = (
+                registers(strip * per_strip, per_strip),
+                registers(2 * sums + 4 * (step * strips + strip), 4),
+            )
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind} {d}, {a}, b, 1, 1, 1, 0;"
+            )
+    lines.append("wgmma.commit_group.sync.aligned;")
+    return asm("{" + "\n\t".join(lines) + "}", "f" * sums, "r" * (words + 1), tied=True)

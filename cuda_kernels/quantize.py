@@ -1,0 +1,137 @@
+"""The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
+
+from nvfp4.cuda_kernels.elementwise import item_index, read_scalar
+from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, encode_e2m1_magnitude
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum, widen_pair
+from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
+from nvfp4.cuda_kernels.specs import (
+    FROM_AMAX,
+    FROM_RECIPROCAL,
+    ITEM_BYTES,
+    Amax,
+    AmaxArguments,
+    Quantize,
+    QuantizeArguments,
+)
+from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.recipes import ONE, RECIPES
+
+Block = tuple[float, ...]
+
+
+def block_loader(dtype: str) -> DeviceFunction:
+    """`f(x, index)` gives a block's 16 values as float32."""
+    block_bytes, wide = BLOCK * ITEM_BYTES[dtype], dtype == "float32"
+    widen = widen_pair(dtype)
+
+    @device
+    def load_vector(i: int, address: int) -> tuple[int, ...]:
+        return memory.load_4(address + u64(16 * i))
+
+    @device
+    def value(i: int, vectors: tuple[tuple[int, ...], ...]) -> float:
+        return as_float(vectors[i // 4][i % 4]) if wide else widen(vectors[i // 8][i // 2 % 4])[i % 2]
+
+    load_vectors, values = static_map(block_bytes // 16, load_vector), static_map(BLOCK, value)
+
+    @device
+    def load_block(x: int, index: int) -> Block:
+        return values(load_vectors(x + index * u64(block_bytes)))
+
+    return load_block
+
+
+@device
+def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
+    """Magnitudes order as their bits do, with infinity and NaN last."""
+    bits = u32(as_bits(block[i]) & ~SIGN)
+    return max(maxima[0], bits if bits < INFINITY else u32(0)), max(maxima[1], bits)
+
+
+def build_amax(spec: Amax, target: str) -> DeviceFunction:
+    load_block, track = block_loader(spec.dtype), static_fold(BLOCK, _track)
+
+    def kernel(args: AmaxArguments) -> None:
+        maxima, index = (u32(0), u32(0)), item_index()
+        while index < args.blocks:
+            maxima = track(maxima, load_block(args.x, index))
+            index += u64(threads.block_count()) * threads.block_threads()
+        finite, largest = threads.warp_max(maxima[0]), threads.warp_max(maxima[1])
+        if threads.thread_index() & 31 == 0:
+            memory.atomic_max(args.maxima, finite)
+            if largest >= INFINITY:
+                memory.atomic_max(args.maxima + u64(4), largest)
+
+    return kernel
+
+
+@device
+def _larger(i: int, largest: float, block: Block) -> float:
+    return maximum(largest, magnitude(block[i]))
+
+
+@device
+def _positive_and_finite(x: float) -> bool:
+    return u32(as_bits(x) - 1) < INFINITY - 1
+
+
+def block_quantizer(recipe: str, dtype: str) -> DeviceFunction:
+    """`f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
+    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype)
+    keeps_negative_zero = RECIPES[recipe].keeps_negative_zero
+
+    @device
+    def add_code(i: int, word: int, first: int, block: Block, factor: float) -> int:
+        y = normalize(block[first + i], factor)
+        negative = as_bits(y) >= SIGN if keeps_negative_zero else y < f32(0)  # a computed NaN has no sign
+        return u32(word | ((encode_e2m1_magnitude(magnitude(y)) | (8 if negative else 0)) << (4 * i)))
+
+    block_maximum, encode_word = static_fold(BLOCK, _larger), static_fold(8, add_code)
+
+    @device
+    def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
+        largest = block_maximum(f32(0), block)
+        # A bad global scale that was given on the GPU could not be refused, so it spoils the result.
+        if as_bits(largest) >= INFINITY or not _positive_and_finite(global_scale):
+            return u32(0), u32(0), u32(E4M3_NAN)
+        scale = block_scale(largest, global_scale)
+        factor = block_factor(decode_e4m3(scale), global_scale)
+        return encode_word(u32(0), 0, block, factor), encode_word(u32(0), 8, block, factor), scale
+
+    return quantize_block
+
+
+def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
+    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, spec.dtype)
+    global_from_amax = DEVICE_RECIPES[spec.recipe](spec.dtype).global_scale
+
+    @device
+    def native_global(args: QuantizeArguments) -> float:
+        given = read_scalar(args.source_pointer, args.source_value)
+        if args.source != FROM_AMAX:
+            return divide(ONE, given) if args.source == FROM_RECIPROCAL else given
+        if not (given == f32(0) or _positive_and_finite(given)):
+            return as_float(INFINITY)
+        derived = global_from_amax(given)
+        return derived if _positive_and_finite(derived) else ONE
+
+    def kernel(args: QuantizeArguments) -> None:
+        index, global_scale = item_index(), native_global(args)
+        if index == 0 and args.global_out != 0:
+            memory.store_float(args.global_out, global_scale)
+        if index < args.blocks:
+            low, high, scale = quantize_block(load_block(args.x, index), global_scale)
+            memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
+            memory.store_byte(args.scales + index, scale)
+
+    return kernel

@@ -1,0 +1,96 @@
+"""The recipes of `reference.recipes`, rounding for rounding."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.minifloats import encode_e4m3_magnitude as encode
+from nvfp4.cuda_kernels.ptx.arithmetic import divide, maximum, minimum, multiply, round_through
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, u32
+from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
+
+
+class DeviceRecipe(NamedTuple):
+    global_scale: DeviceFunction  # of the tensor's maximum
+    block_scale: DeviceFunction  # (b, global) to an E4M3 byte
+    block_factor: DeviceFunction  # (s, global) to the second operand of `normalize`
+    normalize: DeviceFunction  # `divide` or `multiply`
+
+
+@device
+def _multiplying_global(amax: float) -> float:
+    return divide(amax, FULL_RANGE)
+
+
+@device
+def _dividing_global(amax: float) -> float:
+    return divide(FULL_RANGE, amax)
+
+
+def _modelopt(dtype: str) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, g: float) -> int:
+        ideal = divide(b, multiply(SIX, g))
+        return encode(ONE if ideal == f32(0) else maximum(ideal, 2.0**-9))
+
+    return DeviceRecipe(_multiplying_global, block_scale, multiply, divide)
+
+
+def _compressed_tensors(dtype: str) -> DeviceRecipe:
+    to_dtype = round_through(dtype)
+
+    @device
+    def global_scale(amax: float) -> float:
+        return to_dtype(multiply(to_dtype(divide(ONE, amax)), FULL_RANGE))
+
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        scale = encode(multiply(big_g, to_dtype(divide(b, SIX))))
+        return scale if scale != 0 else u32(0x20)  # 0.125
+
+    return DeviceRecipe(global_scale, block_scale, divide, divide)
+
+
+def _torchao(dtype: str) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, g: float) -> int:
+        return encode(maximum(divide(divide(b, SIX), g), 2.0**-6))
+
+    @device
+    def block_factor(s: float, g: float) -> float:
+        return divide(divide(ONE, g), s)
+
+    return DeviceRecipe(_multiplying_global, block_scale, block_factor, multiply)
+
+
+def _transformer_engine(dtype: str) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        return encode(multiply(b, multiply(big_g, SIXTH)))
+
+    @device
+    def block_factor(s: float, big_g: float) -> float:
+        return minimum(divide(ONE, multiply(s, divide(ONE, big_g))), FLOAT32_MAX)
+
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
+
+
+def _vllm(dtype: str) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        return encode(multiply(big_g, multiply(b, SIXTH)))
+
+    @device
+    def block_factor(s: float, big_g: float) -> float:
+        step = multiply(s, divide(ONE, big_g))
+        return divide(ONE, f32(1e8) if step == f32(0) else step)
+
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
+
+
+DEVICE_RECIPES: dict[str, Callable[[str], DeviceRecipe]] = {
+    "modelopt": _modelopt,
+    "compressed_tensors": _compressed_tensors,
+    "torchao": _torchao,
+    "transformer_engine": _transformer_engine,
+    "vllm": _vllm,
+}

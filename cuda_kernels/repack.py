@@ -1,0 +1,153 @@
+"""Row-major codes and scales to the layout of `reference.panels`, and back.
+
+A block takes one chunk. Each thread takes the code words of its lane and strip, and lanes t = 0 and 1
+take the scale words of their rows.
+"""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.minifloats import decode_e4m3, encode_e4m3_magnitude
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, rotate_left
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32, u64
+from nvfp4.cuda_kernels.specs import Repack, RepackArguments
+from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.panels import (
+    CHUNK_BYTES,
+    CHUNK_CODE_BYTES,
+    CHUNK_K,
+    CODE_BITS,
+    SCALE_NAN,
+    SCALE_OFFSET,
+    SCALE_ROTATION,
+)
+
+# From float32's exponent and top three mantissa bits to those of float16(scale * 2**SCALE_OFFSET).
+_REBIAS = (127 - 15 - SCALE_OFFSET) << 3
+
+
+class Place(NamedTuple):
+    panel: int
+    k: int  # where the chunk starts
+    strip: int
+    g: int
+    t: int
+    codes: int  # address of the thread's four code words
+    scales: int  # address of its scale word
+
+
+@device
+def _find_place(args: RepackArguments) -> Place:
+    chunks, chunk, thread = (
+        u32((args.k + CHUNK_K - 1) // CHUNK_K),
+        threads.block_index(),
+        threads.thread_index(),
+    )
+    strip, g, t = thread >> 5, (thread >> 2) & 7, thread & 3
+    start = args.packed + u64(chunk) * u64(CHUNK_BYTES)
+    scales = start + u64(CHUNK_CODE_BYTES + 16 * g + 8 * strip + 4 * t)
+    return Place(
+        u32(chunk // chunks), u32(chunk % chunks * CHUNK_K), strip, g, t, start + u64(16 * thread), scales
+    )
+
+
+@device
+def _source(args: RepackArguments, place: Place, half: int, k: int) -> tuple[int, int]:
+    """Addresses of the row-major code byte and scale byte at k in the chunk; zeros for padding."""
+    paired, k = args.codes1 != 0, place.k + k
+    row = 2 * place.g + place.strip + (16 * place.panel if paired else 32 * place.panel + 16 * half)
+    if row >= args.n or k >= args.k:
+        return u64(0), u64(0)
+    codes, scales = (args.codes1, args.scales1) if paired and half == 1 else (args.codes0, args.scales0)
+    position = row * args.k + k
+    return codes + u64(position // 2), scales + u64(position // BLOCK)
+
+
+@device
+def _code_byte_address(args: RepackArguments, place: Place, step: int, register: int) -> int:
+    return _source(args, place, register % 2, 16 * step + 8 * (register // 2) + 2 * place.t)[0]
+
+
+@device
+def _scale_address(args: RepackArguments, place: Place, byte: int) -> int:
+    return _source(args, place, byte // 2, BLOCK * (2 * place.t + byte % 2))[1]
+
+
+@device
+def _bit_place(register: int, bit: int) -> int:
+    """In the word, of one bit of the byte that holds a register's two codes."""
+    return (CODE_BITS[register][bit % 4] + 16 * (bit // 4)) % 32
+
+
+@device
+def _scatter_bit(bit: int, word: int, register: int, byte: int) -> int:
+    return u32(word | (((byte >> bit) & 1) << _bit_place(register, bit)))
+
+
+@device
+def _gather_bit(bit: int, byte: int, register: int, word: int) -> int:
+    return u32(byte | (((word >> _bit_place(register, bit)) & 1) << bit))
+
+
+_scatter, _gather = static_fold(8, _scatter_bit), static_fold(8, _gather_bit)
+
+
+@device
+def _pack_scale(scale: int) -> int:
+    if scale == 0 or scale == E4M3_NAN:
+        return u32(SCALE_NAN if scale else 0)
+    return u32(((as_bits(decode_e4m3(scale)) >> 20) - _REBIAS) & 0xFF)
+
+
+@device
+def _unpack_scale(byte: int) -> int:
+    if byte == 0 or byte == SCALE_NAN:
+        return u32(E4M3_NAN if byte else 0)
+    return encode_e4m3_magnitude(as_float((byte + _REBIAS) << 20))
+
+
+@device
+def _pack_register(register: int, word: int, args: RepackArguments, place: Place, step: int) -> int:
+    address = _code_byte_address(args, place, step, register)
+    return _scatter(word, register, memory.load_byte(address)) if address != 0 else word
+
+
+@device
+def _unpack_register(register: int, word: int, args: RepackArguments, place: Place, step: int) -> None:
+    address = _code_byte_address(args, place, step, register)
+    if address != 0:
+        memory.store_byte(address, _gather(u32(0), register, word))
+
+
+_pack_word, _unpack_word = static_fold(4, _pack_register), static_map(4, _unpack_register)
+
+
+def _pack(args: RepackArguments) -> None:
+    place = _find_place(args)
+    for step in range(CHUNK_K // 16):
+        memory.store_word(place.codes + u64(4 * step), _pack_word(u32(0), args, place, step))
+    if place.t < 2:
+        word = 0
+        for byte in range(4):
+            address = _scale_address(args, place, byte)
+            scale = memory.load_byte(address) if address != 0 else u32(0)
+            if scale > E4M3_NAN:
+                memory.atomic_max(args.largest_scale, scale)
+            word |= _pack_scale(scale) << (8 * byte)
+        memory.store_word(place.scales, rotate_left(word, SCALE_ROTATION))
+
+
+def _unpack(args: RepackArguments) -> None:
+    place = _find_place(args)
+    for step in range(CHUNK_K // 16):
+        _unpack_word(memory.load_word(place.codes + u64(4 * step)), args, place, step)
+    if place.t < 2:
+        word = rotate_left(memory.load_word(place.scales), 32 - SCALE_ROTATION)
+        for byte in range(4):
+            address = _scale_address(args, place, byte)
+            if address != 0:
+                memory.store_byte(address, _unpack_scale((word >> (8 * byte)) & 0xFF))
+
+
+def build(spec: Repack, target: str) -> DeviceFunction:
+    return _pack if spec.direction == "pack" else _unpack

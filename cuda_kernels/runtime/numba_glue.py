@@ -1,0 +1,181 @@
+"""All that is specific to Numba: inline PTX, static loops, and compiling to PTX with no GPU."""
+
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda
+from numba.cuda import dispatcher, types
+from numba.cuda.extending import intrinsic
+
+from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes
+
+DeviceFunction = Callable[..., Any]
+
+# Numba widens integer arithmetic to 64 bits and float literals to float64; these narrow them again.
+u32: Any = types.uint32
+i32: Any = types.int32
+u64: Any = types.uint64
+f32: Any = types.float32
+
+SHARED_SYMBOL = "shared_memory"
+
+_CONSTRAINT_TYPES = {"r": u32, "l": u64, "f": f32}
+_ARGUMENT_TYPES = {"I": u32, "Q": u64, "f": f32, TENSOR_MAP_CODE: u64}
+_compiling = threading.Lock()
+
+
+def device(function: DeviceFunction) -> DeviceFunction:
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
+def _unpack(builder: Any, aggregate: Any, count: int) -> list[Any]:
+    return [builder.extract_value(aggregate, i) for i in range(count)]
+
+
+def _scalars(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
+    """The leaves of nested tuples, with their types."""
+    if isinstance(kind, types.BaseTuple):
+        for item, item_kind in zip(_unpack(builder, value, len(kind)), kind, strict=True):
+            yield from _scalars(builder, item, item_kind)
+    else:
+        yield value, kind
+
+
+def asm(
+    text: str, outs: str = "", ins: str = "", *, pure: bool = False, tied: bool = False
+) -> DeviceFunction:
+    """A PTX snippet as a device function.
+
+    `outs` and `ins` have a letter for each operand: r (32 bits), l (64 bits) or f (float32). Tuple
+    arguments are flattened, and several outputs form a tuple. A `pure` snippet may be moved or dropped.
+    With `tied`, the first arguments are the outputs' old values, updated in the same registers.
+    """
+    letters = outs + ins if tied else ins
+    constraints = ["=" + letter for letter in outs] + [str(i) for i in range(len(outs)) if tied] + list(ins)
+    if not pure:
+        constraints.append("~{memory}")
+    result = _CONSTRAINT_TYPES[outs[0]] if outs else types.void
+    if len(outs) > 1:
+        result = types.UniTuple(result, len(outs))
+
+    def lower(context: Any, builder: Any, signature: Any, packed: Sequence[Any]) -> Any:
+        operands = [
+            context.cast(builder, value, kind, _CONSTRAINT_TYPES[letter])
+            for (value, kind), letter in zip(
+                _scalars(builder, packed[0], signature.args[0]), letters, strict=True
+            )
+        ]
+        fields = [context.get_value_type(_CONSTRAINT_TYPES[letter]) for letter in outs]
+        returned = ir.LiteralStructType(fields) if len(outs) > 1 else fields[0] if outs else ir.VoidType()
+        prototype = ir.FunctionType(returned, [operand.type for operand in operands])
+        value = builder.asm(prototype, text, ",".join(constraints), operands, not pure)
+        if len(outs) > 1:
+            return context.make_tuple(builder, result, _unpack(builder, value, len(outs)))
+        return value if outs else context.get_dummy_value()
+
+    @intrinsic
+    def snippet(typing: Any, *args: Any) -> Any:
+        return result(types.StarArgTuple.from_types(args)), lower
+
+    return snippet
+
+
+def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunction:
+    @intrinsic
+    def repeated(typing: Any, *args: Any) -> Any:
+        function = typing.resolve_value_type(body)
+        inner = typing.resolve_function_type(function, (types.int64, *map(types.unliteral, args)), {})
+        kind = inner.return_type
+        if not carries_state and kind != types.void:
+            kind = types.UniTuple(kind, count)
+
+        def lower(context: Any, builder: Any, signature: Any, packed: Sequence[Any]) -> Any:
+            call, values, results = (
+                context.get_function(function, inner),
+                _unpack(builder, packed[0], len(args)),
+                [],
+            )
+            for i in range(count):
+                results.append(call(builder, [context.get_constant(types.int64, i), *values]))
+                if carries_state:
+                    values[0] = results[-1]
+            return results[-1] if kind == inner.return_type else context.make_tuple(builder, kind, results)
+
+        return kind(types.StarArgTuple.from_types(args)), lower
+
+    return repeated
+
+
+def static_map(count: int, body: DeviceFunction) -> DeviceFunction:
+    """`f(*args)` is the tuple of `body(i, *args)`, unrolled, so that `i` may index tuples in registers."""
+    return _repeat(count, body, carries_state=False)
+
+
+def static_fold(count: int, body: DeviceFunction) -> DeviceFunction:
+    """`f(state, *args)` runs `state = body(i, state, *args)` for each i, unrolled."""
+    return _repeat(count, body, carries_state=True)
+
+
+@contextmanager
+def _workarounds(capability: tuple[Any, ...]) -> Iterator[None]:
+    # numba-cuda registers an overload of np.row_stack, which NumPy 2.5 removed. And typing a device
+    # function asks the driver for the current GPU, even when the target is given.
+    lend_row_stack = "row_stack" not in vars(np)
+    ask_driver = dispatcher.get_current_device
+    if lend_row_stack:
+        vars(np)["row_stack"] = np.vstack
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            yield
+    finally:
+        dispatcher.get_current_device = ask_driver
+        if lend_row_stack:
+            del vars(np)["row_stack"]
+
+
+def _pass_by_value(ptx: str, parameter: str) -> str:
+    """Turns a 64-bit parameter into a 128-byte one, and each read of it into its address.
+
+    This is `__grid_constant__`, which Numba lacks. A captured graph then holds its own tensor maps.
+    """
+    ptx, declared = re.subn(rf"\.param \.[ub]64 {parameter}\b", f".param .align 64 .b8 {parameter}[128]", ptx)
+    ptx, read = re.subn(
+        rf"ld\.param\.[ub]64\s+(%\w+), \[{parameter}\];",
+        rf"mov.b64 \1, {parameter};\n\tcvta.param.u64 \1, \1;",
+        ptx,
+    )
+    if declared != 1 or not read or re.search(rf"\[{parameter}\b", ptx):
+        raise RuntimeError(f"this libNVVM spells {parameter} in a way that nvfp4 does not know")
+    return ptx
+
+
+def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any, ...]) -> str:
+    codes = field_codes(spec.arguments)
+    record = types.BaseTuple.from_types([_ARGUMENT_TYPES[code] for code in codes], spec.arguments)
+    with _compiling, _workarounds(capability):
+        ptx, _ = cuda.compile(
+            kernel,
+            (record,),
+            device=False,
+            cc=capability,
+            abi="numba",
+            output="ptx",
+            launch_bounds=(spec.threads, spec.blocks_per_sm),
+        )
+    ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], spec.name)
+    ptx = re.sub(r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # an unused global for each function
+    for index, code in enumerate(codes):
+        if code == TENSOR_MAP_CODE:
+            ptx = _pass_by_value(ptx, f"{spec.name}_param_{index}")
+    if spec.shared_bytes:  # 1024 is the period of the 128-byte swizzle
+        declaration = f".extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];"
+        ptx = ptx.replace(".address_size 64", f".address_size 64\n{declaration}")
+    return ptx

@@ -1,0 +1,82 @@
+"""PTX to machine code with ptxas, for any target and with no GPU.
+
+nvJitLink would compile PTX as relocatable code, which ignores `setmaxnreg` and serialises `wgmma`.
+"""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+INSTALL_HINT = "install the `cuda` extra: pip install '.[cuda]' in a checkout of nvfp4"
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be built, or would be built slow."""
+
+
+class Binary(NamedTuple):
+    ptx: str
+    cubin: bytes
+    registers: int
+
+
+def capability(target: str) -> tuple[Any, ...]:
+    """(9, 0, "a") for "sm_90a"."""
+    match = re.fullmatch(r"sm_(\d+)(\d)([af]?)", target)
+    if not match:
+        raise ValueError(f"target={target!r} is not a GPU architecture; write it like 'sm_90a'")
+    return (int(match[1]), int(match[2]), *match[3])
+
+
+@cache
+def ptxas() -> str:
+    try:
+        from cuda.pathfinder import find_nvidia_binary_utility
+    except ImportError as error:
+        raise BuildError(f"the CUDA packages are missing; {INSTALL_HINT}") from error
+    path = find_nvidia_binary_utility("ptxas") or shutil.which("ptxas")
+    if path is None:
+        raise BuildError(f"ptxas was not found; {INSTALL_HINT}")
+    return str(path)
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Of everything that shapes a cubin, found without importing Numba."""
+    banner = subprocess.run([ptxas(), "--version"], capture_output=True, text=True, check=True).stdout
+    found = {"ptxas": re.findall(r"V(\d[\d.]+)", banner)[0]}
+    for package in ("numba-cuda", "numba", "llvmlite", "nvidia-nvvm"):
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue  # libNVVM may come from the toolkit that ptxas does
+    return found
+
+
+def check_report(report: str) -> None:
+    """Refuses what ptxas only remarks on: local memory, and C75xx notes such as serialised `wgmma`."""
+    if re.search(r"\b[1-9]\d* bytes (stack frame|spill)", report):
+        raise BuildError(f"the kernel spills to local memory:\n{report}")
+    if re.search(r"\bC75\d\d\b|Potential Performance Loss", report):
+        raise BuildError(f"ptxas serialised wgmma or ignored setmaxnreg:\n{report}")
+
+
+def assemble(ptx: str, target: str) -> Binary:
+    with tempfile.TemporaryDirectory(prefix="nvfp4-") as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [ptxas(), "--verbose", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        report = done.stdout + done.stderr
+        if done.returncode:
+            raise BuildError(
+                f"{ptxas()} failed for {target}. If it names a PTX version, take libNVVM and ptxas "
+                f"from one CUDA toolkit.\n{report}"
+            )
+        check_report(report)
+        registers = int(re.findall(r"Used (\d+) registers", report)[0])
+        return Binary(ptx, Path(folder, "kernel.cubin").read_bytes(), registers)

@@ -1,0 +1,265 @@
+"""The Hopper kernel: persistent, with one warp loading weights, one loading x, and warpgroups multiplying.
+
+The operands are swapped, since `wgmma` takes only A from registers: weights are decoded straight into
+A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
+"""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels import pipeline
+from nvfp4.cuda_kernels.decode import Fragment, fragment_decoder
+from nvfp4.cuda_kernels.epilogue import Columns, Quad, column_finder, group_finisher
+from nvfp4.cuda_kernels.pipeline import Ring, Slot
+from nvfp4.cuda_kernels.ptx import memory, threads, wgmma
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
+from nvfp4.cuda_kernels.scheduler import Share, block_share, tile_position
+from nvfp4.cuda_kernels.specs import HopperMatmul, MatmulArguments
+from nvfp4.cuda_kernels.split_k import cluster_finisher
+from nvfp4.cuda_kernels.tiles import LOADER_WARPS, WARPGROUP, Tile
+from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, CHUNK_K
+
+Sums = tuple[float, ...]
+Words = tuple[tuple[int, ...], ...]
+
+
+class Stage(NamedTuple):
+    """Shared addresses in one stage: x is [chunk][token][64 k] and the weights are [panel][chunk]."""
+
+    x: int
+    codes: int  # this thread's
+    scales: int
+
+
+def _loader(tile: Tile, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
+    """One thread keeps its part of every free stage on its way."""
+    stage_k = tile.stage_k
+
+    @device
+    def load(args: MatmulArguments, share: Share, ring: Ring, buffers: int) -> None:
+        slot, index = pipeline.first_slot(), share.first
+        while index < share.end:
+            token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
+            k = share.k_begin
+            while k < share.k_end:
+                barrier = pipeline.acquire(ring, slot, nbytes)
+                copy_stage(args, u32(buffers + slot.stage * nbytes), token_tile, row_tile, k, barrier)
+                slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
+            index = u32(index + share.stride)
+
+    return load
+
+
+def weight_loader(tile: Tile) -> DeviceFunction:
+    panels = tile.panels
+
+    @device
+    def copy_weights(
+        args: MatmulArguments, to: int, token_tile: int, row_tile: int, k: int, barrier: int
+    ) -> None:
+        # Weights that only one tile reads should not push x out of L2.
+        policy = (
+            memory.evict_first_policy()
+            if args.token_tiles == 1 and args.flags & 4
+            else memory.evict_normal_policy()
+        )
+        memory.copy_tile_3d(to, args.weight_map, 0, k // CHUNK_K, row_tile * panels, barrier, policy)
+
+    return _loader(tile, tile.weight_bytes, copy_weights)
+
+
+def token_loader(tile: Tile) -> DeviceFunction:
+    tokens, chunk_bytes = tile.tokens, tile.x_chunk_bytes
+
+    @device
+    def copy_chunk(
+        i: int, args: MatmulArguments, to: int, token_tile: int, row_tile: int, k: int, barrier: int
+    ) -> None:
+        memory.copy_tile_2d(to + i * chunk_bytes, args.x_map, k + i * CHUNK_K, token_tile * tokens, barrier)
+
+    return _loader(tile, tile.x_bytes, static_map(tile.chunks, copy_chunk))
+
+
+def stage_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
+    """`sums = f(sums, stage, ring, previous stage, releases)`, with its last group left running."""
+    strips, group_steps, x_chunk_bytes = tile.strips, tile.group_steps, tile.x_chunk_bytes
+    decode, multiply = (
+        fragment_decoder(dtype, tile.offset),
+        wgmma.multiply_group(dtype, tile.tokens, strips, group_steps),
+    )
+    load_scales = memory.load_shared_4 if strips == 2 else memory.load_shared_2
+
+    @device
+    def load_codes(strip: int, address: int) -> tuple[int, ...]:
+        return memory.load_shared_4(address + strip * (CHUNK_CODE_BYTES // 2))
+
+    @device
+    def decode_one(i: int, first_step: int, codes: Words, scales: tuple[int, ...]) -> Fragment:
+        step, strip = first_step + i // strips, i % strips
+        return decode(codes[strip][step], scales[2 * strip + step // 2], step % 2)
+
+    load_strips, decode_group = static_map(strips, load_codes), static_map(group_steps * strips, decode_one)
+
+    @device
+    def multiply_group(
+        i: int,
+        sums: Sums,
+        x: int,
+        codes: Words,
+        scales: tuple[int, ...],
+        ring: Ring,
+        previous: int,
+        releases: bool,
+    ) -> Sums:
+        step = i * group_steps
+        sums = multiply(sums, decode_group(step, codes, scales), x + 32 * step // wgmma.DESCRIPTOR_UNIT)
+        # This group runs while the next is decoded into the registers of the one that has just ended.
+        wgmma.wait_all_but_one()
+        if i == 0:
+            pipeline.release(ring, previous, releases)
+        return sums
+
+    multiply_groups = static_fold(CHUNK_K // 16 // group_steps, multiply_group)
+
+    @device
+    def multiply_chunk(i: int, sums: Sums, stage: Stage, ring: Ring, previous: int, releases: bool) -> Sums:
+        codes, scales = (
+            load_strips(stage.codes + i * CHUNK_BYTES),
+            load_scales(stage.scales + i * CHUNK_BYTES),
+        )
+        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
+        return multiply_groups(sums, x, codes, scales, ring, previous, releases and i == 0)
+
+    return static_fold(tile.chunks, multiply_chunk)
+
+
+def tile_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
+    """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
+    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
+    multiply_stage, zeros, wait_all = (
+        stage_multiplier(tile, dtype),
+        wgmma.zeros(tile.sums),
+        wgmma.wait_all(tile.sums),
+    )
+
+    @device
+    def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
+        sums, k, previous, releases = zeros(), share.k_begin, u32(0), False
+        while True:
+            offset = slot.stage * weight_bytes
+            stage = Stage(
+                u32(first.x + slot.stage * x_bytes), u32(first.codes + offset), u32(first.scales + offset)
+            )
+            pipeline.wait_full(ring, slot)
+            sums = multiply_stage(sums, stage, ring, previous, releases)
+            previous, releases = slot.stage, lane == 0
+            slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
+            if k >= share.k_end:
+                break
+        sums = wait_all(sums)
+        pipeline.release(ring, previous, releases)
+        return sums, slot
+
+    return multiply_tile
+
+
+def tile_finisher(spec: HopperMatmul) -> DeviceFunction:
+    """`f(args, columns, sums, tokens left in x)`: the epilogue, after adding up the cluster's sums if it split K."""
+    tile = spec.tile
+    per_strip, finish_group = tile.tokens // 2, group_finisher(spec.epilogue, tile.strips)
+
+    @device
+    def quad(strip: int, group: int, sums: Sums) -> Quad:
+        i = strip * per_strip + 4 * group
+        return sums[i], sums[i + 1], sums[i + 2], sums[i + 3]
+
+    quads = static_map(tile.strips, quad)
+
+    @device
+    def finish_own(i: int, first_group: int, args: MatmulArguments, columns: Columns, sums: Sums) -> None:
+        finish_group(args, columns, first_group + i, quads(first_group + i, sums))
+
+    batch = 1 if tile.tokens % 16 else 2
+    finish_groups = static_map(batch, finish_own)
+
+    @device
+    def finish_batch(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
+        # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
+        if 8 * batch * i < tokens_left:
+            finish_groups(batch * i, args, columns, sums)
+
+    finish_alone = static_map(tile.tokens // 8 // batch, finish_batch)
+    finish_together = cluster_finisher(tile, finish_group)
+
+    @device
+    def finish_tile(args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
+        if threads.cluster_size() == 1:
+            finish_alone(args, columns, sums, tokens_left)
+        else:
+            finish_together(args, columns, sums)
+
+    return finish_tile
+
+
+def multiplier(spec: HopperMatmul) -> DeviceFunction:
+    tile = spec.tile
+    tokens, panels, strips, panel_bytes = tile.tokens, tile.panels, tile.strips, tile.chunks * CHUNK_BYTES
+    multiply_tile, finish_tile = tile_multiplier(tile, spec.x_dtype), tile_finisher(spec)
+    find_columns, last = column_finder(spec.epilogue, strips), tile.warpgroups - 1
+
+    @device
+    def multiply(args: MatmulArguments, share: Share, ring: Ring, x: int, weights: int, warp: int) -> None:
+        lane, warpgroup = u32(threads.thread_index() & 31), warp >> 2
+        panel, strip = u32(warp * strips // 2), u32(warp * strips % 2)
+        chunk = weights + panel * panel_bytes
+        codes = u32(chunk + strip * (CHUNK_CODE_BYTES // 2) + 16 * lane)
+        first = Stage(x, codes, u32(chunk + CHUNK_CODE_BYTES + 16 * (lane >> 2) + 8 * strip))
+        slot, index = pipeline.first_slot(), share.first
+        threads.wait_for_previous_kernel()
+        while index < share.end:
+            token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
+            sums, slot = multiply_tile(share, ring, slot, first, lane)
+            columns = find_columns(args, token_tile * tokens, row_tile * panels + panel, strip, lane)
+            # Warpgroups take their first epilogue in turn. That sets them apart for good, so that the
+            # tensor cores serve one while another is in its epilogue.
+            in_turn = index == share.first and index + share.stride < share.end and args.flags & 1 != 0
+            if in_turn and warpgroup > 0:
+                threads.barrier_sync(1 + warpgroup, 2 * WARPGROUP)
+            finish_tile(args, columns, sums, u32(args.m - token_tile * tokens))
+            if in_turn and warpgroup < last:
+                threads.barrier_arrive(2 + warpgroup, 2 * WARPGROUP)
+            index = u32(index + share.stride)
+
+    return multiply
+
+
+def build(spec: HopperMatmul, target: str) -> DeviceFunction:
+    tile = spec.tile
+    load_weights, load_tokens, multiply = weight_loader(tile), token_loader(tile), multiplier(spec)
+    loader_registers, multiplier_registers = tile.register_split
+    give_registers = threads.set_registers(loader_registers, "dec")
+    take_registers = threads.set_registers(multiplier_registers, "inc")
+    stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
+    multiplier_warps = tile.multiplier_threads // 32
+
+    def kernel(args: MatmulArguments) -> None:
+        x = memory.shared_base()
+        weights = u32(x + x_ring_bytes)
+        ring = pipeline.open_ring(x + ring_bytes, stages, LOADER_WARPS, multiplier_warps)
+        share = block_share(args)
+        warp = threads.warp_uniform(threads.thread_index() >> 5)
+        if warp < multiplier_warps:
+            take_registers()
+            multiply(args, share, ring, x, weights, warp)
+        else:
+            give_registers()
+            if warp == multiplier_warps and threads.elect_one():
+                # `pack` has finished before any call, so weights need not wait for the previous kernel.
+                load_weights(args, share, ring, weights)
+            elif warp == multiplier_warps + 1 and threads.elect_one():
+                memory.prefetch_tensor_map(args.x_map)
+                threads.wait_for_previous_kernel()
+                if args.flags & 2:
+                    threads.start_next_kernel()
+                load_tokens(args, share, ring, x)
+
+    return kernel

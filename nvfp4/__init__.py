@@ -1,0 +1,28 @@
+"""The SwiGLU layer on 4-bit NVFP4 weights in one GPU kernel, with a NumPy oracle for every output bit."""
+
+from nvfp4 import reference
+from nvfp4._operations import gate_up, gate_up_swiglu, gemm
+from nvfp4._plan import Plan, plan
+from nvfp4._quantize import dequantize, quantize
+from nvfp4._verify import Verification, verify
+from nvfp4._weights import PackedWeights, pack, unpack
+from nvfp4.reference.tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PackedWeights",
+    "Plan",
+    "QuantizedTensor",
+    "Verification",
+    "dequantize",
+    "gate_up",
+    "gate_up_swiglu",
+    "gemm",
+    "pack",
+    "plan",
+    "quantize",
+    "reference",
+    "unpack",
+    "verify",
+]

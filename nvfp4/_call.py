@@ -1,0 +1,140 @@
+"""The checked arguments of one operation, the same for every backend."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nvfp4._interop import Origin, adopt, byte_strides, origin_of, stream_handle
+from nvfp4._weights import PackedWeights, check_packed
+from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K
+from nvfp4.reference.activation import PLAIN_GATING, Gating, check_gating
+from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
+from nvfp4.reference.products import default_out_dtype
+from nvfp4.reference.tensor import QuantizedTensor, check_choice
+
+OPERATIONS = ("gemm", "gate_up", "gate_up_swiglu")
+_MAX_TOKENS = 2**31 - 256  # TMA coordinates are int32
+
+
+class Call(NamedTuple):
+    op: str
+    x: Any  # an adopted array, or a QuantizedTensor
+    origin: Origin
+    m: int
+    gating: Gating
+    out_shape: tuple[int, ...]
+    out_dtype: str
+    outs: list[Array] | None
+    split_k: int | None
+    stream: int | None
+
+    @property
+    def results(self) -> int:
+        return 2 if self.op == "gate_up" else 1
+
+    def deliver(self, results: list[np.ndarray]) -> list[Array]:
+        """Host results, in x's library or copied into `outs`."""
+        if self.outs is None:
+            return [self.origin.from_numpy(result) for result in results]
+        for out, result in zip(self.outs, results, strict=True):
+            array, origin = adopt(out, "out")
+            array[...] = origin._replace(namespace=None).from_numpy(result)
+        return self.outs
+
+
+def _check_op(op: str | None, w: PackedWeights) -> str:
+    if op is None:
+        return "gate_up_swiglu" if w.paired else "gemm"
+    check_choice("op", op, OPERATIONS)
+    if op == "gemm" and w.paired:
+        raise ValueError("gemm takes one weight, but w is a gate and up pair; call gate_up, or pack(weight)")
+    if op != "gemm" and not w.paired:
+        raise ValueError(f"{op} takes a gate and up pair, but w is one weight; make it with pack(gate, up)")
+    return op
+
+
+def _check_split(split_k: Any) -> int | None:
+    if split_k is None:
+        return None
+    if isinstance(split_k, bool) or not hasattr(split_k, "__index__"):
+        raise TypeError(
+            f"split_k={split_k!r} is not an integer; pass 1 to {MAX_SPLIT_K}, or None to have it chosen"
+        )
+    if not 1 <= split_k <= MAX_SPLIT_K:
+        raise ValueError(
+            f"split_k={split_k} is out of range; pass 1 to {MAX_SPLIT_K}, or None to have it chosen"
+        )
+    return operator.index(split_k)
+
+
+def _check_outs(
+    out: Any, op: str, origin: Origin, shape: tuple[int, ...], dtype: str | None
+) -> tuple[list[Array], str]:
+    """The arrays to fill and their dtype."""
+    if op == "gate_up" and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError("gate_up has two results; pass out=(gate_out, up_out)")
+    outs = list(out) if op == "gate_up" else [out]
+    for given in outs:
+        if isinstance(given, tuple | list | np.generic):
+            raise TypeError(f"out is a {type(given).__name__}; pass an array of shape {shape}")
+        array, where = adopt(given, "out")
+        dtype = dtype or result_dtype(array.dtype, "out.dtype")
+        if tuple(array.shape) != shape or dtype_name(array.dtype) != dtype:
+            raise ValueError(
+                f"out is {dtype_name(array.dtype)} {tuple(array.shape)}, but the result is {dtype} {shape}; "
+                "allocate it to match"
+            )
+        if (where.device is None) != (origin.device is None):
+            raise ValueError("one of x and out is on a GPU and the other is not; allocate out beside x")
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ValueError("out is read-only; pass a writable array")
+        if 0 not in shape and any(
+            s == 0 and size > 1 for s, size in zip(byte_strides(array), shape, strict=True)
+        ):
+            raise ValueError("out is a broadcast view, whose elements share memory; pass a new array")
+    if len(outs) == 2 and outs[0] is outs[1]:
+        raise ValueError("out holds the same array twice; give gate and up their own memory")
+    assert dtype is not None
+    return outs, dtype
+
+
+def check_call(
+    op: str | None,
+    x: Any,
+    w: PackedWeights,
+    *,
+    limit: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 0.0,
+    out_dtype: Any = None,
+    split_k: Any = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Call:
+    check_packed(w)
+    op, (n, k) = _check_op(op, w), w.shape
+    if isinstance(x, QuantizedTensor):
+        origin = origin_of(x)
+    else:
+        x, origin = adopt(x, "x")
+        float_dtype(x, "x")
+    shape = tuple(x.shape)
+    if shape[-1:] != (k,):
+        raise ValueError(f"x has shape {shape}, but the weights are [N={n}, K={k}]; x must be [..., {k}]")
+    m, out_shape = math.prod(shape[:-1]), (*shape[:-1], n)
+    if m > _MAX_TOKENS:
+        raise ValueError(f"x has {m} tokens, and one call takes {_MAX_TOKENS}; split it")
+
+    untouched = limit is None and type(alpha) is type(beta) is float and (alpha, beta) == (1, 0)
+    gating = PLAIN_GATING if untouched else check_gating(limit, alpha, beta)
+    if op != "gate_up_swiglu" and gating != PLAIN_GATING:
+        raise ValueError(f"{op} has no activation; leave out limit, alpha and beta")
+    dtype, outs = None if out_dtype is None else result_dtype(out_dtype, "out_dtype"), None
+    if out is not None:
+        outs, dtype = _check_outs(out, op, origin, out_shape, dtype)
+    dtype = dtype or default_out_dtype(x)
+    return Call(
+        op, x, origin, m, gating, out_shape, dtype, outs, _check_split(split_k), stream_handle(stream)
+    )

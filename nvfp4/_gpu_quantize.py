@@ -1,0 +1,72 @@
+"""The GPU side of `quantize` and `dequantize`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nvfp4._interop import Origin, convert
+from nvfp4._memory import Memory, memory_for
+from nvfp4.cuda_kernels import launch, specs
+from nvfp4.cuda_kernels.specs import Scalar
+from nvfp4.reference.arrays import Array, on_device, to_numpy
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.quantization import Request, finite_amax, global_from_amax
+from nvfp4.reference.recipes import RECIPES
+from nvfp4.reference.tensor import QuantizedTensor
+
+
+def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Scalar, int, Any]:
+    """What the kernel makes its global scale from, how, and the scale to store if that is known."""
+    if request.global_scale is not None:
+        native = request.global_kind == RECIPES[request.recipe].global_kind
+        how = specs.FROM_GLOBAL if native else specs.FROM_RECIPROCAL
+        return memory.scalar(request.global_scale, "global_scale"), how, request.global_scale
+    if request.amax is None:
+        return Scalar(memory.pointer(maxima), 0.0), specs.FROM_AMAX, None
+    known = None if on_device(request.amax) else global_from_amax(request, request.amax)
+    return memory.scalar(request.amax, "amax"), specs.FROM_AMAX, known
+
+
+def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
+    memory = memory_for(origin, stream)
+    queue, blocks, (*leading, k) = memory.queue, math.prod(x.shape) // BLOCK, x.shape
+    if check_finite and queue.device.is_capturing(queue.stream):
+        raise ValueError("check_finite=True waits for the GPU, which graph capture forbids; leave it out")
+    with memory.scope():
+        searches = check_finite or (request.amax is None and request.global_scale is None)
+        maxima = memory.empty((2,), "float32") if searches else None
+        source, how, stored = _global_source(memory, request, maxima)
+        values = memory.stage(convert(x, request.dtype), "x")
+        if searches:
+            launch.amax(queue, request.dtype, values, blocks, memory.pointer(maxima))
+        if check_finite and not np.isfinite(memory.download(maxima)[1]):
+            finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
+
+        codes, scales = (memory.empty((*leading, k // per_byte), "uint8") for per_byte in (2, BLOCK))
+        found = memory.empty((), "float32") if stored is None else None
+        outputs = memory.pointer(codes), memory.pointer(scales)
+        global_out = 0 if found is None else memory.pointer(found)
+        arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out)
+        launch.quantize(queue, request.dtype, request.recipe, arguments)
+        stored = stored if found is None else origin.export(found)
+        return QuantizedTensor(
+            origin.export(codes), origin.export(scales), stored, global_kind=request.global_kind
+        )
+
+
+def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> None:
+    """Given `multiplier_out`, the values are exact, and the global scale is left there to be applied later."""
+    global_scale = memory.scalar(q.global_scale, "global_scale")
+    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    launch.dequantize(
+        memory.queue, dtype, source, math.prod(q.shape), global_scale, q.global_kind, out, multiplier_out
+    )
+
+
+def dequantize(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+    memory = memory_for(origin, stream)
+    with memory.scope():
+        values = memory.empty(q.shape, dtype)
+        decode(memory, q, dtype, memory.pointer(values))
+        return origin.export(values)

@@ -1,0 +1,143 @@
+"""Weights on a GPU, and the calls on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nvfp4._call import Call
+from nvfp4._gpu_quantize import decode
+from nvfp4._interop import Origin, adopt, byte_strides, convert, origin_of, pointer
+from nvfp4._memory import ALIGNMENT, Memory, is_contiguous, memory_for
+from nvfp4._weights import PackedWeights, check_scale_signs
+from nvfp4.cuda_kernels import launch, planner
+from nvfp4.cuda_kernels.launch import Panels, Tokens
+from nvfp4.cuda_kernels.runtime.driver import Device
+from nvfp4.reference.arrays import Array, dtype_name, to_numpy
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.rounding import round_operand
+from nvfp4.reference.tensor import QuantizedTensor, checked_global, multiplier, tensor_to_numpy
+
+
+class DeviceWeights(PackedWeights):
+    def __init__(
+        self, backend: str, gpu: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
+    ) -> None:
+        super().__init__(backend, gpu.index, parts, biases)
+        self._gpu = gpu
+        self._globals = [(checked_global(to_numpy(q.global_scale)), q.global_kind) for q in parts]
+        parts = [q if origin_of(q).device == gpu.index else tensor_to_numpy(q) for q in parts]
+        multipliers = [multiplier(*stored) for stored in self._globals]
+        n, k = self.shape
+        layout = Panels(0, n, k, self.paired, (multipliers[0], multipliers[-1]))
+        self.nbytes = layout.nbytes
+
+        memory = self._memory(self._origin)
+        with memory.scope():
+            self._packed, self._bias = memory.empty((self.nbytes,), "uint8"), None
+            if any(bias is not None for bias in biases):
+                absent = np.full(n, -0.0, np.float32)  # adding it changes no bit
+                self._bias = memory.upload(np.stack([absent if b is None else b for b in biases]))
+                layout = layout._replace(bias=memory.pointer(self._bias))
+            self._panels = layout._replace(pointer=memory.pointer(self._packed))
+            sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
+            signed = memory.upload(np.zeros(1, np.int32))
+            launch.repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
+            if memory.download(signed).any():
+                check_scale_signs(parts)
+
+    def _memory(self, origin: Origin) -> Memory:
+        return memory_for(origin if origin.device == self.device else Origin("numpy"), None, self._gpu)
+
+    def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
+        memory, (n, k) = self._memory(origin), self.shape
+
+        def result(array: Array) -> Array:
+            return (
+                origin.export(array)
+                if origin.device == self.device
+                else origin.from_numpy(memory.download(array))
+            )
+
+        with memory.scope():
+            parts = [
+                [memory.empty((n, k // per_byte), "uint8") for per_byte in (2, BLOCK)] for _ in self._globals
+            ]
+            addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
+            launch.repack(memory.queue, "unpack", self._panels, addresses)
+            return [
+                QuantizedTensor(result(codes), result(scales), global_scale, global_kind=kind)
+                for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
+            ]
+
+    def _schedule(self, m: int, split_k: int | None) -> planner.Schedule:
+        return planner.choose_schedule(m, self._panels.count, self.shape[1], self._gpu.sms, split_k)
+
+    def _run(self, call: Call) -> list[Array]:
+        memory, on_host = memory_for(call.origin, call.stream, self._gpu), call.origin.device is None
+        if not on_host:
+            memory.check_device(call.origin, "x")
+        with memory.scope():
+            if call.outs is None or on_host:
+                outs = [memory.empty(call.out_shape, call.out_dtype) for _ in range(call.results)]
+            else:
+                outs = _writable_in_place(memory, call)
+            if math.prod(call.out_shape):
+                schedule, x = self._schedule(call.m, call.split_k), _tokens(memory, call)
+                addresses = [memory.pointer(out) for out in outs]
+                launch.matmul(
+                    memory.queue, call.op, schedule, x, self._panels, addresses, call.out_dtype, call.gating
+                )
+            if on_host:
+                return call.deliver([memory.download(out) for out in outs])
+            return call.outs or [call.origin.export(out) for out in outs]
+
+
+def _tokens(memory: Memory, call: Call) -> Tokens:
+    """x as 16-bit rows that TMA can read."""
+    x, m, k = call.x, call.m, call.x.shape[-1]
+    if isinstance(x, QuantizedTensor):
+        workspace = memory.scratch(2 * m * k + 4)
+        decode(memory, x, "bfloat16", workspace, multiplier_out=workspace + 2 * m * k)
+        return Tokens(workspace, m, 2 * k, "bfloat16", multiplier=workspace + 2 * m * k)
+    if call.origin.device is None:
+        x = round_operand(to_numpy(x))
+    elif x.itemsize > 2:
+        x = convert(convert(x, "float32"), "bfloat16")
+    elif x.ndim == 2:
+        pitch, step = byte_strides(x)
+        if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:
+            return Tokens(pointer(x), m, pitch, dtype_name(x.dtype))
+    return Tokens(memory.stage(x, "x"), m, 2 * k, dtype_name(x.dtype))
+
+
+def _extent(array: Array) -> range:
+    """The addresses that a non-empty GPU array spans."""
+    reach = [stride * (size - 1) for stride, size in zip(byte_strides(array), array.shape, strict=True)]
+    start = pointer(array)
+    return range(
+        start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + array.itemsize
+    )
+
+
+def _writable_in_place(memory: Memory, call: Call) -> list[Array]:
+    outs: list[Array] = []
+    # Quantized x is decoded before the first result is written, so it may share their memory.
+    others = [] if isinstance(call.x, QuantizedTensor) else [call.x]
+    for given in call.outs or ():
+        out, origin = adopt(given, "out")
+        memory.check_device(origin, "out")
+        if not is_contiguous(out) or pointer(out) % out.itemsize:
+            raise ValueError(
+                f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous and aligned "
+                "to its dtype; pass a new array and copy from it"
+            )
+        if math.prod(call.out_shape):
+            mine = _extent(out)
+            if any(mine.start < span.stop and span.start < mine.stop for span in map(_extent, others + outs)):
+                raise ValueError(
+                    "out overlaps x or the other result, which are in use as it is written; give it its own memory"
+                )
+        outs.append(out)
+    return outs

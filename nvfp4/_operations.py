@@ -1,0 +1,73 @@
+"""The three products. Each is one kernel launch for 16-bit x."""
+
+from typing import Any
+
+from nvfp4._call import check_call
+from nvfp4._weights import PackedWeights
+from nvfp4.reference.arrays import Array
+
+
+def gate_up_swiglu(
+    x: Any,
+    w: PackedWeights,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """`silu(x @ Wg.T) * (x @ Wu.T)`, of shape [..., N] and in x's array library.
+
+    In full it is `a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`.
+    Gate and up stay in float32 registers, and the result is rounded once.
+
+    Args:
+        x: [..., K] floats, or a QuantizedTensor. float32 and float64 are rounded to bfloat16 first.
+        w: from `pack(gate, up)`.
+        limit: None or 0 for no clamp.
+        alpha: scales the sigmoid's argument.
+        beta: is added to up.
+        out_dtype: "bfloat16", "float16" or "float32". The default is that of `out`, or else of x;
+            float32 for float64 or quantized x.
+        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest. With 1,
+            a token's bits do not depend on the rest of its batch.
+        out: an array to fill and return. On a GPU it must be contiguous.
+        stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
+    """
+    gating = {"limit": limit, "alpha": alpha, "beta": beta}
+    call = check_call(
+        "gate_up_swiglu", x, w, **gating, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream
+    )
+    return w._run(call)[0]
+
+
+def gate_up(
+    x: Any,
+    w: PackedWeights,
+    *,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: tuple[Array, Array] | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array]:
+    """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
+    call = check_call("gate_up", x, w, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream)
+    gate, up = w._run(call)
+    return gate, up
+
+
+def gemm(
+    x: Any,
+    w: PackedWeights,
+    *,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
+    call = check_call("gemm", x, w, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream)
+    return w._run(call)[0]

@@ -1,0 +1,42 @@
+"""What a call will do, without running it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvfp4._backends import BACKENDS
+from nvfp4._call import Call, check_call
+from nvfp4._weights import PackedWeights
+from nvfp4.reference import Summation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How a call runs. The tile and the default split may change between releases.
+
+    Attributes:
+        op: the operation.
+        backend: that runs it.
+        tile: a block's (tokens, weight rows, k for each pipeline stage); None on the CPU.
+        split_k: how many parts K is summed in.
+        summation: with which the oracle gives this call's bits.
+    """
+
+    op: str
+    backend: str
+    tile: tuple[int, int, int] | None
+    split_k: int
+    summation: Summation
+
+
+def plan_of(call: Call, w: PackedWeights) -> Plan:
+    schedule = w._schedule(call.m, call.split_k)
+    tile = schedule and (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k)
+    summation = Summation(BACKENDS[w.backend].adder, schedule.k_splits if schedule else ())
+    return Plan(
+        op=call.op, backend=w.backend, tile=tile, split_k=len(summation.k_splits) + 1, summation=summation
+    )
+
+
+def plan(x: Any, w: PackedWeights, *, op: str | None = None, **options: Any) -> Plan:
+    """The plan of `op(x, w, **options)`. `op` defaults to "gate_up_swiglu" for a pair, else "gemm"."""
+    return plan_of(check_call(op, x, w, **options), w)

@@ -1,0 +1,67 @@
+"""`quantize` and `dequantize`, on the CPU or the GPU according to where the data is."""
+
+from typing import Any
+
+from nvfp4 import reference
+from nvfp4._interop import adopt, origin_of, stream_handle, tensor_from_numpy
+from nvfp4.reference.arrays import Array, result_dtype
+from nvfp4.reference.quantization import check_request
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized
+
+
+def quantize(
+    x: Array,
+    format: str = "nvfp4",
+    *,
+    recipe: str | None = None,
+    amax: Any = None,
+    global_scale: Any = None,
+    global_kind: str = "multiply",
+    check_finite: bool | None = None,
+    stream: Any = None,
+) -> QuantizedTensor:
+    """Quantizes floats [..., K] in blocks of 16 along K. The CPU and the GPU give the same bytes.
+
+    Args:
+        x: bfloat16, float16, float32, or float64 (which is rounded to float32).
+        format: "nvfp4".
+        recipe: whose bytes to produce: "modelopt" (the default), "compressed_tensors", "torchao",
+            "transformer_engine" or "vllm".
+        amax: a calibrated largest |x| to derive the global scale from. Larger values saturate.
+        global_scale: the global scale itself, which is stored as given. With neither this nor `amax`,
+            the largest |x| is found. Beside a GPU array, either may be a float32 scalar on the GPU.
+        global_kind: whether decoding is to "multiply" or "divide" by the given `global_scale`.
+            A derived one has its recipe's kind.
+        check_finite: whether NaN or Inf raises ValueError. The default is True on the host, and False
+            on a GPU, where checking waits for the stream. If False, such a block gets a NaN scale.
+        stream: for a GPU array; its library's current stream by default.
+    """
+    array, origin = adopt(x, "x")
+    stream_handle(stream)
+    if origin.device is not None:
+        from nvfp4 import _gpu_quantize
+
+        request = check_request(array, format, recipe, amax, global_scale, global_kind)
+        return _gpu_quantize.quantize(array, origin, request, bool(check_finite), stream)
+    q = reference.quantize(
+        array,
+        format,
+        recipe=recipe,
+        amax=amax,
+        global_scale=global_scale,
+        global_kind=global_kind,
+        check_finite=check_finite,
+    )
+    return tensor_from_numpy(q, origin)
+
+
+def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
+    """The values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
+    check_quantized(q, "q")
+    dtype, origin = result_dtype(dtype, "dtype"), origin_of(q)
+    stream_handle(stream)
+    if origin.device is not None:
+        from nvfp4 import _gpu_quantize
+
+        return _gpu_quantize.dequantize(q, origin, dtype, stream)
+    return origin.from_numpy(reference.dequantize(q, dtype))

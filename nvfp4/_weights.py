@@ -1,0 +1,181 @@
+"""`pack` and `unpack`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from nvfp4 import _backends, reference
+from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy
+from nvfp4.cuda_kernels.planner import Schedule
+from nvfp4.reference.arrays import Array, to_numpy
+from nvfp4.reference.formats import E4M3_NAN
+from nvfp4.reference.products import check_bias, check_pair
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized, tensor_to_numpy
+
+if TYPE_CHECKING:
+    from nvfp4._call import Call
+
+
+class PackedWeights(ABC):
+    """One weight matrix, or a gate and up pair, in a backend's own layout. Made by `nvfp4.pack`.
+
+    It holds its own copy of the weights and never changes.
+
+    Attributes:
+        backend: the one that calls on these weights run on.
+        device: the GPU's index, or None on the CPU.
+        shape: (N, K) of each matrix.
+        paired: whether it holds gate and up.
+        format: of the weights.
+        nbytes: of the codes and block scales, padding included.
+    """
+
+    nbytes: int
+
+    def __init__(
+        self, backend: str, device: int | None, parts: Sequence[QuantizedTensor], biases: list[Any]
+    ) -> None:
+        self.backend, self.device = backend, device
+        self.shape, self.format, self.paired = parts[0].shape, parts[0].format, len(parts) == 2
+        self._biases = biases  # float32 on the host, or None, for each part
+        self._origin = origin_of(parts[0])
+        self._ends = slice(None, None, max(self.shape[0] - 1, 1))  # the first row and the last
+        self._witnesses = [(to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts]
+
+    @abstractmethod
+    def _unpack(self, origin: Origin) -> list[QuantizedTensor]: ...
+
+    @abstractmethod
+    def _run(self, call: "Call") -> list[Array]:
+        """The call's results in x's library. They are `call.outs` if it has them."""
+
+    def _schedule(self, m: int, split_k: int | None) -> Schedule | None:
+        return None
+
+    def _host_parts(self) -> list[QuantizedTensor]:
+        """The weights for a check, with two rows as the caller gave them.
+
+        Otherwise a GPU that returned only zeros, for the weights too, would agree with itself.
+        """
+        parts = self._unpack(Origin("numpy"))
+        for part, witness in zip(parts, self._witnesses, strict=True):
+            part.codes[self._ends], part.scales[self._ends] = witness
+        return parts
+
+    def _oracle(self, call: "Call", parts: list[QuantizedTensor], **options: Any) -> list[np.ndarray]:
+        """What the oracle makes of a call on these weights."""
+        if call.op == "gate_up_swiglu":
+            options |= call.gating._asdict()
+        bias = tuple(self._biases) if self.paired else self._biases[0]
+        results = getattr(reference, call.op)(call.x, *parts, bias=bias, out_dtype=call.out_dtype, **options)
+        return list(results) if call.op == "gate_up" else [results]
+
+    def __repr__(self) -> str:
+        return (
+            f"PackedWeights(shape={self.shape}, paired={self.paired}, format={self.format!r}, "
+            f"backend={self.backend!r}, device={self.device})"
+        )
+
+    def __copy__(self) -> "PackedWeights":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "PackedWeights":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "packed layouts are private and cannot be stored; store nvfp4.unpack(w), and pack it again"
+        )
+
+
+def check_scale_signs(parts: Sequence[QuantizedTensor]) -> None:
+    for part, name in zip(parts, ("gate", "up") if len(parts) == 2 else ("weight",), strict=True):
+        scales = to_numpy(part.scales)
+        if scales.max(initial=0) > E4M3_NAN:
+            where = tuple(map(int, np.unravel_index((scales > E4M3_NAN).argmax(), scales.shape)))
+            raise ValueError(
+                f"{name}.scales{list(where)} is {scales[where]:#04x}, but NVFP4 block scales have no sign; "
+                "clear bit 7 and flip the signs of that block's codes"
+            )
+
+
+class HostWeights(PackedWeights):
+    """The `reference` backend."""
+
+    def __init__(self, parts: Sequence[QuantizedTensor], biases: list[Any]) -> None:
+        super().__init__("reference", None, parts, biases)
+        self._parts = [_copy(tensor_to_numpy(part)) for part in parts]
+        check_scale_signs(self._parts)
+        self.nbytes = sum(part.codes.nbytes + part.scales.nbytes for part in self._parts)
+
+    def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
+        return [tensor_from_numpy(_copy(part), origin) for part in self._parts]
+
+    def _run(self, call: "Call") -> list[Array]:
+        if call.origin.device is not None and call.stream is not None:
+            raise ValueError(
+                "the 'reference' backend runs on the CPU, and takes no stream for GPU arrays; leave it out"
+            )
+        return call.deliver(self._oracle(call, self._parts))
+
+
+def _copy(q: QuantizedTensor) -> QuantizedTensor:
+    return replace(q, codes=q.codes.copy(), scales=q.scales.copy())
+
+
+def check_packed(w: Any) -> None:
+    if not isinstance(w, PackedWeights):
+        raise TypeError(
+            f"w is a {type(w).__name__}, not PackedWeights; call nvfp4.pack once and pass its result"
+        )
+
+
+def pack(
+    weight: QuantizedTensor,
+    up: QuantizedTensor | None = None,
+    *,
+    bias: Any = None,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+) -> PackedWeights:
+    """Arranges weights for a backend, once. It waits for the GPU, so the result is ready on every stream.
+
+    Args:
+        weight: [N, K]; the gate if `up` is given.
+        up: [N, K]. The two keep their own global scales.
+        bias: [N], or for a pair `(gate_bias, up_bias)`, either of which may be None.
+        backend: "sm90", "reference", or "auto" for the GPU's if there is one.
+        device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
+            current GPU.
+        stream: on which GPU weights were produced; their library's current stream by default.
+    """
+    if up is None:
+        check_quantized(weight, "weight")
+        parts, biases = [weight], [bias]
+    else:
+        parts, biases = [weight, up], list(check_pair(weight, up, bias))
+    if len(weight.shape) != 2:
+        raise ValueError(f"the weight has shape {weight.shape}, but must be a matrix [N, K]")
+    origin, handle = origin_of(weight), stream_handle(stream)
+    if origin.device is not None:
+        from nvfp4._memory import wait_for
+
+        wait_for(origin, handle, "pack")
+    biases = [None if b is None else check_bias(b, weight.shape[0]) for b in biases]
+    backend, gpu = _backends.select(backend, device, origin.device)
+    if gpu is None:
+        return HostWeights(parts, biases)
+    from nvfp4._gpu_weights import DeviceWeights
+
+    return DeviceWeights(backend, gpu, parts, biases)
+
+
+def unpack(w: PackedWeights) -> Any:
+    """The QuantizedTensor that was packed, or `(gate, up)`, with the same bytes and in the same library."""
+    check_packed(w)
+    parts = w._unpack(w._origin)
+    return tuple(parts) if w.paired else parts[0]

@@ -1,0 +1,61 @@
+"""Quantize, pack and run SwiGLU layers, and check the results."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+import nvfp4
+from nvfp4.cli.models import Layer, mlp_layers
+
+_N, _K = 1536, 576  # SmolLM2-135M's
+_ROWS, _COLS = slice(8), slice(512)  # the corner that a fingerprint covers
+_TOLERANCE = 2.0**-8  # the unit roundoff of a bfloat16 result
+
+
+def _random_layers(count: int) -> Iterator[Layer]:
+    for index in range(count):
+        weights = np.random.default_rng([1, index]).standard_normal((2, _N, _K)) / _K**0.5
+        yield Layer(f"random layer {index}", *weights.astype("bfloat16"))
+
+
+def _distance(h: np.ndarray, x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> float:
+    """Relative L2, from the textbook formula in float64."""
+    from scipy.special import expit
+
+    g, u = (x.astype(np.float64) @ weight.astype(np.float64).T for weight in (gate, up))
+    truth = g * expit(g) * u
+    return float(np.linalg.norm(h.astype(np.float64) - truth) / (np.linalg.norm(truth) or 1))
+
+
+def _run_layer(layer: Layer, tokens: int, backend: str) -> bool:
+    gate, up = nvfp4.quantize(layer.gate), nvfp4.quantize(layer.up)
+    w = nvfp4.pack(gate, up, backend=backend)
+    x = np.random.default_rng(0).standard_normal((tokens, w.shape[1])).astype("bfloat16")
+    h = nvfp4.gate_up_swiglu(x, w, split_k=1)
+
+    report = nvfp4.verify(x, w, result=h, split_k=1)
+    arithmetic = _distance(h, x, nvfp4.dequantize(gate), nvfp4.dequantize(up))
+    if w.backend == "sm90":
+        source, corner = "computed by the GPU", h[_ROWS, _COLS]
+    else:
+        source = "predicted for Hopper"
+        corner = nvfp4.reference.gate_up_swiglu(x, gate, up, summation="hopper", rows=_ROWS, cols=_COLS)
+    megabytes = (layer.gate.nbytes + layer.up.nbytes) / 1e6, w.nbytes / 1e6
+    print(f"{layer.name}: {tokens} tokens, K={w.shape[1]}, N={w.shape[0]}, backend {w.backend}")
+    print("  weights      {:.2f} MB as floats, {:.2f} MB packed".format(*megabytes))
+    print(f"  quantization {_distance(h, x, layer.gate, layer.up):.1e} from float64 on the original weights")
+    print(f"  arithmetic   {arithmetic:.1e} from float64 on the quantized weights (at most {_TOLERANCE:.1e})")
+    print(f"  bits         {report}")
+    print(f"  fingerprint  {hashlib.sha256(corner.tobytes()).hexdigest()[:16]}, {source}\n")
+    return report.ok and arithmetic <= _TOLERANCE
+
+
+def run(model: str | None, layers: int, tokens: int, backend: str) -> int:
+    chosen = _random_layers(layers) if model is None else mlp_layers(model, layers)
+    passed = [_run_layer(layer, tokens, backend) for layer in chosen]
+    if not all(passed):
+        print(f"FAILED: {passed.count(False)} of {len(passed)} layers are wrong.")
+        return 1
+    print("OK. The fingerprints are the same on a Hopper GPU and on a machine with none.")
+    return 0
