@@ -11,12 +11,11 @@ import torch
 import nvfp4
 from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
 from nvfp4.cuda_kernels.activation import plain_swiglu
-from nvfp4.cuda_kernels.elementwise import item_index
-from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.quantize import block_loader
+from nvfp4.cuda_kernels.elementwise import Block, block_loader, block_storer, item_index
+from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.driver import get_device
 from nvfp4.cuda_kernels.runtime.kernel import load_kernel
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map
 from nvfp4.cuda_kernels.runtime.signature import U64, KernelSpec, Pointer
 
 M, K, N = 2048, 1536, 8960
@@ -45,25 +44,19 @@ class Activation(KernelSpec):
 
 
 @device
-def _activate(i: int, first: int, gate: tuple[float, ...], up: tuple[float, ...]) -> float:
-    return plain_swiglu(gate[first + i], up[first + i])
+def _activate(i: int, gate: Block, up: Block) -> float:
+    return plain_swiglu(gate[i], up[i])
 
 
 def build(spec: Activation, target: str) -> DeviceFunction:
-    load, activate, store = (
-        block_loader(spec.dtype),
-        static_map(8, _activate),
-        memory.store_results("bfloat16", 8),
-    )
+    load, activate, store = block_loader(spec.dtype), static_map(16, _activate), block_storer("bfloat16")
 
     def kernel(args: Arguments) -> None:
         threads.wait_for_previous_kernel()
         threads.start_next_kernel()
         index = item_index()
         if index < args.blocks:
-            gate, up, address = load(args.gate, index), load(args.up, index), args.out + index * u64(32)
-            store(address, activate(0, gate, up), 0, 1)
-            store(address + u64(16), activate(8, gate, up), 0, 1)
+            store(args.out, index, activate(load(args.gate, index), load(args.up, index)))
 
     return kernel
 

@@ -20,7 +20,8 @@ Fragment = tuple[int, int, int, int]
 _BF16_CODES = 0x81C0_81C0  # code * 2**-126
 _F16_CODES = 0x8E00_8E00  # code * 2**-14
 _BF16_ZERO_SCALE = 0x7000_7000
-# 2**7. With the scales at the top of their type's range, this much of the power is still owed.
+# 2**7. With the scales at the top of their type's range, this much of the power is still owed. Paying it
+# in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
 _REMAINDER = {"bfloat16": 0x4300, "float16": 0x5800}
 
 
@@ -63,7 +64,7 @@ def _f16_scales(word: int, odd_step: int) -> int:
     return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * odd_step) % 32) & 0x7F80_7F80)
 
 
-def fragment_decoder(dtype: str, offset: bool) -> DeviceFunction:
+def fragment_decoder(dtype: str) -> DeviceFunction:
     """`f(code word, scale word, odd_step)` gives a lane's four A registers for one k16 step of a strip."""
     place_codes, place_scales = (
         (_bf16_codes, _bf16_scales) if dtype == "bfloat16" else (_f16_codes, _f16_scales)
@@ -74,8 +75,6 @@ def fragment_decoder(dtype: str, offset: bool) -> DeviceFunction:
     def decode_fragment(code_word: int, scale_word: int, odd_step: int) -> Fragment:
         a, b, c, d = place_codes(code_word)
         scales = place_scales(scale_word, odd_step)
-        if offset:
-            return times_low(a, scales), times_high(b, scales), times_low(c, scales), times_high(d, scales)
         return (
             times_low(times_low(a, remainder), scales),
             times_high(times_low(b, remainder), scales),

@@ -1,8 +1,13 @@
 """What the one-thread-per-item kernels share."""
 
 from nvfp4.cuda_kernels.ptx import threads
-from nvfp4.cuda_kernels.ptx.memory import load_float
-from nvfp4.cuda_kernels.runtime.numba_glue import device, u64
+from nvfp4.cuda_kernels.ptx.arithmetic import as_float, narrow_double, widen_pair
+from nvfp4.cuda_kernels.ptx.memory import load_4, load_float, store_results
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
+from nvfp4.cuda_kernels.specs import ITEM_BYTES
+from nvfp4.reference.formats import BLOCK
+
+Block = tuple[float, ...]
 
 
 @device
@@ -14,3 +19,44 @@ def item_index() -> int:
 def read_scalar(pointer: int, value: float) -> float:
     """See `specs.Scalar`."""
     return load_float(pointer) if pointer != 0 else value
+
+
+def block_loader(dtype: str) -> DeviceFunction:
+    """`f(x, index)` gives the 16 values of a block as float32."""
+    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
+
+    @device
+    def load_vector(i: int, address: int) -> tuple[int, ...]:
+        return load_4(address + u64(16 * i))
+
+    @device
+    def value(i: int, vectors: tuple[tuple[int, ...], ...]) -> float:
+        words, word = vectors[i * item_bytes // 16], i * item_bytes % 16 // 4
+        if item_bytes == 8:
+            return narrow_double(words[word], words[word + 1])
+        return as_float(words[word]) if item_bytes == 4 else widen(words[word])[i % 2]
+
+    load_vectors, values = static_map(BLOCK * item_bytes // 16, load_vector), static_map(BLOCK, value)
+
+    @device
+    def load_block(x: int, index: int) -> Block:
+        return values(load_vectors(x + index * u64(BLOCK * item_bytes)))
+
+    return load_block
+
+
+@device
+def _offset(i: int, first: int, block: Block) -> float:
+    return block[first + i]
+
+
+def block_storer(dtype: str) -> DeviceFunction:
+    """`f(out, index, block)` rounds 16 values to a 16-bit type and stores them."""
+    store, eight = store_results(dtype, 8), static_map(8, _offset)
+
+    @device
+    def store_block(out: int, index: int, block: Block) -> None:
+        store(out + index * u64(32), eight(0, block), 0, 1)
+        store(out + index * u64(32) + u64(16), eight(8, block), 0, 1)
+
+    return store_block

@@ -66,6 +66,10 @@ def quantize(queue: Queue, dtype: str, recipe: str, arguments: specs.QuantizeArg
     _for_each(queue, specs.Quantize(dtype, recipe), arguments, arguments.blocks)
 
 
+def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
+    _for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x, out, blocks), blocks)
+
+
 def dequantize(
     queue: Queue,
     dtype: str,
@@ -134,7 +138,6 @@ def matmul(
         schedule.token_tiles,
         schedule.row_tiles,
         schedule.band,
-        schedule.flags,
     )
     kernel = load_kernel(specs.HopperMatmul(tile, x.dtype, epilogue), device)
     kernel.launch(arguments, schedule.blocks, queue.stream, cluster=schedule.split_k, dependent=True)

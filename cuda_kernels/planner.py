@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
 
 TILES = (
     Tile(8, 2, 1, 4, 4, 4, 2),
@@ -29,7 +29,6 @@ class Schedule:
     row_tiles: int
     band: int
     blocks: int  # for each part of K
-    flags: int = 7
 
 
 def make_schedule(tile: Tile, split_k: int, m: int, panels: int, k: int, sms: int) -> Schedule:
@@ -41,7 +40,7 @@ def make_schedule(tile: Tile, split_k: int, m: int, panels: int, k: int, sms: in
     tiles = token_tiles * row_tiles
     bands = _ceil_div(2 * m * k, _X_BAND_BYTES)
     band = _ceil_div(token_tiles, max(bands, 1))
-    blocks = tiles if split_k > 1 else min(tiles, sms)
+    blocks = tiles if split_k > 1 else min(tiles, sms * tile.blocks_per_sm)
     return Schedule(tile, split_k, k_splits, token_tiles, row_tiles, band, blocks)
 
 

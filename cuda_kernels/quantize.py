@@ -1,54 +1,28 @@
 """The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
 
-from nvfp4.cuda_kernels.elementwise import item_index, read_scalar
+from nvfp4.cuda_kernels.elementwise import Block, block_loader, item_index, read_scalar
 from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, encode_e2m1_magnitude
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum, widen_pair
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
 from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
     f32,
     static_fold,
-    static_map,
     u32,
     u64,
 )
 from nvfp4.cuda_kernels.specs import (
     FROM_AMAX,
     FROM_RECIPROCAL,
-    ITEM_BYTES,
     Amax,
     AmaxArguments,
     Quantize,
     QuantizeArguments,
 )
 from nvfp4.reference.formats import BLOCK, E4M3_NAN
-from nvfp4.reference.recipes import ONE, RECIPES
-
-Block = tuple[float, ...]
-
-
-def block_loader(dtype: str) -> DeviceFunction:
-    """`f(x, index)` gives a block's 16 values as float32."""
-    block_bytes, wide = BLOCK * ITEM_BYTES[dtype], dtype == "float32"
-    widen = widen_pair(dtype)
-
-    @device
-    def load_vector(i: int, address: int) -> tuple[int, ...]:
-        return memory.load_4(address + u64(16 * i))
-
-    @device
-    def value(i: int, vectors: tuple[tuple[int, ...], ...]) -> float:
-        return as_float(vectors[i // 4][i % 4]) if wide else widen(vectors[i // 8][i // 2 % 4])[i % 2]
-
-    load_vectors, values = static_map(block_bytes // 16, load_vector), static_map(BLOCK, value)
-
-    @device
-    def load_block(x: int, index: int) -> Block:
-        return values(load_vectors(x + index * u64(block_bytes)))
-
-    return load_block
+from nvfp4.reference.recipes import ONE, RECIPES, arithmetic_dtype
 
 
 @device
@@ -112,8 +86,9 @@ def block_quantizer(recipe: str, dtype: str) -> DeviceFunction:
 
 
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
-    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, spec.dtype)
-    global_from_amax = DEVICE_RECIPES[spec.recipe](spec.dtype).global_scale
+    dtype = arithmetic_dtype(spec.dtype)
+    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, dtype)
+    global_from_amax = DEVICE_RECIPES[spec.recipe](dtype).global_scale
 
     @device
     def native_global(args: QuantizeArguments) -> float:

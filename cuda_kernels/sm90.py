@@ -15,10 +15,10 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.cuda_kernels.scheduler import Share, block_share, tile_position
 from nvfp4.cuda_kernels.specs import HopperMatmul, MatmulArguments
 from nvfp4.cuda_kernels.split_k import cluster_finisher
-from nvfp4.cuda_kernels.tiles import LOADER_WARPS, WARPGROUP, Tile
+from nvfp4.cuda_kernels.tiles import LOADER_WARPS, Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, CHUNK_K
 
-Sums = tuple[float, ...]
+Sums = tuple[Quad, ...]
 Words = tuple[tuple[int, ...], ...]
 
 
@@ -57,11 +57,7 @@ def weight_loader(tile: Tile) -> DeviceFunction:
         args: MatmulArguments, to: int, token_tile: int, row_tile: int, k: int, barrier: int
     ) -> None:
         # Weights that only one tile reads should not push x out of L2.
-        policy = (
-            memory.evict_first_policy()
-            if args.token_tiles == 1 and args.flags & 4
-            else memory.evict_normal_policy()
-        )
+        policy = memory.evict_first_policy() if args.token_tiles == 1 else memory.evict_normal_policy()
         memory.copy_tile_3d(to, args.weight_map, 0, k // CHUNK_K, row_tile * panels, barrier, policy)
 
     return _loader(tile, tile.weight_bytes, copy_weights)
@@ -83,7 +79,7 @@ def stage_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
     """`sums = f(sums, stage, ring, previous stage, releases)`, with its last group left running."""
     strips, group_steps, x_chunk_bytes = tile.strips, tile.group_steps, tile.x_chunk_bytes
     decode, multiply = (
-        fragment_decoder(dtype, tile.offset),
+        fragment_decoder(dtype),
         wgmma.multiply_group(dtype, tile.tokens, strips, group_steps),
     )
     load_scales = memory.load_shared_4 if strips == 2 else memory.load_shared_2
@@ -165,12 +161,11 @@ def tile_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
 def tile_finisher(spec: HopperMatmul) -> DeviceFunction:
     """`f(args, columns, sums, tokens left in x)`: the epilogue, after adding up the cluster's sums if it split K."""
     tile = spec.tile
-    per_strip, finish_group = tile.tokens // 2, group_finisher(spec.epilogue, tile.strips)
+    groups, finish_group = tile.tokens // 8, group_finisher(spec.epilogue, tile.strips)
 
     @device
     def quad(strip: int, group: int, sums: Sums) -> Quad:
-        i = strip * per_strip + 4 * group
-        return sums[i], sums[i + 1], sums[i + 2], sums[i + 3]
+        return sums[strip * groups + group]
 
     quads = static_map(tile.strips, quad)
 
@@ -187,7 +182,7 @@ def tile_finisher(spec: HopperMatmul) -> DeviceFunction:
         if 8 * batch * i < tokens_left:
             finish_groups(batch * i, args, columns, sums)
 
-    finish_alone = static_map(tile.tokens // 8 // batch, finish_batch)
+    finish_alone = static_map(groups // batch, finish_batch)
     finish_together = cluster_finisher(tile, finish_group)
 
     @device
@@ -204,11 +199,11 @@ def multiplier(spec: HopperMatmul) -> DeviceFunction:
     tile = spec.tile
     tokens, panels, strips, panel_bytes = tile.tokens, tile.panels, tile.strips, tile.chunks * CHUNK_BYTES
     multiply_tile, finish_tile = tile_multiplier(tile, spec.x_dtype), tile_finisher(spec)
-    find_columns, last = column_finder(spec.epilogue, strips), tile.warpgroups - 1
+    find_columns = column_finder(spec.epilogue, strips)
 
     @device
     def multiply(args: MatmulArguments, share: Share, ring: Ring, x: int, weights: int, warp: int) -> None:
-        lane, warpgroup = u32(threads.thread_index() & 31), warp >> 2
+        lane = u32(threads.thread_index() & 31)
         panel, strip = u32(warp * strips // 2), u32(warp * strips % 2)
         chunk = weights + panel * panel_bytes
         codes = u32(chunk + strip * (CHUNK_CODE_BYTES // 2) + 16 * lane)
@@ -219,14 +214,7 @@ def multiplier(spec: HopperMatmul) -> DeviceFunction:
             token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
             sums, slot = multiply_tile(share, ring, slot, first, lane)
             columns = find_columns(args, token_tile * tokens, row_tile * panels + panel, strip, lane)
-            # Warpgroups take their first epilogue in turn. That sets them apart for good, so that the
-            # tensor cores serve one while another is in its epilogue.
-            in_turn = index == share.first and index + share.stride < share.end and args.flags & 1 != 0
-            if in_turn and warpgroup > 0:
-                threads.barrier_sync(1 + warpgroup, 2 * WARPGROUP)
             finish_tile(args, columns, sums, u32(args.m - token_tile * tokens))
-            if in_turn and warpgroup < last:
-                threads.barrier_arrive(2 + warpgroup, 2 * WARPGROUP)
             index = u32(index + share.stride)
 
     return multiply
@@ -258,8 +246,7 @@ def build(spec: HopperMatmul, target: str) -> DeviceFunction:
             elif warp == multiplier_warps + 1 and threads.elect_one():
                 memory.prefetch_tensor_map(args.x_map)
                 threads.wait_for_previous_kernel()
-                if args.flags & 2:
-                    threads.start_next_kernel()
+                threads.start_next_kernel()  # not before the wait, or a whole chain could pile up
                 load_tokens(args, share, ring, x)
 
     return kernel

@@ -7,7 +7,7 @@ from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Poin
 from nvfp4.cuda_kernels.runtime.toolchain import capability
 from nvfp4.cuda_kernels.tiles import Tile
 
-ITEM_BYTES = {"uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "uint32": 4}
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
 def has_dependent_launch(target: str) -> bool:
@@ -49,7 +49,6 @@ class MatmulArguments(NamedTuple):
     token_tiles: U32
     row_tiles: U32
     band: U32  # token tiles that pass over the weights together
-    flags: U32
 
 
 @dataclass(frozen=True)
@@ -151,6 +150,24 @@ class Dequantize(KernelSpec):
     @property
     def name(self) -> str:
         return f"nvfp4_dequantize_{self.dtype}"
+
+
+class NarrowArguments(NamedTuple):
+    x: Pointer
+    out: Pointer
+    blocks: U64
+
+
+@dataclass(frozen=True)
+class Narrow(KernelSpec):
+    dtype: str
+
+    builder = "nvfp4.cuda_kernels.narrow:build"
+    arguments = NarrowArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_narrow_{self.dtype}"
 
 
 class RepackArguments(NamedTuple):

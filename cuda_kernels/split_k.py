@@ -10,8 +10,6 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.cuda_kernels.specs import MatmulArguments
 from nvfp4.cuda_kernels.tiles import Tile
 
-_BARRIER = 1
-
 
 def cluster_finisher(tile: Tile, finish_group: DeviceFunction) -> DeviceFunction:
     """`f(args, columns, sums)`, for all multiplying threads. It overwrites the ring: a block has one tile."""
@@ -19,10 +17,8 @@ def cluster_finisher(tile: Tile, finish_group: DeviceFunction) -> DeviceFunction
     quad_bytes = 16 * thread_count  # sums lie as [strip][group][thread][4]
 
     @device
-    def publish(i: int, address: int, sums: tuple[float, ...]) -> None:
-        memory.store_shared_4f(
-            address + i * quad_bytes, sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]
-        )
+    def publish(i: int, address: int, sums: tuple[Quad, ...]) -> None:
+        memory.store_shared_4f(address + i * quad_bytes, sums[i])
 
     @device
     def total(strip: int, group: int, mine: int) -> Quad:
@@ -38,9 +34,9 @@ def cluster_finisher(tile: Tile, finish_group: DeviceFunction) -> DeviceFunction
     publish_all, totals = static_map(tile.sums // 4, publish), static_map(tile.strips, total)
 
     @device
-    def finish_together(args: MatmulArguments, columns: Columns, sums: tuple[float, ...]) -> None:
+    def finish_together(args: MatmulArguments, columns: Columns, sums: tuple[Quad, ...]) -> None:
         mine = u32(memory.shared_base() + 16 * threads.thread_index())
-        threads.barrier_sync(_BARRIER, thread_count)  # other warps may still be reading the ring
+        threads.partial_sync(thread_count)  # other warps may still be reading the ring
         publish_all(mine, sums)
         threads.shared_release_fence()
         threads.cluster_sync()

@@ -35,7 +35,6 @@ class Tile:
     stages: int
     group_steps: int
     blocks_per_sm: int = 1
-    offset: bool = False
 
     def __post_init__(self) -> None:
         available = _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_PER_BLOCK

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._interop import Origin, convert
+from nvfp4._interop import Origin
 from nvfp4._memory import Memory, memory_for
 from nvfp4.cuda_kernels import launch, specs
 from nvfp4.cuda_kernels.specs import Scalar
-from nvfp4.reference.arrays import Array, on_device, to_numpy
+from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.quantization import Request, finite_amax, global_from_amax
 from nvfp4.reference.recipes import RECIPES
@@ -37,9 +37,9 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
         searches = check_finite or (request.amax is None and request.global_scale is None)
         maxima = memory.empty((2,), "float32") if searches else None
         source, how, stored = _global_source(memory, request, maxima)
-        values = memory.stage(convert(x, request.dtype), "x")
+        values, dtype = memory.stage(x, "x"), dtype_name(x.dtype)
         if searches:
-            launch.amax(queue, request.dtype, values, blocks, memory.pointer(maxima))
+            launch.amax(queue, dtype, values, blocks, memory.pointer(maxima))
         if check_finite and not np.isfinite(memory.download(maxima)[1]):
             finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
 
@@ -48,7 +48,7 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
         outputs = memory.pointer(codes), memory.pointer(scales)
         global_out = 0 if found is None else memory.pointer(found)
         arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out)
-        launch.quantize(queue, request.dtype, request.recipe, arguments)
+        launch.quantize(queue, dtype, request.recipe, arguments)
         stored = stored if found is None else origin.export(found)
         return QuantizedTensor(
             origin.export(codes), origin.export(scales), stored, global_kind=request.global_kind

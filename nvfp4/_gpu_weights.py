@@ -8,7 +8,7 @@ import numpy as np
 
 from nvfp4._call import Call
 from nvfp4._gpu_quantize import decode
-from nvfp4._interop import Origin, adopt, byte_strides, convert, origin_of, pointer
+from nvfp4._interop import Origin, adopt, byte_strides, origin_of, pointer
 from nvfp4._memory import ALIGNMENT, Memory, is_contiguous, memory_for
 from nvfp4._weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels import launch, planner
@@ -104,7 +104,9 @@ def _tokens(memory: Memory, call: Call) -> Tokens:
     if call.origin.device is None:
         x = round_operand(to_numpy(x))
     elif x.itemsize > 2:
-        x = convert(convert(x, "float32"), "bfloat16")
+        workspace = memory.scratch(2 * m * k)
+        launch.narrow(memory.queue, dtype_name(x.dtype), memory.stage(x, "x"), workspace, m * k // BLOCK)
+        return Tokens(workspace, m, 2 * k, "bfloat16")
     elif x.ndim == 2:
         pitch, step = byte_strides(x)
         if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:

@@ -82,15 +82,6 @@ def byte_strides(array: Array) -> tuple[int, ...]:
     return tuple(s * array.itemsize for s in array.stride()) if is_torch(array) else tuple(array.strides)
 
 
-def convert(array: Array, dtype: str) -> Array:
-    """A CuPy or torch array as `dtype`, rounded to nearest even."""
-    if dtype_name(array.dtype) == dtype:
-        return array
-    if is_torch(array):
-        return array.detach().to(getattr(sys.modules["torch"], dtype))
-    return array.astype(np.dtype(dtype))
-
-
 def stream_handle(stream: Any) -> int | None:
     if stream is None or (isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0):
         return stream

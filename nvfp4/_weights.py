@@ -43,7 +43,9 @@ class PackedWeights(ABC):
         self._biases = biases  # float32 on the host, or None, for each part
         self._origin = origin_of(parts[0])
         self._ends = slice(None, None, max(self.shape[0] - 1, 1))  # the first row and the last
-        self._witnesses = [(to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts]
+        self._witnesses = [
+            (to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts
+        ]
 
     @abstractmethod
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]: ...

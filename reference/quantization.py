@@ -9,7 +9,7 @@ from nvfp4.reference import formats
 from nvfp4.reference.arrays import Array, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.chunks import map_chunks
 from nvfp4.reference.formats import BLOCK
-from nvfp4.reference.recipes import ONE, RECIPES, Recipe, recipe_name
+from nvfp4.reference.recipes import ONE, RECIPES, Recipe, arithmetic_dtype, recipe_name
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
     FORMATS,
@@ -32,7 +32,7 @@ class Request(NamedTuple):
     """The checked arguments of `quantize`, for the oracle and the kernel alike."""
 
     recipe: str
-    dtype: str  # of the values that are quantized: float64 is rounded to float32 first
+    dtype: str  # see `arithmetic_dtype`
     amax: Any
     global_scale: Any
     global_kind: str  # of the result
@@ -45,7 +45,7 @@ def check_request(
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
     recipe = recipe_name(recipe)
     native_kind = RECIPES[recipe].global_kind
-    dtype = float_dtype(x, "x").replace("float64", "float32")
+    dtype = arithmetic_dtype(float_dtype(x, "x"))
     if x.ndim == 0:
         raise ValueError("x is a scalar, but must have shape [..., K]")
     check_k(x.shape[-1])

@@ -19,12 +19,17 @@ FULL_RANGE = np.float32(E2M1_MAX * E4M3_MAX)
 FLOAT32_MAX = np.finfo(np.float32).max
 
 
+def arithmetic_dtype(dtype: str) -> str:
+    """The type that a recipe takes its input to have: float64 is rounded to float32 first."""
+    return "float32" if dtype == "float64" else dtype
+
+
 def _round_to(x: Any, dtype: str) -> Any:
     return x.astype(dtype).astype(np.float32)
 
 
 class Recipe(ABC):
-    """`dtype` is the input's, "float32" for float64; only one library rounds to it."""
+    """`dtype` is the `arithmetic_dtype` of the input; only one library rounds to it."""
 
     global_kind: str
     keeps_negative_zero = False

@@ -15,6 +15,7 @@ maximum_number = asm("max.f32 $0, $1, $2;", "f", "ff", pure=True)  # drops a NaN
 
 as_float = asm("mov.b32 $0, $1;", "f", "r", pure=True)
 as_bits = asm("mov.b32 $0, $1;", "r", "f", pure=True)
+narrow_double = asm("{.reg .f64 d; mov.b64 d, {$1, $2}; cvt.rn.f32.f64 $0, d;}", "f", "rr", pure=True)
 rotate_left = asm("shf.l.wrap.b32 $0, $1, $1, $2;", "r", "rr", pure=True)
 mask_or = asm("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "rrr", pure=True)  # (a & b) | c
 # Opaque to LLVM, which would move masks across it and lose the cheapest form.

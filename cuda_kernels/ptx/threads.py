@@ -17,8 +17,7 @@ warp_max = asm("redux.sync.max.u32 $0, $1, 0xffffffff;", "r", "r")
 elect_one = asm("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p;}", "r")
 
 block_sync = asm("bar.sync 0;")
-barrier_sync = asm("bar.sync $0, $1;", "", "rr")  # (barrier, threads)
-barrier_arrive = asm("bar.arrive $0, $1;", "", "rr")
+partial_sync = asm("bar.sync 1, $0;", "", "r")  # among this many of the block's threads
 # Among the cluster's threads that have not exited. A releasing arrival would flush global stores too,
 # so it is relaxed, and shared-memory stores that others will read need the fence first.
 cluster_sync = asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;")

@@ -1,6 +1,6 @@
-""" "Asynchronous Warpgroup Level Matrix Multiply-Accumulate", with A in registers and B in shared memory.
+"""Warpgroup matrix multiplication ("wgmma"), with A in registers and B in shared memory.
 
-Accumulators are one flat tuple. For each strip and each group j of 8 tokens, lane 4g + t has four:
+Accumulators are a tuple of quads, one for each strip and each group j of 8 tokens. Lane 4g + t has
 row g at tokens 8j + 2t and 8j + 2t + 1, then row g + 8 at the same two.
 """
 
@@ -16,12 +16,12 @@ wait_all_but_one = asm("wgmma.wait_group.sync.aligned 1;")
 
 
 def zeros(count: int) -> DeviceFunction:
-    return asm(" ".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count)), "f" * count)
+    return asm(" ".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count)), "f" * count, nest=4)
 
 
 def wait_all(count: int) -> DeviceFunction:
     """`sums = f(sums)`. Passing them through keeps the compiler from reading them any earlier."""
-    return asm("wgmma.wait_group.sync.aligned 0;", "f" * count, tied=True)
+    return asm("wgmma.wait_group.sync.aligned 0;", "f" * count, tied=True, nest=4)
 
 
 def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFunction:
@@ -51,4 +51,4 @@ def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFu
                 f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind} {d}, {a}, b, 1, 1, 1, 0;"
             )
     lines.append("wgmma.commit_group.sync.aligned;")
-    return asm("{" + "\n\t".join(lines) + "}", "f" * sums, "r" * (words + 1), tied=True)
+    return asm("{" + "\n\t".join(lines) + "}", "f" * sums, "r" * (words + 1), tied=True, nest=4)

@@ -1,8 +1,6 @@
 """All that is specific to Numba: inline PTX, static loops, and compiling to PTX with no GPU."""
 
 import re
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -28,7 +26,6 @@ SHARED_SYMBOL = "shared_memory"
 
 _CONSTRAINT_TYPES = {"r": u32, "l": u64, "f": f32}
 _ARGUMENT_TYPES = {"I": u32, "Q": u64, "f": f32, TENSOR_MAP_CODE: u64}
-_compiling = threading.Lock()
 
 
 def device(function: DeviceFunction) -> DeviceFunction:
@@ -48,14 +45,22 @@ def _scalars(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
         yield value, kind
 
 
+def _assemble(context: Any, builder: Any, kind: Any, leaves: Iterator[Any]) -> Any:
+    """The inverse of `_scalars`."""
+    if not isinstance(kind, types.BaseTuple):
+        return next(leaves)
+    return context.make_tuple(builder, kind, [_assemble(context, builder, item, leaves) for item in kind])
+
+
 def asm(
-    text: str, outs: str = "", ins: str = "", *, pure: bool = False, tied: bool = False
+    text: str, outs: str = "", ins: str = "", *, pure: bool = False, tied: bool = False, nest: int = 1
 ) -> DeviceFunction:
     """A PTX snippet as a device function.
 
     `outs` and `ins` have a letter for each operand: r (32 bits), l (64 bits) or f (float32). Tuple
-    arguments are flattened, and several outputs form a tuple. A `pure` snippet may be moved or dropped.
-    With `tied`, the first arguments are the outputs' old values, updated in the same registers.
+    arguments are flattened, and several outputs form a tuple, of tuples of `nest` if that is given.
+    A `pure` snippet may be moved or dropped. With `tied`, the first arguments are the outputs' old values,
+    updated in the same registers.
     """
     letters = outs + ins if tied else ins
     constraints = ["=" + letter for letter in outs] + [str(i) for i in range(len(outs)) if tied] + list(ins)
@@ -63,7 +68,7 @@ def asm(
         constraints.append("~{memory}")
     result = _CONSTRAINT_TYPES[outs[0]] if outs else types.void
     if len(outs) > 1:
-        result = types.UniTuple(result, len(outs))
+        result = types.UniTuple(types.UniTuple(result, nest) if nest > 1 else result, len(outs) // nest)
 
     def lower(context: Any, builder: Any, signature: Any, packed: Sequence[Any]) -> Any:
         operands = [
@@ -77,7 +82,7 @@ def asm(
         prototype = ir.FunctionType(returned, [operand.type for operand in operands])
         value = builder.asm(prototype, text, ",".join(constraints), operands, not pure)
         if len(outs) > 1:
-            return context.make_tuple(builder, result, _unpack(builder, value, len(outs)))
+            return _assemble(context, builder, result, iter(_unpack(builder, value, len(outs))))
         return value if outs else context.get_dummy_value()
 
     @intrinsic
@@ -97,11 +102,8 @@ def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunc
             kind = types.UniTuple(kind, count)
 
         def lower(context: Any, builder: Any, signature: Any, packed: Sequence[Any]) -> Any:
-            call, values, results = (
-                context.get_function(function, inner),
-                _unpack(builder, packed[0], len(args)),
-                [],
-            )
+            call, values = context.get_function(function, inner), _unpack(builder, packed[0], len(args))
+            results = []
             for i in range(count):
                 results.append(call(builder, [context.get_constant(types.int64, i), *values]))
                 if carries_state:
@@ -133,8 +135,7 @@ def _workarounds(capability: tuple[Any, ...]) -> Iterator[None]:
         vars(np)["row_stack"] = np.vstack
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            yield
+        yield
     finally:
         dispatcher.get_current_device = ask_driver
         if lend_row_stack:
@@ -160,7 +161,7 @@ def _pass_by_value(ptx: str, parameter: str) -> str:
 def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any, ...]) -> str:
     codes = field_codes(spec.arguments)
     record = types.BaseTuple.from_types([_ARGUMENT_TYPES[code] for code in codes], spec.arguments)
-    with _compiling, _workarounds(capability):
+    with _workarounds(capability):
         ptx, _ = cuda.compile(
             kernel,
             (record,),

@@ -45,12 +45,13 @@ def test_results_come_back_in_x_s_library(rng, backend, library, x_dtype, out_dt
     assert library.owns(got) and to_numpy(got).dtype == out_dtype
 
 
-def test_wide_floats_are_rounded_to_bfloat16(rng, w, library):
-    x = rng.standard_normal((5, 64))
+def test_wide_floats_are_rounded_to_bfloat16(rng, backend, library):
+    x, w = rng.standard_normal((5, 64)), nvfp4.pack(random_tensor(rng, 24, 64), backend=backend)
     x[0, :2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
-    expected = nvfp4.gate_up_swiglu(x.astype(np.float32).astype("bfloat16"), w, out_dtype="float32")
-    assert_bits(nvfp4.gate_up_swiglu(library(x), w), expected)
-    assert_bits(nvfp4.gate_up_swiglu(library(x.astype(np.float32)), w), expected)
+    x[1] *= 1e-39  # subnormal in float32 and bfloat16
+    expected = nvfp4.gemm(x.astype(np.float32).astype("bfloat16"), w, out_dtype="float32")
+    assert_bits(nvfp4.gemm(library(x), w), expected)
+    assert_bits(nvfp4.gemm(library(x.astype(np.float32)), w), expected)
 
 
 def test_fused_equals_separate(rng, backend):
