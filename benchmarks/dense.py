@@ -61,9 +61,8 @@ def main() -> None:
     speedups = [
         ratio for name in options.layers for ratio in time_layer(name, options.tokens, options.rounds)
     ]
-    print(
-        f"\nOver the best NVFP4 peer: geometric mean {statistics.geometric_mean(speedups):.3f}, least {min(speedups):.3f}"
-    )
+    mean = statistics.geometric_mean(speedups)
+    print(f"\nOver the best NVFP4 peer: geometric mean {mean:.3f}, least {min(speedups):.3f}")
 
 
 if __name__ == "__main__":

@@ -35,9 +35,8 @@ def compare_quantizers(weight: np.ndarray) -> None:
     )
     tracemalloc.start()
     q = nvfp4.quantize(weight)
-    print(
-        f"  memory beyond the result: {(tracemalloc.get_traced_memory()[1] - q.codes.nbytes - q.scales.nbytes) / 1e6:.1f} MB"
-    )
+    extra = tracemalloc.get_traced_memory()[1] - q.codes.nbytes - q.scales.nbytes
+    print(f"  memory beyond the result: {extra / 1e6:.1f} MB")
     tracemalloc.stop()
 
 

@@ -5,6 +5,8 @@ times a power of two, the subnormal 0.5 included. Multiplying pays that power ba
 scale. A code times a scale has six significant bits, so nothing is rounded.
 """
 
+from typing import NamedTuple
+
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     mask_or,
     multiply_bits,
@@ -12,10 +14,18 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     rotate_left,
     subtract_bf16_pairs,
 )
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 from nvfp4.reference.panels import SCALE_ROTATION
 
 Fragment = tuple[int, int, int, int]
+
+
+class Chunk(NamedTuple):
+    """One lane's words of 64 k."""
+
+    codes: tuple[tuple[int, ...], ...]  # [strip][k16 step]
+    scales: tuple[int, ...]  # [2 * strip + k32 step]
+
 
 _BF16_CODES = 0x81C0_81C0  # code * 2**-126
 _F16_CODES = 0x8E00_8E00  # code * 2**-14
@@ -64,17 +74,18 @@ def _f16_scales(word: int, odd_step: int) -> int:
     return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * odd_step) % 32) & 0x7F80_7F80)
 
 
-def fragment_decoder(dtype: str) -> DeviceFunction:
-    """`f(code word, scale word, odd_step)` gives a lane's four A registers for one k16 step of a strip."""
+def steps_decoder(dtype: str, strips: int, steps: int) -> DeviceFunction:
+    """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
     place_codes, place_scales = (
         (_bf16_codes, _bf16_scales) if dtype == "bfloat16" else (_f16_codes, _f16_scales)
     )
     times_low, times_high, remainder = multiply_pair(dtype, 0), multiply_pair(dtype, 1), _REMAINDER[dtype]
 
     @device
-    def decode_fragment(code_word: int, scale_word: int, odd_step: int) -> Fragment:
-        a, b, c, d = place_codes(code_word)
-        scales = place_scales(scale_word, odd_step)
+    def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
+        step, strip = first_step + i // strips, i % strips
+        a, b, c, d = place_codes(chunk.codes[strip][step])
+        scales = place_scales(chunk.scales[2 * strip + step // 2], step % 2)
         return (
             times_low(times_low(a, remainder), scales),
             times_high(times_low(b, remainder), scales),
@@ -82,4 +93,4 @@ def fragment_decoder(dtype: str) -> DeviceFunction:
             times_high(times_low(d, remainder), scales),
         )
 
-    return decode_fragment
+    return static_map(steps * strips, decode_fragment)

@@ -30,12 +30,12 @@ class Panels(NamedTuple):
     bias: int = 0
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return panel_count(self.n, self.paired)
 
     @property
     def nbytes(self) -> int:
-        return self.count * chunk_count(self.k) * CHUNK_BYTES
+        return self.total * chunk_count(self.k) * CHUNK_BYTES
 
 
 class Tokens(NamedTuple):
@@ -80,16 +80,11 @@ def dequantize(
     out: int,
     multiplier_out: int = 0,
 ) -> None:
-    arguments = specs.DequantizeArguments(
-        *source, out, values // 8, *global_scale, global_kind == "divide", multiplier_out
-    )
-    _for_each(
-        queue,
-        specs.Dequantize(dtype),
-        arguments,
-        arguments.words,
-        specs.has_dependent_launch(queue.device.target),
-    )
+    spec, words, divide = specs.Dequantize(dtype), values // 8, global_kind == "divide"
+    arguments = specs.DequantizeArguments(*source, out, words, *global_scale, divide, multiplier_out)
+    if words:
+        dependent = specs.has_dependent_launch(queue.device.target)
+        _for_each(queue, spec, arguments, -(-words // spec.words_per_thread), dependent)
 
 
 def repack(
@@ -117,7 +112,7 @@ def matmul(
     device, tile, chunks = queue.device, schedule.tile, chunk_count(w.k)
     x_map = tensor_map(device, x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), True)
     words = CHUNK_BYTES // 8  # a box has at most 256 elements a side, so they are wide ones
-    sizes, strides = (words, chunks, w.count), (CHUNK_BYTES, chunks * CHUNK_BYTES)
+    sizes, strides = (words, chunks, w.total), (CHUNK_BYTES, chunks * CHUNK_BYTES)
     weight_map = tensor_map(device, w.pointer, 8, sizes, strides, (words, tile.chunks, tile.panels), False)
 
     pair_bytes = 2 * ITEM_BYTES[out_dtype]

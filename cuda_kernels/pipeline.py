@@ -22,6 +22,13 @@ class Slot(NamedTuple):
     phase: int
 
 
+class Held(NamedTuple):
+    """A stage that asynchronous work may still be reading."""
+
+    barrier: int
+    arrives: bool  # in one lane of each warp; in none if there is no such stage yet
+
+
 @device
 def _full(ring: Ring, stage: int) -> int:
     return u32(ring.barriers + 16 * stage)
@@ -71,6 +78,10 @@ def wait_full(ring: Ring, slot: Slot) -> None:
 
 
 @device
-def release(ring: Ring, stage: int, arrives: bool) -> None:
-    """`arrives` is true in one lane of each warp."""
-    threads.mbarrier_arrive_if(_empty(ring, stage), arrives)
+def hold(ring: Ring, slot: Slot, arrives: bool) -> Held:
+    return Held(_empty(ring, slot.stage), arrives)
+
+
+@device
+def release(held: Held) -> None:
+    threads.mbarrier_arrive_if(held.barrier, held.arrives)

@@ -98,7 +98,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
         if not (given == f32(0) or _positive_and_finite(given)):
             return as_float(INFINITY)
         derived = global_from_amax(given)
-        return derived if _positive_and_finite(derived) else ONE
+        return derived if _positive_and_finite(derived) else f32(1)
 
     def kernel(args: QuantizeArguments) -> None:
         index, global_scale = item_index(), native_global(args)

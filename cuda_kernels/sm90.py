@@ -7,9 +7,9 @@ A fragments, and tokens are its N. Gate and up rows share a fragment, so both us
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.decode import Fragment, fragment_decoder
+from nvfp4.cuda_kernels.decode import Chunk, steps_decoder
 from nvfp4.cuda_kernels.epilogue import Columns, Quad, column_finder, group_finisher
-from nvfp4.cuda_kernels.pipeline import Ring, Slot
+from nvfp4.cuda_kernels.pipeline import Held, Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, threads, wgmma
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
 from nvfp4.cuda_kernels.scheduler import Share, block_share, tile_position
@@ -19,7 +19,8 @@ from nvfp4.cuda_kernels.tiles import LOADER_WARPS, Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, CHUNK_K
 
 Sums = tuple[Quad, ...]
-Words = tuple[tuple[int, ...], ...]
+
+_STRIP_CODE_BYTES = CHUNK_CODE_BYTES // 2
 
 
 class Stage(NamedTuple):
@@ -31,7 +32,7 @@ class Stage(NamedTuple):
 
 
 def _loader(tile: Tile, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
-    """One thread keeps its part of every free stage on its way."""
+    """`f(args, share, ring, buffers)`: one thread refills an operand's part of each free stage."""
     stage_k = tile.stage_k
 
     @device
@@ -75,55 +76,44 @@ def token_loader(tile: Tile) -> DeviceFunction:
     return _loader(tile, tile.x_bytes, static_map(tile.chunks, copy_chunk))
 
 
-def stage_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
-    """`sums = f(sums, stage, ring, previous stage, releases)`, with its last group left running."""
-    strips, group_steps, x_chunk_bytes = tile.strips, tile.group_steps, tile.x_chunk_bytes
-    decode, multiply = (
-        fragment_decoder(dtype),
-        wgmma.multiply_group(dtype, tile.tokens, strips, group_steps),
-    )
+def chunk_reader(strips: int) -> DeviceFunction:
+    """`f(stage, i)` reads a thread's part of the stage's chunk i."""
     load_scales = memory.load_shared_4 if strips == 2 else memory.load_shared_2
 
     @device
     def load_codes(strip: int, address: int) -> tuple[int, ...]:
-        return memory.load_shared_4(address + strip * (CHUNK_CODE_BYTES // 2))
+        return memory.load_shared_4(address + strip * _STRIP_CODE_BYTES)
+
+    load_strips = static_map(strips, load_codes)
 
     @device
-    def decode_one(i: int, first_step: int, codes: Words, scales: tuple[int, ...]) -> Fragment:
-        step, strip = first_step + i // strips, i % strips
-        return decode(codes[strip][step], scales[2 * strip + step // 2], step % 2)
+    def read_chunk(stage: Stage, i: int) -> Chunk:
+        return Chunk(load_strips(stage.codes + i * CHUNK_BYTES), load_scales(stage.scales + i * CHUNK_BYTES))
 
-    load_strips, decode_group = static_map(strips, load_codes), static_map(group_steps * strips, decode_one)
+    return read_chunk
+
+
+def stage_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
+    """`sums = f(sums, stage, previous)`, with its last group of wgmmas left running."""
+    steps, chunk_units = tile.group_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
+    read_chunk, decode = chunk_reader(tile.strips), steps_decoder(dtype, tile.strips, steps)
+    multiply = wgmma.multiply_group(dtype, tile.tokens, tile.strips, steps)
 
     @device
-    def multiply_group(
-        i: int,
-        sums: Sums,
-        x: int,
-        codes: Words,
-        scales: tuple[int, ...],
-        ring: Ring,
-        previous: int,
-        releases: bool,
-    ) -> Sums:
-        step = i * group_steps
-        sums = multiply(sums, decode_group(step, codes, scales), x + 32 * step // wgmma.DESCRIPTOR_UNIT)
+    def multiply_group(i: int, sums: Sums, x: int, chunk: Chunk, previous: Held, first_chunk: bool) -> Sums:
+        sums = multiply(sums, decode(chunk, i * steps), x + i * steps * wgmma.STEP_UNITS)
         # This group runs while the next is decoded into the registers of the one that has just ended.
         wgmma.wait_all_but_one()
-        if i == 0:
-            pipeline.release(ring, previous, releases)
+        if first_chunk and i == 0:
+            pipeline.release(previous)
         return sums
 
-    multiply_groups = static_fold(CHUNK_K // 16 // group_steps, multiply_group)
+    multiply_groups = static_fold(CHUNK_K // 16 // steps, multiply_group)
 
     @device
-    def multiply_chunk(i: int, sums: Sums, stage: Stage, ring: Ring, previous: int, releases: bool) -> Sums:
-        codes, scales = (
-            load_strips(stage.codes + i * CHUNK_BYTES),
-            load_scales(stage.scales + i * CHUNK_BYTES),
-        )
-        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
-        return multiply_groups(sums, x, codes, scales, ring, previous, releases and i == 0)
+    def multiply_chunk(i: int, sums: Sums, stage: Stage, previous: Held) -> Sums:
+        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * chunk_units
+        return multiply_groups(sums, x, read_chunk(stage, i), previous, i == 0)
 
     return static_fold(tile.chunks, multiply_chunk)
 
@@ -131,35 +121,30 @@ def stage_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
 def tile_multiplier(tile: Tile, dtype: str) -> DeviceFunction:
     """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    multiply_stage, zeros, wait_all = (
-        stage_multiplier(tile, dtype),
-        wgmma.zeros(tile.sums),
-        wgmma.wait_all(tile.sums),
-    )
+    zeros, wait_all = wgmma.zeros(tile.sums), wgmma.wait_all(tile.sums)
+    multiply_stage = stage_multiplier(tile, dtype)
 
     @device
     def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
-        sums, k, previous, releases = zeros(), share.k_begin, u32(0), False
+        sums, k, previous = zeros(), share.k_begin, pipeline.hold(ring, slot, False)
         while True:
-            offset = slot.stage * weight_bytes
-            stage = Stage(
-                u32(first.x + slot.stage * x_bytes), u32(first.codes + offset), u32(first.scales + offset)
-            )
+            x, offset = u32(first.x + slot.stage * x_bytes), slot.stage * weight_bytes
+            stage = Stage(x, u32(first.codes + offset), u32(first.scales + offset))
             pipeline.wait_full(ring, slot)
-            sums = multiply_stage(sums, stage, ring, previous, releases)
-            previous, releases = slot.stage, lane == 0
+            sums = multiply_stage(sums, stage, previous)
+            previous = pipeline.hold(ring, slot, lane == 0)
             slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
             if k >= share.k_end:
                 break
         sums = wait_all(sums)
-        pipeline.release(ring, previous, releases)
+        pipeline.release(previous)
         return sums, slot
 
     return multiply_tile
 
 
 def tile_finisher(spec: HopperMatmul) -> DeviceFunction:
-    """`f(args, columns, sums, tokens left in x)`: the epilogue, after adding up the cluster's sums if it split K."""
+    """`f(args, columns, sums, tokens left in x)`: the epilogue, with the cluster if it split K."""
     tile = spec.tile
     groups, finish_group = tile.tokens // 8, group_finisher(spec.epilogue, tile.strips)
 
@@ -173,16 +158,15 @@ def tile_finisher(spec: HopperMatmul) -> DeviceFunction:
     def finish_own(i: int, first_group: int, args: MatmulArguments, columns: Columns, sums: Sums) -> None:
         finish_group(args, columns, first_group + i, quads(first_group + i, sums))
 
-    batch = 1 if tile.tokens % 16 else 2
-    finish_groups = static_map(batch, finish_own)
+    finish_two = static_map(2, finish_own)
 
     @device
     def finish_batch(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
         # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
-        if 8 * batch * i < tokens_left:
-            finish_groups(batch * i, args, columns, sums)
+        if 16 * i < tokens_left:
+            finish_two(2 * i, args, columns, sums)
 
-    finish_alone = static_map(groups // batch, finish_batch)
+    finish_alone = static_map(groups // 2, finish_batch)
     finish_together = cluster_finisher(tile, finish_group)
 
     @device
@@ -206,7 +190,7 @@ def multiplier(spec: HopperMatmul) -> DeviceFunction:
         lane = u32(threads.thread_index() & 31)
         panel, strip = u32(warp * strips // 2), u32(warp * strips % 2)
         chunk = weights + panel * panel_bytes
-        codes = u32(chunk + strip * (CHUNK_CODE_BYTES // 2) + 16 * lane)
+        codes = u32(chunk + strip * _STRIP_CODE_BYTES + 16 * lane)
         first = Stage(x, codes, u32(chunk + CHUNK_CODE_BYTES + 16 * (lane >> 2) + 8 * strip))
         slot, index = pipeline.first_slot(), share.first
         threads.wait_for_previous_kernel()

@@ -146,6 +146,7 @@ class Dequantize(KernelSpec):
 
     builder = "nvfp4.cuda_kernels.dequantize:build"
     arguments = DequantizeArguments
+    words_per_thread = 4  # loaded together, to keep enough bytes in flight
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ LOADER_WARPS = 2
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_PER_BLOCK = 1024
 _SM_REGISTERS = 65536
+_LOADER_REGISTERS = 24
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Tile:
     def __post_init__(self) -> None:
         available = _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_PER_BLOCK
         rules = {
-            "tokens must be a multiple of 8 up to 256": self.tokens in range(8, 257, 8),
-            "strips must be 1 or 2, and group_steps 1, 2 or 4": self.strips in (1, 2)
-            and self.group_steps in (1, 2, 4),
+            "tokens must be a multiple of 16 up to 256": self.tokens in range(16, 257, 16),
+            "strips must be 1 or 2": self.strips in (1, 2),
+            "group_steps must be 1, 2 or 4": self.group_steps in (1, 2, 4),
             f"a stage's K must divide {SPLIT_K_UNIT}": SPLIT_K_UNIT % self.stage_k == 0,
             "a stage needs two groups, to alternate between two sets of registers": (
                 self.stage_k >= 2 * 16 * self.group_steps
@@ -103,11 +104,11 @@ class Tile:
     @property
     def register_split(self) -> tuple[int, int] | tuple[None, None]:
         """Registers for each loading and each multiplying thread, where equal shares are too few."""
-        if self.sums * self.warpgroups < 256:
+        if self.sums < 128:
             return None, None
         equal = _SM_REGISTERS // self.blocks_per_sm // (self.multiplier_threads + WARPGROUP) // 8 * 8
-        loader = 24
-        return loader, (equal * (self.warpgroups + 1) - loader) // self.warpgroups // 8 * 8
+        spare = (equal - _LOADER_REGISTERS) // self.warpgroups // 8 * 8
+        return _LOADER_REGISTERS, equal + spare
 
     @property
     def threads(self) -> int:

@@ -56,7 +56,7 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
 
 
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> None:
-    """Given `multiplier_out`, the values are exact, and the global scale is left there to be applied later."""
+    """Given `multiplier_out`, the values are exact, and the global scale is left there for later."""
     global_scale = memory.scalar(q.global_scale, "global_scale")
     source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
     launch.dequantize(

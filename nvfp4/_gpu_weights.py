@@ -25,10 +25,10 @@ class DeviceWeights(PackedWeights):
         self, backend: str, gpu: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
         super().__init__(backend, gpu.index, parts, biases)
-        self._gpu = gpu
+        self._gpu, self._card = gpu, planner.Card(gpu.sms, gpu.bytes_per_nanosecond)
         self._globals = [(checked_global(to_numpy(q.global_scale)), q.global_kind) for q in parts]
         parts = [q if origin_of(q).device == gpu.index else tensor_to_numpy(q) for q in parts]
-        multipliers = [multiplier(*stored) for stored in self._globals]
+        multipliers = [float(multiplier(*stored)) for stored in self._globals]
         n, k = self.shape
         layout = Panels(0, n, k, self.paired, (multipliers[0], multipliers[-1]))
         self.nbytes = layout.nbytes
@@ -54,11 +54,9 @@ class DeviceWeights(PackedWeights):
         memory, (n, k) = self._memory(origin), self.shape
 
         def result(array: Array) -> Array:
-            return (
-                origin.export(array)
-                if origin.device == self.device
-                else origin.from_numpy(memory.download(array))
-            )
+            if origin.device == self.device:
+                return origin.export(array)
+            return origin.from_numpy(memory.download(array))
 
         with memory.scope():
             parts = [
@@ -71,8 +69,11 @@ class DeviceWeights(PackedWeights):
                 for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
             ]
 
+    def _problem(self, m: int) -> planner.Problem:
+        return planner.Problem(m, self._panels.total, self.shape[1])
+
     def _schedule(self, m: int, split_k: int | None) -> planner.Schedule:
-        return planner.choose_schedule(m, self._panels.count, self.shape[1], self._gpu.sms, split_k)
+        return planner.choose_schedule(self._problem(m), self._card, split_k)
 
     def _run(self, call: Call) -> list[Array]:
         memory, on_host = memory_for(call.origin, call.stream, self._gpu), call.origin.device is None
@@ -132,14 +133,12 @@ def _writable_in_place(memory: Memory, call: Call) -> list[Array]:
         memory.check_device(origin, "out")
         if not is_contiguous(out) or pointer(out) % out.itemsize:
             raise ValueError(
-                f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous and aligned "
-                "to its dtype; pass a new array and copy from it"
+                f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous "
+                "and aligned to its dtype; pass a new array and copy from it"
             )
         if math.prod(call.out_shape):
             mine = _extent(out)
             if any(mine.start < span.stop and span.start < mine.stop for span in map(_extent, others + outs)):
-                raise ValueError(
-                    "out overlaps x or the other result, which are in use as it is written; give it its own memory"
-                )
+                raise ValueError("out overlaps x or the other result; give it its own memory")
         outs.append(out)
     return outs

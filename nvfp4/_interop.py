@@ -91,3 +91,17 @@ def stream_handle(stream: Any) -> int | None:
         if hasattr(stream, attribute):
             return int(getattr(stream, attribute))
     raise TypeError(f"stream={stream!r} is not a CUDA stream; pass a CuPy or torch stream, or its handle")
+
+
+def wait_for(origin: Origin, stream: int | None, caller: str) -> None:
+    """Waits until arrays from `origin` have been written, so that the host may read them."""
+    if origin.device is None:
+        return
+    from nvfp4._memory import memory_for
+
+    queue = memory_for(origin, stream).queue
+    if queue.device.is_capturing(queue.stream):
+        raise ValueError(
+            f"{caller} waits for the GPU, which graph capture forbids; call it outside the capture"
+        )
+    queue.device.synchronize(queue.stream)

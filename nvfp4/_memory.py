@@ -59,9 +59,10 @@ class Memory(ABC):
         return self.queue.device.read(self.pointer(array), shape, dtype, self.queue.stream)
 
     def check_device(self, origin: Origin, argument: str) -> None:
-        if origin.device != self.queue.device.index:
+        index = self.queue.device.index
+        if origin.device != index:
             raise ValueError(
-                f"{argument} is on GPU {origin.device}, but the call runs on GPU {self.queue.device.index}; move it"
+                f"{argument} is on GPU {origin.device}, but the call runs on GPU {index}; move it"
             )
 
     def stage(self, x: Array, argument: str) -> int:
@@ -158,13 +159,3 @@ def memory_for(origin: Origin, stream: Any, device: Device | None = None) -> Mem
         return DriverMemory(device, handle)
     kind = TorchMemory if origin.library == "torch" else CupyMemory
     return kind(device or get_device(origin.device), handle)
-
-
-def wait_for(origin: Origin, stream: int | None, caller: str) -> None:
-    """Waits until GPU arrays that the host is about to read have been written."""
-    queue = memory_for(origin, stream).queue
-    if queue.device.is_capturing(queue.stream):
-        raise ValueError(
-            f"{caller} waits for the GPU, which graph capture forbids; call it outside the capture"
-        )
-    queue.device.synchronize(queue.stream)

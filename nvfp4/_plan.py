@@ -30,7 +30,7 @@ class Plan:
 
 def plan_of(call: Call, w: PackedWeights) -> Plan:
     schedule = w._schedule(call.m, call.split_k)
-    tile = schedule and (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k)
+    tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
     summation = Summation(BACKENDS[w.backend].adder, schedule.k_splits if schedule else ())
     return Plan(
         op=call.op, backend=w.backend, tile=tile, split_k=len(summation.k_splits) + 1, summation=summation

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4._call import Call, check_call
-from nvfp4._interop import adopt
+from nvfp4._interop import adopt, wait_for
 from nvfp4._plan import Plan, plan_of
 from nvfp4._weights import PackedWeights
 from nvfp4.reference.arrays import dtype_name, to_numpy
@@ -48,7 +48,8 @@ class Verification:
         call = f"{self.plan.op} on {self.plan.backend}"
         if self.ok:
             return f"{call}: all {scope} equal the oracle's bits"
-        return f"{call}: {self.mismatches:,} of {scope} differ from the oracle; the first is {self.first_mismatch}"
+        count = f"{self.mismatches:,} of {scope}"
+        return f"{call}: {count} differ from the oracle; the first is {self.first_mismatch}"
 
 
 def _spread(count: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
@@ -70,10 +71,7 @@ def _sample(m: int, w: PackedWeights, rows: Any, cols: Any, seed: int) -> tuple[
 
 
 def _to_host(results: list[Any], call: Call) -> list[np.ndarray]:
-    if call.origin.device is not None and call.stream is not None:
-        from nvfp4._memory import wait_for
-
-        wait_for(call.origin, call.stream, "verify")
+    wait_for(call.origin, call.stream, "verify")
     arrays = [to_numpy(adopt(result, "result")[0]) for result in results]
     found = [f"{dtype_name(array.dtype)} {array.shape}" for array in arrays]
     if found != [f"{call.out_dtype} {call.out_shape}"] * call.results:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from nvfp4 import _backends, reference
-from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy
+from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy, wait_for
 from nvfp4.cuda_kernels.planner import Schedule
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import E4M3_NAN
@@ -162,13 +162,11 @@ def pack(
         parts, biases = [weight, up], list(check_pair(weight, up, bias))
     if len(weight.shape) != 2:
         raise ValueError(f"the weight has shape {weight.shape}, but must be a matrix [N, K]")
-    origin, handle = origin_of(weight), stream_handle(stream)
-    if origin.device is not None:
-        from nvfp4._memory import wait_for
-
+    origins, handle = [origin_of(part) for part in parts], stream_handle(stream)
+    for origin in origins:
         wait_for(origin, handle, "pack")
     biases = [None if b is None else check_bias(b, weight.shape[0]) for b in biases]
-    backend, gpu = _backends.select(backend, device, origin.device)
+    backend, gpu = _backends.select(backend, device, origins[0].device)
     if gpu is None:
         return HostWeights(parts, biases)
     from nvfp4._gpu_weights import DeviceWeights

@@ -31,7 +31,7 @@ EXP_POLYNOMIAL = _float32s(
 )
 RECIPROCAL_POLYNOMIAL = _float32s("-0x1.c65286p-3", "0x1.54bde4p-1", "-0x1.e2b7aep-1", "0x1.ff1cd6p-1")
 
-_CHUNK_VALUES = 1 << 15
+_CHUNK_VALUES = 1 << 16
 
 
 class Gating(NamedTuple):

@@ -55,8 +55,9 @@ def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
 def pick(selection: Any, count: int, argument: str) -> np.ndarray:
     """The indices that a slice, a mask or a list of indices selects."""
     try:
-        chosen = selection if isinstance(selection, slice) else to_numpy(selection).reshape(-1)
-        return np.arange(count)[chosen if np.size(chosen) else []]
+        if not isinstance(selection, slice):
+            selection = to_numpy(selection).reshape(-1).tolist()  # an empty array has a float dtype
+        return np.arange(count)[selection]
     except IndexError as error:
         raise ValueError(f"{argument} must select from 0 to {count - 1}: {error}") from None
 

@@ -10,16 +10,16 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:
     """a * b + c on float32 values, rounded once: PTX `fma.rn.f32`."""
     product = np.multiply(a, b, dtype=np.float64)  # exact: 48 bits
     total = np.asarray(product + c)
+    result = total.astype(np.float32)
     # Rounding to float64 and then to float32 goes wrong only if the first lands on a float32 midpoint.
     # Its low 28 bits are then zero, for subnormals too. Step those off it, towards the true sum.
-    suspect = (total.view(np.uint64) & 0x0FFF_FFFF) == 0
-    if suspect.any():
-        p, addend = (np.broadcast_to(v, total.shape)[suspect] for v in (product, c))
-        rounded = total[suspect]
+    suspect = np.flatnonzero(((total.view(np.uint64) & 0x0FFF_FFFF) == 0) & (result != total))
+    if suspect.size:
+        p, addend, rounded = (np.broadcast_to(v, total.shape).flat[suspect] for v in (product, c, total))
         share = rounded - p
-        lost = (p - (rounded - share)) + (addend - share)  # Knuth's two-sum; NaN if not finite
-        total[suspect] = np.where(np.abs(lost) > 0, np.nextafter(rounded, lost * np.inf), rounded)
-    return total.astype(np.float32)
+        lost = (p - (rounded - share)) + (addend - share)  # Knuth's two-sum
+        result.flat[suspect] = np.where(lost == 0, rounded, np.nextafter(rounded, np.copysign(np.inf, lost)))
+    return result
 
 
 def truncate(x: np.ndarray, fraction_bits: int = 23) -> np.ndarray:

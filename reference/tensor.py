@@ -32,7 +32,7 @@ def host_scalar(value: Any, argument: str) -> np.float32:
     if array.size != 1:
         raise ValueError(f"{argument} has shape {array.shape}, but must be a single number")
     with np.errstate(over="ignore"):
-        return array.astype(np.float32).reshape(())[()]
+        return np.float32(array.item())
 
 
 def device_scalar(value: Array, argument: str) -> Array:

@@ -1,5 +1,6 @@
 """Inputs and comparisons that many tests share."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -18,6 +19,10 @@ DTYPES = ["bfloat16", "float16", "float32"]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 SCALE_ONE = 0x38
 LIBRARIES = {"numpy": False, "torch-cpu": False, "cupy": True, "torch-cuda": True}  # whether on a GPU
+
+needs_toolchain = pytest.mark.skipif(
+    not importlib.util.find_spec("numba_cuda"), reason="needs the cuda extra"
+)
 
 
 class Library:

@@ -10,7 +10,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 # The low word is the address in units of 16 bytes; its leading offset is unused under a swizzle.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
 DESCRIPTOR_UNIT = 16
-_STEP_UNITS = 32 // DESCRIPTOR_UNIT  # 16 values of k
+STEP_UNITS = 32 // DESCRIPTOR_UNIT  # 16 values of k
 
 wait_all_but_one = asm("wgmma.wait_group.sync.aligned 1;")
 
@@ -41,7 +41,7 @@ def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFu
         "wgmma.fence.sync.aligned;",
     ]
     for step in range(steps):
-        lines.append(f"add.u32 low, ${2 * sums + words}, {step * _STEP_UNITS}; mov.b64 b, {{low, high}};")
+        lines.append(f"add.u32 low, ${2 * sums + words}, {step * STEP_UNITS}; mov.b64 b, {{low, high}};")
         for strip in range(strips):
             d, a = (
                 registers(strip * per_strip, per_strip),

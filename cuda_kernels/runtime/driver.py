@@ -4,6 +4,7 @@ Everything runs in a device's primary context, which CuPy and torch use too.
 """
 
 import ctypes
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cu
+
+from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise ImportError(f"nvfp4 needs cuda-bindings to use a GPU; {INSTALL_HINT}") from error
 
 
 class CudaError(RuntimeError):
@@ -39,8 +46,7 @@ def device_count() -> int:
 
 def current_index() -> int:
     """The device that this thread last selected in any library, or else the first."""
-    status, device = cu.cuCtxGetDevice()
-    return int(device) if status == cu.CUresult.CUDA_SUCCESS else 0
+    return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
 
 
 class Device:
@@ -53,6 +59,9 @@ class Device:
         self.name: str = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
+        # Kilohertz and bits, twice a cycle. Streaming reaches about 92% of that.
+        peak = 2e-6 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        self.bytes_per_nanosecond = 0.92 * peak or math.inf  # a virtual GPU may not say
         self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         major, minor = self.capability
         self.target = f"sm_{major}{minor}{'a' if major >= 9 else ''}"

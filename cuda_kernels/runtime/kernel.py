@@ -40,6 +40,8 @@ def _configuration(
 class Kernel:
     def __init__(self, spec: KernelSpec, device: Device) -> None:
         self._device, self._threads, self._shared_bytes = device, spec.threads, spec.shared_bytes
+        if device.capability < (8, 0):
+            raise ValueError(f"the {device.name} is older than sm_80; move the data to the host")
         cubin = compile_kernel(spec, device.target).cubin
         with device, outside_capture():
             module = check(cu.cuModuleLoadData(cubin))

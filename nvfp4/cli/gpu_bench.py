@@ -40,9 +40,8 @@ class GpuTimer:
             dense = self._origin.from_numpy(weights.reshape(-1, w.shape[1]))
             self._dense = [dense.clone() for _ in range(self._rotation(weights.nbytes))]
         peer = "cuBLAS bfloat16, without the activation" if self._torch else "left out, since it needs torch"
-        print(
-            f"{self._gpu.name}; graph replays over {len(self._copies)} copies of the weights. The peer is {peer}."
-        )
+        print(f"{self._gpu.name}; graph replays over {len(self._copies)} copies of the weights.")
+        print(f"The peer is {peer}.")
 
     def _rotation(self, nbytes: int) -> int:
         return min(math.ceil(_L2_MULTIPLE * self._gpu.l2_bytes / nbytes), _MAX_COPIES)

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.gpu
 def tile(request, monkeypatch):
     """Forces a tile, on a card of three SMs so that small shapes give each block several tiles."""
 
-    def forced(m, panels, k, sms, split_k):
-        return planner.make_schedule(request.param, split_k or 1, m, panels, k, 3)
+    def forced(problem, card, split_k):
+        return planner.make_schedule(problem, card._replace(sms=3), request.param, split_k or 1)
 
     monkeypatch.setattr(planner, "choose_schedule", forced)
     monkeypatch.setattr(planner, "_X_BAND_BYTES", 2 * request.param.tokens * 2 * 256)

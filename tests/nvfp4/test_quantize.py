@@ -233,3 +233,9 @@ def test_quantized_tensor_checks_its_parts():
         QuantizedTensor(codes, scales, -1)
     with pytest.raises(ValueError, match="global_kind='add'"):
         QuantizedTensor(codes, scales, global_kind="add")
+
+
+@pytest.mark.parametrize("blocks", [1, 127, 129, 511, 513, 3000])
+def test_dequantize_ragged_sizes(rng, gpu_library, blocks):
+    q = random_tensor(rng, blocks, 16)
+    assert_bits(nvfp4.dequantize(gpu_library(q), "bfloat16"), reference.dequantize(q, "bfloat16"))

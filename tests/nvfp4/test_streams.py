@@ -33,7 +33,8 @@ class Streams:
     def delay(self):
         cycles = 400_000_000
         if self.is_cupy:
-            source = f'extern "C" __global__ void spin() {{ auto t = clock64(); while (clock64() - t < {cycles}); }}'
+            body = f"auto start = clock64(); while (clock64() - start < {cycles});"
+            source = f'extern "C" __global__ void spin() {{ {body} }}'
             self.module.RawKernel(source, "spin")((1,), (1,), ())
         else:
             self.module.cuda._sleep(cycles)

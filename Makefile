@@ -1,0 +1,44 @@
+# Each target makes .venv first. `make test VENV=` uses $(PYTHON) as it is, and installs nothing.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+READY := $(if $(VENV),$(VENV)/.ready)
+# NVIDIA ships its wheels for Linux, not macOS.
+EXTRAS := hub,dev
+ifeq ($(shell uname -s),Linux)
+EXTRAS := cuda,$(EXTRAS)
+endif
+
+.PHONY: demo test test-slow lint memcheck
+
+demo: $(READY)
+	$(RUN) -m nvfp4 demo $(ARGS)
+
+test: $(READY)
+	$(RUN) -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+test-slow: $(READY)
+	$(RUN) -m pytest -n auto --maxprocesses 12 -m slow $(ARGS)
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy -p nvfp4
+
+# Copies of NumPy arrays, and torch tensors with caching off, have no pool around them to hide an overrun.
+# API errors are off because cuda-bindings probes the driver for functions that it may lack.
+memcheck: $(READY)
+	compute-sanitizer --tool memcheck --report-api-errors no --target-processes all --error-exitcode 1 \
+		env PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(RUN) -m pytest -m gpu \
+		tests/cuda_kernels/test_sm90.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
+		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py $(ARGS)
+
+ifneq ($(VENV),)
+$(READY): pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit("nvfp4 needs Python 3.11 or later: set PYTHON" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+endif

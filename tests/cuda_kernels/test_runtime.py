@@ -1,0 +1,130 @@
+import dataclasses
+import os
+
+import pytest
+
+from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
+from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
+from nvfp4.cuda_kernels.tiles import Tile
+from tests.support import needs_toolchain, output_of, python
+
+pytestmark = needs_toolchain
+
+SPEC = specs.Dequantize("float16")
+BUILD = """
+import hashlib, sys
+from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
+cubin = compile_kernel(specs.Dequantize("float16"), "sm_90a").cubin
+print(hashlib.sha256(cubin).hexdigest(), "numba" in sys.modules)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_processes_share_a_cache_and_a_warm_one_spares_numba(folder):
+    cold = [output_of(process).split() for process in [python("-c", BUILD) for _ in range(4)]]
+    assert len({digest for digest, _ in cold}) == 1 and "True" in [imported for _, imported in cold]
+    assert [path.suffix for path in folder.iterdir()] == [".zip"]
+    assert output_of(python("-c", BUILD)).split() == [cold[0][0], "False"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + b"\0\1" + b[202:]]
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    good, key = compiler.compile_kernel(SPEC, "sm_90a"), compiler.cache_key(SPEC, "sm_90a")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.load(key) is None
+    assert compiler.compile_kernel(SPEC, "sm_90a").cubin == good.cubin
+    assert cache.load(key).cubin == good.cubin
+
+
+def test_no_changed_byte_goes_unnoticed(folder):
+    binary = Binary("some ptx", bytes(range(40)), 32)
+    cache.store("key", binary)
+    intact = (folder / "key.zip").read_bytes()
+    for position in range(len(intact)):
+        (folder / "key.zip").write_bytes(
+            intact[:position] + bytes([intact[position] ^ 0x11]) + intact[position + 1 :]
+        )
+        assert cache.load("key") in (None, binary)
+    (folder / "other.zip").write_bytes(intact)
+    assert cache.load("other") is None
+
+
+def test_an_unwritable_home_warns_and_still_builds(tmp_path, monkeypatch):
+    (tmp_path / "home").touch()  # permissions would not stop root
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in {"NVFP4_CACHE_DIR", "XDG_CACHE_HOME"} & set(os.environ):
+        monkeypatch.delenv(name)
+    with pytest.warns(UserWarning, match="set NVFP4_CACHE_DIR"):
+        assert compiler.compile_kernel(SPEC, "sm_90a").cubin
+
+
+def test_the_key_covers_spec_target_sources_and_toolchain(tmp_path, monkeypatch):
+    keys = [compiler.cache_key(SPEC, target) for target in ("sm_90a", "sm_80")]
+    tile = Tile(16, 2, 1, 2, 4, 2)
+    for variant in (tile, dataclasses.replace(tile, stages=5)):  # these two have the same name
+        keys.append(
+            compiler.cache_key(
+                specs.HopperMatmul(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a"
+            )
+        )
+    (tmp_path / "ptx").mkdir()
+    for text in ("a = 1", "a = 2"):
+        (tmp_path / "ptx/helper.py").write_text(text)
+        monkeypatch.setattr(compiler, "_SOURCES", compiler.source_digest([tmp_path]))
+        keys.append(compiler.cache_key(SPEC, "sm_90a"))
+    monkeypatch.setattr(toolchain, "versions", lambda: {"ptxas": "99"})
+    keys.append(compiler.cache_key(SPEC, "sm_90a"))
+    assert len(set(keys)) == len(keys)
+
+
+def test_spills_fail_the_build():
+    loads = "".join(f"ld.volatile.global.b32 r{i}, [p];" for i in range(100))
+    stores = "".join(f"st.volatile.global.b32 [p], r{i};" for i in range(100))
+    head = ".version 8.0\n.target sm_90a\n.address_size 64\n.entry k(.param .u64 a) .maxnreg {}\n"
+    body = f"{{.reg .b32 r<100>; .reg .b64 p; ld.param.u64 p, [a]; {loads} {stores} ret;}}"
+    assert toolchain.assemble(head.format(128) + body, "sm_90a").registers > 100
+    with pytest.raises(BuildError, match="spills"):
+        toolchain.assemble(head.format(32) + body, "sm_90a")
+
+
+def test_serialised_wgmma_fails_the_build():
+    spec = specs.HopperMatmul(Tile(16, 2, 1, 2, 4, 2), "bfloat16", specs.Epilogue("gemm", "float32"))
+    ptx = compiler.compile_kernel(spec, "sm_90a").ptx
+    assert "wgmma.wait_group.sync.aligned 0;" in ptx
+    with pytest.raises(BuildError, match="serialised"):  # the sums are then read while in flight
+        toolchain.assemble(ptx.replace("wgmma.wait_group.sync.aligned 0;", ""), "sm_90a")
+
+
+def test_a_bad_target():
+    with pytest.raises(ValueError, match="like 'sm_90a'"):
+        compiler.compile_kernel(SPEC, "hopper")
+
+
+def test_import_loads_no_heavy_library():
+    heavy = {"numba", "torch", "cupy", "cuda.bindings", "scipy"}
+    script = f"import sys, nvfp4; print(sorted({heavy} & set(sys.modules)))"
+    assert output_of(python("-c", script)) == "[]"
+
+
+@pytest.mark.gpu
+def test_start_up_compiles_a_handful_of_kernels_once(folder):
+    script = """
+import sys, numpy as np, nvfp4
+w = nvfp4.pack(*[nvfp4.quantize(np.ones((8960, 1536), np.float32))] * 2)
+for m in range(1, 301):
+    nvfp4.gate_up_swiglu(np.ones((m, 1536), "bfloat16"), w)
+print("numba" in sys.modules)
+"""
+    assert output_of(python("-c", script)) == "True"
+    assert 2 <= len(list(folder.glob("*gate_up_swiglu*"))) <= 6
+    assert output_of(python("-c", script)) == "False"
