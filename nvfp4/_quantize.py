@@ -37,11 +37,11 @@ def quantize(
         stream: for a GPU array; its library's current stream by default.
     """
     array, origin = adopt(x, "x")
+    request = check_request(array, format, recipe, amax, global_scale, global_kind)
     stream_handle(stream)
     if origin.device is not None:
         from nvfp4 import _gpu_quantize
 
-        request = check_request(array, format, recipe, amax, global_scale, global_kind)
         return _gpu_quantize.quantize(array, origin, request, bool(check_finite), stream)
     q = reference.quantize(
         array,

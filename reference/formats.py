@@ -114,5 +114,5 @@ def pack_nibbles(codes: ArrayLike) -> np.ndarray:
 
 def unpack_nibbles(packed: ArrayLike) -> np.ndarray:
     """[..., K/2] bytes to [..., K] codes."""
-    pairs = _checked_codes(packed, 256).astype("<u2", order="C")
+    pairs = np.atleast_1d(_checked_codes(packed, 256)).astype("<u2", order="C")
     return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)

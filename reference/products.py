@@ -36,7 +36,8 @@ def check_bias(bias: Array, n: int, argument: str = "bias") -> np.ndarray:
     float_dtype(bias, argument)
     if bias.shape != (n,):
         raise ValueError(f"{argument} has shape {bias.shape}, but the weight has N={n} rows; pass [{n}]")
-    return bias.astype(np.float32)
+    with np.errstate(over="ignore"):
+        return bias.astype(np.float32)
 
 
 def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:

@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = {"demo": demo.run, "info": info.run, "bench": bench.run}[options.pop("command")]
     try:
         return run(**options)  # type: ignore[operator]
+    except BrokenPipeError:  # as under `| head`
+        return 2
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         print(f"nvfp4: {error}", file=sys.stderr)
         return 2

@@ -1,3 +1,4 @@
+import pickle
 import tracemalloc
 
 import ml_dtypes
@@ -239,3 +240,12 @@ def test_quantized_tensor_checks_its_parts():
 def test_dequantize_ragged_sizes(rng, gpu_library, blocks):
     q = random_tensor(rng, blocks, 16)
     assert_bits(nvfp4.dequantize(gpu_library(q), "bfloat16"), reference.dequantize(q, "bfloat16"))
+
+
+def test_pickles_keep_their_class_path_and_fields(rng):
+    """Users store tensors with pickle and torch.save, so moving the class or a field would break them."""
+    q = random_tensor(rng, 2, 32, kind="divide")
+    _, (kind,), state, *_ = q.__reduce_ex__(4)
+    assert (kind.__module__, kind.__name__) == ("nvfp4.reference.tensor", "QuantizedTensor")
+    assert set(state) == {"codes", "scales", "global_scale", "format", "global_kind"}
+    assert_same_tensor(pickle.loads(pickle.dumps(q)), q)

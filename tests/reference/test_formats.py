@@ -92,6 +92,7 @@ def test_e8m0_agrees_with_ml_dtypes():
 def test_nibble_order():
     assert reference.pack_nibbles([[2, 7, 15, 0]]).tolist() == [[0x72, 0x0F]]
     assert reference.unpack_nibbles([[0x72, 0x0F]]).tolist() == [[2, 7, 15, 0]]
+    assert reference.unpack_nibbles(0x72).tolist() == [2, 7]
 
 
 @pytest.mark.parametrize(
