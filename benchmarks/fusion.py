@@ -13,8 +13,8 @@ from benchmarks.harness import gaussian, microseconds, packed_copies, random_wei
 from nvfp4.cuda_kernels.activation import plain_swiglu
 from nvfp4.cuda_kernels.elementwise import Block, block_loader, block_storer, item_index
 from nvfp4.cuda_kernels.ptx import threads
-from nvfp4.cuda_kernels.runtime.driver import get_device
-from nvfp4.cuda_kernels.runtime.kernel import load_kernel
+from nvfp4.cuda_kernels.runtime.device import Grid
+from nvfp4.cuda_kernels.runtime.gpu import get_gpu
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map
 from nvfp4.cuda_kernels.runtime.signature import U64, KernelSpec, Pointer
 
@@ -66,7 +66,7 @@ def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: s
     out, spec = x.new_empty(M, N), Activation(dtype)
     arguments = Arguments(gate.data_ptr(), up.data_ptr(), out.data_ptr(), M * N // 16)
     blocks, stream = -(-arguments.blocks // spec.threads), torch.cuda.current_stream().cuda_stream
-    load_kernel(spec, get_device(x.device.index)).launch(arguments, blocks, stream, dependent=True)
+    get_gpu(x.device.index).launch(spec, arguments, Grid(blocks, dependent=True), stream)
     return out
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 import nvfp4
-from nvfp4.cuda_kernels.runtime import driver, timing
+from nvfp4.cuda_kernels.runtime import timing
+from nvfp4.cuda_kernels.runtime.gpu import get_gpu
 
 Call = Callable[[], object]
 
@@ -45,7 +46,7 @@ def capture(calls: Sequence[Call]) -> Call:
 
 def microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 3) -> dict[str, float]:
     """For one call of each contender, from graphs of about 2 ms that cycle through its calls."""
-    gpu, stream = driver.get_device(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
+    gpu, stream = get_gpu(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
     replays, counts = {}, {}
     for name, calls in contenders.items():
         for call in calls:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.planner import Schedule
-from nvfp4.cuda_kernels.runtime.driver import Device, tensor_map
-from nvfp4.cuda_kernels.runtime.kernel import load_kernel
+from nvfp4.cuda_kernels.runtime.device import Device, Grid, TiledTensor
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 from nvfp4.cuda_kernels.specs import ITEM_BYTES, Scalar
 from nvfp4.reference.activation import PLAIN_GATING, Gating
@@ -52,7 +51,7 @@ def _for_each(
     queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
 ) -> None:
     blocks = max(-(-items // spec.threads), 1)
-    load_kernel(spec, queue.device).launch(arguments, blocks, queue.stream, dependent=dependent)
+    queue.device.launch(spec, arguments, Grid(blocks, dependent=dependent), queue.stream)
 
 
 def amax(queue: Queue, dtype: str, x: int, blocks: int, maxima: int) -> None:
@@ -94,8 +93,8 @@ def repack(
     second = parts[1] if panels.paired else (0, 0)
     arguments = specs.RepackArguments(panels.pointer, *parts[0], *second, largest_scale, panels.n, panels.k)
     if panels.nbytes:
-        load_kernel(specs.Repack(direction), queue.device).launch(
-            arguments, panels.nbytes // CHUNK_BYTES, queue.stream
+        queue.device.launch(
+            specs.Repack(direction), arguments, Grid(panels.nbytes // CHUNK_BYTES), queue.stream
         )
 
 
@@ -109,18 +108,18 @@ def matmul(
     out_dtype: str,
     gating: Gating,
 ) -> None:
-    device, tile, chunks = queue.device, schedule.tile, chunk_count(w.k)
-    x_map = tensor_map(device, x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), True)
+    tile, chunks = schedule.tile, chunk_count(w.k)
+    x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), swizzle_bytes=128)
     words = CHUNK_BYTES // 8  # a box has at most 256 elements a side, so they are wide ones
     sizes, strides = (words, chunks, w.total), (CHUNK_BYTES, chunks * CHUNK_BYTES)
-    weight_map = tensor_map(device, w.pointer, 8, sizes, strides, (words, tile.chunks, tile.panels), False)
+    weight_tiles = TiledTensor(w.pointer, 8, sizes, strides, (words, tile.chunks, tile.panels))
 
     pair_bytes = 2 * ITEM_BYTES[out_dtype]
     aligned = tile.strips == 1 or (w.n % 2 == 0 and (outs[0] | outs[-1]) % pair_bytes == 0)
     epilogue = specs.Epilogue(op, out_dtype, plain=not w.bias and gating == PLAIN_GATING, aligned=aligned)
     arguments = specs.MatmulArguments(
-        x_map,
-        weight_map,
+        queue.device.tensor_map(x_tiles),
+        queue.device.tensor_map(weight_tiles),
         outs[0],
         outs[-1],
         w.bias,
@@ -134,5 +133,5 @@ def matmul(
         schedule.row_tiles,
         schedule.band,
     )
-    kernel = load_kernel(specs.HopperMatmul(tile, x.dtype, epilogue), device)
-    kernel.launch(arguments, schedule.blocks, queue.stream, cluster=schedule.split_k, dependent=True)
+    grid = Grid(schedule.blocks, cluster=schedule.split_k, dependent=True)
+    queue.device.launch(specs.HopperMatmul(tile, x.dtype, epilogue), arguments, grid, queue.stream)

@@ -10,7 +10,7 @@ from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
 
 if TYPE_CHECKING:
-    from nvfp4.cuda_kernels.runtime.driver import Device
+    from nvfp4.cuda_kernels.runtime.gpu import Gpu
 
 
 class Backend(NamedTuple):
@@ -44,21 +44,21 @@ def _gpu_present() -> bool:
     return library.cuInit(0) not in (stub_library, no_device)
 
 
-def gpus() -> list["Device"]:
+def gpus() -> list["Gpu"]:
     """All visible GPUs; there is at least one."""
     if not _gpu_present():
         raise NoGPUError("no NVIDIA GPU was found", present=False)
     try:
-        from nvfp4.cuda_kernels.runtime import driver
+        from nvfp4.cuda_kernels.runtime.gpu import device_count, get_gpu
     except ImportError as error:
         raise NoGPUError(f"there is a GPU, but no cuda-bindings; {INSTALL_HINT}", present=True) from error
     try:
-        return [driver.get_device(index) for index in range(driver.device_count())]
+        return [get_gpu(index) for index in range(device_count())]
     except RuntimeError as error:
         raise NoGPUError(f"the CUDA driver does not start ({error})", present=True) from error
 
 
-def backend_for(gpu: "Device") -> str | None:
+def backend_for(gpu: "Gpu") -> str | None:
     return next((name for name, backend in BACKENDS.items() if backend.capability == gpu.capability), None)
 
 
@@ -71,18 +71,18 @@ def _device_index(device: Any) -> int | None:
     return None if match[1] is None else int(match[1])
 
 
-def _usable_gpu(index: int | None) -> tuple[str, "Device"]:
+def _usable_gpu(index: int | None) -> tuple[str, "Gpu"]:
     gpus()
-    from nvfp4.cuda_kernels.runtime import driver
+    from nvfp4.cuda_kernels.runtime.gpu import current_index, get_gpu
 
-    gpu = driver.get_device(driver.current_index() if index is None else index)
+    gpu = get_gpu(current_index() if index is None else index)
     backend = backend_for(gpu)
     if backend is None:
         raise NoGPUError(f"nvfp4 has no kernel for the {gpu.name} ({gpu.target})", present=True)
     return backend, gpu
 
 
-def select(backend: str, device: Any, weights_index: int | None) -> tuple[str, "Device | None"]:
+def select(backend: str, device: Any, weights_index: int | None) -> tuple[str, "Gpu | None"]:
     """The backend and GPU for `pack`, whose weights are on GPU `weights_index` or the host."""
     check_choice("backend", backend, ("auto", *BACKENDS))
     if str(device) == "cpu" or backend == "reference":

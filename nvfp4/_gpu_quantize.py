@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4._interop import Origin
-from nvfp4._memory import Memory, memory_for
+from nvfp4._memory import Memory, memory_for, synchronize
 from nvfp4.cuda_kernels import launch, specs
 from nvfp4.cuda_kernels.specs import Scalar
 from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
@@ -31,8 +31,8 @@ def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Sca
 def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
     memory = memory_for(origin, stream)
     queue, blocks, (*leading, k) = memory.queue, math.prod(x.shape) // BLOCK, x.shape
-    if check_finite and queue.device.is_capturing(queue.stream):
-        raise ValueError("check_finite=True waits for the GPU, which graph capture forbids; leave it out")
+    if check_finite:
+        synchronize(origin, queue.stream, "check_finite=True")
     with memory.scope():
         searches = check_finite or (request.amax is None and request.global_scale is None)
         maxima = memory.empty((2,), "float32") if searches else None

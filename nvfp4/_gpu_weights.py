@@ -9,11 +9,11 @@ import numpy as np
 from nvfp4._call import Call
 from nvfp4._gpu_quantize import decode
 from nvfp4._interop import Origin, adopt, byte_strides, origin_of, pointer
-from nvfp4._memory import ALIGNMENT, Memory, is_contiguous, memory_for
+from nvfp4._memory import ALIGNMENT, Memory, check_device, is_contiguous, memory_for
 from nvfp4._weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels import launch, planner
 from nvfp4.cuda_kernels.launch import Panels, Tokens
-from nvfp4.cuda_kernels.runtime.driver import Device
+from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.reference.arrays import Array, dtype_name, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
@@ -22,12 +22,12 @@ from nvfp4.reference.tensor import QuantizedTensor, checked_global, multiplier, 
 
 class DeviceWeights(PackedWeights):
     def __init__(
-        self, backend: str, gpu: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
+        self, backend: str, device: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
-        super().__init__(backend, gpu.index, parts, biases)
-        self._gpu, self._card = gpu, planner.Card(gpu.sms, gpu.bytes_per_nanosecond)
+        super().__init__(backend, device.index, parts, biases)
+        self._device, self._card = device, planner.Card(device.sms, device.bytes_per_nanosecond)
         self._globals = [(checked_global(to_numpy(q.global_scale)), q.global_kind) for q in parts]
-        parts = [q if origin_of(q).device == gpu.index else tensor_to_numpy(q) for q in parts]
+        parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
         multipliers = [float(multiplier(*stored)) for stored in self._globals]
         n, k = self.shape
         layout = Panels(0, n, k, self.paired, (multipliers[0], multipliers[-1]))
@@ -47,14 +47,18 @@ class DeviceWeights(PackedWeights):
             if memory.download(signed).any():
                 check_scale_signs(parts)
 
+    def _holds(self, origin: Origin) -> bool:
+        """Whether arrays from there can be used in place."""
+        return origin.device is not None and origin.device == self.device
+
     def _memory(self, origin: Origin) -> Memory:
-        return memory_for(origin if origin.device == self.device else Origin("numpy"), None, self._gpu)
+        return memory_for(origin if self._holds(origin) else Origin("numpy"), None, self._device)
 
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
         memory, (n, k) = self._memory(origin), self.shape
 
         def result(array: Array) -> Array:
-            if origin.device == self.device:
+            if self._holds(origin):
                 return origin.export(array)
             return origin.from_numpy(memory.download(array))
 
@@ -76,9 +80,9 @@ class DeviceWeights(PackedWeights):
         return planner.choose_schedule(self._problem(m), self._card, split_k)
 
     def _run(self, call: Call) -> list[Array]:
-        memory, on_host = memory_for(call.origin, call.stream, self._gpu), call.origin.device is None
+        memory, on_host = memory_for(call.origin, call.stream, self._device), call.origin.device is None
         if not on_host:
-            memory.check_device(call.origin, "x")
+            check_device(call.origin, self._device, "x")
         with memory.scope():
             if call.outs is None or on_host:
                 outs = [memory.empty(call.out_shape, call.out_dtype) for _ in range(call.results)]
@@ -130,7 +134,7 @@ def _writable_in_place(memory: Memory, call: Call) -> list[Array]:
     others = [] if isinstance(call.x, QuantizedTensor) else [call.x]
     for given in call.outs or ():
         out, origin = adopt(given, "out")
-        memory.check_device(origin, "out")
+        check_device(origin, memory.queue.device, "out")
         if not is_contiguous(out) or pointer(out) % out.itemsize:
             raise ValueError(
                 f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous "

@@ -95,13 +95,7 @@ def stream_handle(stream: Any) -> int | None:
 
 def wait_for(origin: Origin, stream: int | None, caller: str) -> None:
     """Waits until arrays from `origin` have been written, so that the host may read them."""
-    if origin.device is None:
-        return
-    from nvfp4._memory import memory_for
+    if origin.device is not None:
+        from nvfp4._memory import synchronize
 
-    queue = memory_for(origin, stream).queue
-    if queue.device.is_capturing(queue.stream):
-        raise ValueError(
-            f"{caller} waits for the GPU, which graph capture forbids; call it outside the capture"
-        )
-    queue.device.synchronize(queue.stream)
+        synchronize(origin, stream, caller)

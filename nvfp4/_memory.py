@@ -12,7 +12,8 @@ import numpy as np
 
 from nvfp4._interop import Origin, adopt, pointer, stream_handle
 from nvfp4.cuda_kernels.launch import Queue
-from nvfp4.cuda_kernels.runtime.driver import Allocation, Device, get_device
+from nvfp4.cuda_kernels.runtime.device import Allocation, Device
+from nvfp4.cuda_kernels.runtime.gpu import Gpu, get_gpu
 from nvfp4.cuda_kernels.specs import Scalar
 from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device, to_numpy
 
@@ -20,7 +21,7 @@ ALIGNMENT = 16  # of TMA and of vector loads
 
 
 class DeviceArray(NamedTuple):
-    """A contiguous array in memory from the driver."""
+    """A contiguous array in memory that the device allocated itself."""
 
     allocation: Allocation
     shape: tuple[int, ...]
@@ -58,20 +59,13 @@ class Memory(ABC):
         shape, dtype = tuple(array.shape), dtype_name(array.dtype)
         return self.queue.device.read(self.pointer(array), shape, dtype, self.queue.stream)
 
-    def check_device(self, origin: Origin, argument: str) -> None:
-        index = self.queue.device.index
-        if origin.device != index:
-            raise ValueError(
-                f"{argument} is on GPU {origin.device}, but the call runs on GPU {index}; move it"
-            )
-
     def stage(self, x: Array, argument: str) -> int:
         """The address of x, or of a copy if it is on the host, strided or misaligned."""
         array, origin = adopt(x, argument)
         if origin.device is None:
             array = self.upload(to_numpy(array))
         else:
-            self.check_device(origin, argument)
+            check_device(origin, self.queue.device, argument)
             array = _dense(array)
         self._staged.append(array)
         return self.pointer(array)
@@ -80,8 +74,14 @@ class Memory(ABC):
         if not on_device(value):
             return Scalar(0, value)
         array, origin = adopt(value, argument)
-        self.check_device(origin, argument)
+        check_device(origin, self.queue.device, argument)
         return Scalar(pointer(array), 0.0)
+
+
+def check_device(origin: Origin, device: Device, argument: str) -> None:
+    if origin.device != device.index:
+        place = device.name if device.index is None else f"GPU {device.index}"
+        raise ValueError(f"{argument} is on GPU {origin.device}, but the call runs on {place}; move it")
 
 
 def is_contiguous(array: Array) -> bool:
@@ -96,7 +96,7 @@ def _dense(array: Array) -> Array:
     return array.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
 
 
-class DriverMemory(Memory):
+class HostMemory(Memory):
     """For host arrays, whose results are copied back."""
 
     def __init__(self, device: Device, stream: int | None) -> None:
@@ -105,15 +105,15 @@ class DriverMemory(Memory):
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         kind = np.dtype(dtype)
-        return DeviceArray(Allocation(self.queue.device, math.prod(shape) * kind.itemsize), shape, kind)
+        return DeviceArray(self.queue.device.allocate(math.prod(shape) * kind.itemsize), shape, kind)
 
 
 class TorchMemory(Memory):
-    def __init__(self, device: Device, stream: int | None) -> None:
+    def __init__(self, gpu: Gpu, stream: int | None) -> None:
         super().__init__()
         self._torch = sys.modules["torch"]
-        current = self._torch.cuda.current_stream(device.index).cuda_stream
-        self.queue = Queue(device, current if stream is None else stream)
+        current = self._torch.cuda.current_stream(gpu.index).cuda_stream
+        self.queue = Queue(gpu, current if stream is None else stream)
         self._switches = self.queue.stream != current
 
     def scope(self) -> AbstractContextManager[Any]:
@@ -130,11 +130,11 @@ class TorchMemory(Memory):
 
 
 class CupyMemory(Memory):
-    def __init__(self, device: Device, stream: int | None) -> None:
+    def __init__(self, gpu: Gpu, stream: int | None) -> None:
         super().__init__()
         self._cupy = sys.modules["cupy"]
-        current = self._cupy.cuda.get_current_stream(device.index).ptr
-        self.queue = Queue(device, current if stream is None else stream)
+        current = self._cupy.cuda.get_current_stream(gpu.index).ptr
+        self.queue = Queue(gpu, current if stream is None else stream)
         self._switches = self.queue.stream != current
 
     def scope(self) -> AbstractContextManager[Any]:
@@ -156,6 +156,14 @@ def memory_for(origin: Origin, stream: Any, device: Device | None = None) -> Mem
     handle = stream_handle(stream)
     if origin.device is None:
         assert device is not None
-        return DriverMemory(device, handle)
+        return HostMemory(device, handle)
     kind = TorchMemory if origin.library == "torch" else CupyMemory
-    return kind(device or get_device(origin.device), handle)
+    return kind(get_gpu(origin.device), handle)
+
+
+def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
+    assert origin.device is not None
+    gpu, stream = get_gpu(origin.device), memory_for(origin, stream).queue.stream
+    if gpu.is_capturing(stream):
+        raise ValueError(f"{caller} waits for the GPU, which graph capture forbids; keep it outside")
+    gpu.synchronize(stream)

@@ -3,33 +3,30 @@
 import ctypes
 import struct
 import threading
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from cuda.bindings import driver as cu
-
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.cuda_kernels.runtime.driver import Device, check, outside_capture
+from nvfp4.cuda_kernels.runtime.device import Grid
+from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes
 
 
 @lru_cache(maxsize=1024)
-def _configuration(
-    blocks: int, cluster: int, threads: int, shared_bytes: int, dependent: bool, stream: int
-) -> Any:
+def _configuration(grid: Grid, threads: int, shared_bytes: int, stream: int) -> Any:
     attributes = []
-    if cluster > 1:
+    if grid.cluster > 1:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = attribute.value.clusterDim
-        shape.x, shape.y, shape.z = 1, cluster, 1
-    if dependent:
+        shape.x, shape.y, shape.z = 1, grid.cluster, 1
+    if grid.dependent:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, cluster, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, grid.cluster, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = cu.CUstream(stream)
@@ -38,12 +35,12 @@ def _configuration(
 
 
 class Kernel:
-    def __init__(self, spec: KernelSpec, device: Device) -> None:
-        self._device, self._threads, self._shared_bytes = device, spec.threads, spec.shared_bytes
-        if device.capability < (8, 0):
-            raise ValueError(f"the {device.name} is older than sm_80; move the data to the host")
-        cubin = compile_kernel(spec, device.target).cubin
-        with device, outside_capture():
+    """It belongs to the context that is current when it is made, and is launched in that one."""
+
+    def __init__(self, spec: KernelSpec, target: str) -> None:
+        self._threads, self._shared_bytes = spec.threads, spec.shared_bytes
+        cubin = compile_kernel(spec, target).cubin
+        with outside_capture():
             module = check(cu.cuModuleLoadData(cubin))
             self._function = check(cu.cuModuleGetFunction(module, spec.name.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -57,25 +54,8 @@ class Kernel:
         self._pointers = (ctypes.c_void_p * len(codes))(*starts)
         self._lock = threading.Lock()
 
-    def launch(
-        self,
-        arguments: tuple[Any, ...],
-        blocks: int,
-        stream: int,
-        *,
-        cluster: int = 1,
-        dependent: bool = False,
-    ) -> None:
-        """Runs a grid of `blocks` by `cluster`, clustered along y.
-
-        A `dependent` kernel may start before the stream's previous one ends, and must itself wait.
-        """
-        config = _configuration(blocks, cluster, self._threads, self._shared_bytes, dependent, stream)
-        with self._lock, self._device:
+    def launch(self, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
+        config = _configuration(grid, self._threads, self._shared_bytes, stream)
+        with self._lock:
             self._layout.pack_into(self._values, 0, *arguments)
             check(cu.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))
-
-
-@cache
-def load_kernel(spec: KernelSpec, device: Device) -> Kernel:
-    return Kernel(spec, device)

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from cuda.bindings import driver as cu
-
-from nvfp4.cuda_kernels.runtime.driver import Device, check
+from nvfp4.cuda_kernels.runtime.driver import check, cu
+from nvfp4.cuda_kernels.runtime.gpu import Gpu
 
 Call = Callable[[], object]
 
@@ -16,14 +15,14 @@ _REPLAYS = 11
 _IDLE_SECONDS = 0.1
 
 
-def new_stream(device: Device) -> int:
-    with device:
+def new_stream(gpu: Gpu) -> int:
+    with gpu:
         return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
 
 
-def capture(device: Device, stream: int, calls: Sequence[Call]) -> Call:
+def capture(gpu: Gpu, stream: int, calls: Sequence[Call]) -> Call:
     """A function that replays `calls`, which must launch on `stream` and allocate nothing."""
-    with device:
+    with gpu:
         check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
         try:
             for call in calls:
@@ -41,26 +40,24 @@ def capture(device: Device, stream: int, calls: Sequence[Call]) -> Call:
     return replay
 
 
-def median_microseconds(device: Device, stream: int, replay: Call, replays: int = _REPLAYS) -> float:
-    with device:
+def median_microseconds(gpu: Gpu, stream: int, replay: Call, replays: int = _REPLAYS) -> float:
+    with gpu:
         events = [check(cu.cuEventCreate(0)) for _ in range(replays + 1)]
         for event in events:  # the first replay only warms up
             replay()
             check(cu.cuEventRecord(event, stream))
-        device.synchronize(stream)
+        gpu.synchronize(stream)
         times = [1e3 * check(cu.cuEventElapsedTime(a, b)) for a, b in pairwise(events)]
         for event in events:
             check(cu.cuEventDestroy(event))
     return statistics.median(times)
 
 
-def time_in_turn(
-    device: Device, stream: int, replays: Mapping[str, Call], rounds: int = 3
-) -> dict[str, float]:
+def time_in_turn(gpu: Gpu, stream: int, replays: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
     """Microseconds for each contender. Long runs are power-limited, so each turn starts from an idle card."""
     samples: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(rounds):
         for name, replay in replays.items():
             time.sleep(_IDLE_SECONDS)
-            samples[name].append(median_microseconds(device, stream, replay))
+            samples[name].append(median_microseconds(gpu, stream, replay))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -9,9 +9,10 @@ import numpy as np
 import nvfp4
 from nvfp4._gpu_weights import DeviceWeights
 from nvfp4._interop import Origin
-from nvfp4._memory import DriverMemory
+from nvfp4._memory import HostMemory
 from nvfp4.cuda_kernels import launch
 from nvfp4.cuda_kernels.runtime import timing
+from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.activation import PLAIN_GATING
 
 _L2_MULTIPLE = 6  # of weights to rotate through, so that no call finds its own in the cache
@@ -28,8 +29,8 @@ def _torch_with_cuda() -> Any:
 
 class GpuTimer:
     def __init__(self, w: nvfp4.PackedWeights, weights: np.ndarray) -> None:
-        assert isinstance(w, DeviceWeights)
-        self._w, self._gpu, self._torch = w, w._gpu, _torch_with_cuda()
+        assert isinstance(w, DeviceWeights) and isinstance(w._device, Gpu)
+        self._w, self._gpu, self._torch = w, w._device, _torch_with_cuda()
         self._stream = timing.new_stream(self._gpu)
         self._origin = Origin("torch", self._gpu.index)
         parts = nvfp4.unpack(w)
@@ -62,7 +63,7 @@ class GpuTimer:
         return replay, len(dense)
 
     def __call__(self, x: np.ndarray) -> tuple[float, float | None]:
-        memory, (m, k) = DriverMemory(self._gpu, self._stream), x.shape
+        memory, (m, k) = HostMemory(self._gpu, self._stream), x.shape
         tokens = launch.Tokens(memory.stage(x, "x"), m, 2 * k, "bfloat16")
         outs, schedule = [memory.scratch(2 * m * self._w.shape[0])], self._w._schedule(m, None)
         run = partial(launch.matmul, memory.queue, "gate_up_swiglu", schedule, tokens)

@@ -110,11 +110,9 @@ def test_a_graph_sees_new_activations(rng, gpu_library, layers, quantized, dtype
 
 
 def test_a_kernel_can_first_be_loaded_during_capture(rng, gpu_library, layers):
-    from nvfp4.cuda_kernels.runtime.kernel import load_kernel
-
     host, streams = random_x(rng, 3, 256), Streams(gpu_library)
     x, out = gpu_library(host), gpu_library(np.zeros((3, 1024), "bfloat16"))
-    load_kernel.cache_clear()
+    layers[0]._device._kernels.clear()
     streams.synchronize()
     _, replay = streams.capture(lambda: nvfp4.gate_up_swiglu(x, layers[0], out=out))
     replay()
@@ -188,3 +186,18 @@ def test_offsets_beyond_32_bits(rng, quantized):
     torch.cuda.empty_cache()
     assert_bits(got[0], got[1])
     assert nvfp4.verify(ends, w, result=got, out_dtype="bfloat16", split_k=1)
+
+
+def test_calls_that_wait_refuse_capture(rng, gpu_library, layers):
+    x, streams = gpu_library(random_x(rng, 3, 256)), Streams(gpu_library)
+    q, out = nvfp4.quantize(x), nvfp4.gate_up_swiglu(x, layers[0])
+    streams.synchronize()
+
+    def work():
+        for call in (lambda: nvfp4.pack(q), lambda: nvfp4.quantize(x, check_finite=True)):
+            with pytest.raises(ValueError, match="graph capture forbids"):
+                call()
+        nvfp4.gate_up_swiglu(x, layers[0], out=out)
+
+    streams.capture(work)[1]()
+    streams.synchronize()

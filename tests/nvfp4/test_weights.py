@@ -70,11 +70,13 @@ def test_with_no_gpu_auto_is_the_reference_and_sm90_is_refused(rng, monkeypatch)
 
 
 def test_an_unsupported_gpu_is_not_passed_over_silently(rng, monkeypatch):
-    driver = pytest.importorskip("nvfp4.cuda_kernels.runtime.driver")
+    pytest.importorskip("cuda.bindings")
+    from nvfp4.cuda_kernels.runtime import gpu
+
     volta = SimpleNamespace(name="V100", target="sm_70", capability=(7, 0))
     monkeypatch.setattr(_backends, "gpus", lambda: [volta])
-    monkeypatch.setattr(driver, "current_index", lambda: 0)
-    monkeypatch.setattr(driver, "get_device", lambda index: volta)
+    monkeypatch.setattr(gpu, "current_index", lambda: 0)
+    monkeypatch.setattr(gpu, "get_gpu", lambda index: volta)
     with pytest.warns(UserWarning, match="no kernel for the V100"):
         assert nvfp4.pack(random_tensor(rng, 8, 32)).backend == "reference"
     with pytest.raises(ValueError, match="no kernel for the V100"):

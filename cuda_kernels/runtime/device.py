@@ -1,0 +1,61 @@
+"""What launch code asks of the thing that runs kernels."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec
+
+
+class Allocation(Protocol):
+    """Device memory, freed with the last reference to this."""
+
+    pointer: int
+
+
+class TiledTensor(NamedTuple):
+    """What a TMA descriptor says, innermost axis first. It reads zeros beyond `sizes`."""
+
+    pointer: int
+    item_bytes: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of all axes but the first
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+
+
+class Grid(NamedTuple):
+    """`blocks` by `cluster` blocks, clustered along y."""
+
+    blocks: int
+    cluster: int = 1
+    dependent: bool = False  # may start before the stream's previous kernel ends, and must itself wait
+
+
+class Device(ABC):
+    index: int | None  # of the GPU
+    name: str
+    target: str
+    sms: int
+    bytes_per_nanosecond: float
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Allocation: ...
+
+    @abstractmethod
+    def zero(self, pointer: int, words: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def write(self, pointer: int, host: np.ndarray, stream: int) -> None:
+        """Copies a contiguous array in, and waits, since the caller may free or change it next."""
+
+    @abstractmethod
+    def read(self, pointer: int, shape: tuple[int, ...], dtype: Any, stream: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def tensor_map(self, tensor: TiledTensor) -> bytes: ...
+
+    @abstractmethod
+    def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
+        """Compiles the kernel if need be, and queues it."""

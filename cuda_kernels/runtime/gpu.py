@@ -1,0 +1,142 @@
+"""A real GPU. Everything runs in its primary context, which CuPy and torch use too."""
+
+import ctypes
+import math
+import weakref
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from nvfp4.cuda_kernels.runtime.device import Allocation, Device, Grid, TiledTensor
+from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
+from nvfp4.cuda_kernels.runtime.kernel import Kernel
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec
+
+
+@cache
+def device_count() -> int:
+    status = cu.cuInit(0)
+    if status[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return 0
+    check(status)
+    return check(cu.cuDeviceGetCount())
+
+
+def current_index() -> int:
+    """The device that this thread last selected in any library, or else the first."""
+    return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
+
+
+class Gpu(Device):
+    """Driver calls that touch it go inside `with gpu:`."""
+
+    index: int
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._handle = check(cu.cuDeviceGet(index))
+        self._context: Any = None
+        self._kernels: dict[KernelSpec, Kernel] = {}
+        self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
+        self.sms = self._attribute("MULTIPROCESSOR_COUNT")
+        self.l2_bytes = self._attribute("L2_CACHE_SIZE")
+        # Kilohertz and bits, twice a cycle. Streaming reaches about 92% of that.
+        peak = 2e-6 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        self.bytes_per_nanosecond = 0.92 * peak or math.inf  # a virtual GPU may not say
+        self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        major, minor = self.capability
+        self.target = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return check(cu.cuDeviceGetAttribute(attribute, self._handle))
+
+    def __enter__(self) -> None:
+        if self._context is None:  # a context takes GPU memory, so listing devices makes none
+            self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
+        check(cu.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def synchronize(self, stream: int) -> None:
+        with self:
+            check(cu.cuStreamSynchronize(stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        with self:
+            status = check(cu.cuStreamIsCapturing(stream))
+        return bool(status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def allocate(self, nbytes: int) -> Allocation:
+        return _Allocation(self, nbytes)
+
+    def zero(self, pointer: int, words: int, stream: int) -> None:
+        with self:
+            check(cu.cuMemsetD32Async(pointer, 0, words, stream))
+
+    def write(self, pointer: int, host: np.ndarray, stream: int) -> None:
+        if host.nbytes:
+            with self:
+                check(cu.cuMemcpyHtoDAsync(pointer, host.ctypes.data, host.nbytes, stream))
+            self.synchronize(stream)
+
+    def read(self, pointer: int, shape: tuple[int, ...], dtype: Any, stream: int) -> np.ndarray:
+        host = np.empty(shape, dtype)
+        if host.nbytes:
+            with self:
+                check(cu.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, stream))
+            self.synchronize(stream)
+        return host
+
+    def tensor_map(self, tensor: TiledTensor) -> bytes:
+        return _encode(self, tensor)
+
+    def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
+        with self:
+            kernel = self._kernels.get(spec)
+            if kernel is None:
+                if self.capability < (8, 0):
+                    raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
+                kernel = self._kernels[spec] = Kernel(spec, self.target)
+            kernel.launch(arguments, grid, stream)
+
+
+@cache
+def get_gpu(index: int) -> Gpu:
+    if not 0 <= index < device_count():
+        raise ValueError(f"there is no GPU {index}: {device_count()} are visible, counted from 0")
+    return Gpu(index)
+
+
+class _Allocation:
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        with gpu, outside_capture():
+            self.pointer = int(check(cu.cuMemAlloc(max(nbytes, 1))))
+        weakref.finalize(self, self._free, gpu, self.pointer).atexit = False
+
+    @staticmethod
+    def _free(gpu: Gpu, pointer: int) -> None:
+        with gpu, outside_capture():
+            cu.cuMemFree(pointer)
+
+
+@lru_cache(maxsize=4096)
+def _encode(gpu: Gpu, tensor: TiledTensor) -> bytes:
+    swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
+    with gpu:
+        encoded = cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.item_bytes}"),
+            len(tensor.sizes),
+            tensor.pointer,
+            [cu.cuuint64_t(size) for size in tensor.sizes],
+            [cu.cuuint64_t(stride) for stride in tensor.byte_strides],
+            [cu.cuuint32_t(size) for size in tensor.box],
+            [cu.cuuint32_t(1)] * len(tensor.sizes),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(check(encoded).getPtr(), 128)
