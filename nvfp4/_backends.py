@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
 
 if TYPE_CHECKING:
+    from nvfp4.cuda_kernels.runtime.device import Device
     from nvfp4.cuda_kernels.runtime.gpu import Gpu
 
 
@@ -82,9 +83,23 @@ def _usable_gpu(index: int | None) -> tuple[str, "Gpu"]:
     return backend, gpu
 
 
-def select(backend: str, device: Any, weights_index: int | None) -> tuple[str, "Gpu | None"]:
-    """The backend and GPU for `pack`, whose weights are on GPU `weights_index` or the host."""
+def _emulator(backend: str, device: Any) -> "Device":
+    if backend != "sm90":
+        raise ValueError(f"emulate=True needs a GPU backend by name, not {backend!r}; pass backend='sm90'")
+    if str(device) not in ("cpu", "None"):
+        raise ValueError(f"emulate=True runs on the CPU, not on device={device!r}; leave one of them out")
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedH100
+
+    return EmulatedH100()
+
+
+def select(
+    backend: str, device: Any, weights_index: int | None, emulate: bool
+) -> tuple[str, "Device | None"]:
+    """The backend and what runs it, for weights that are on GPU `weights_index` or the host."""
     check_choice("backend", backend, ("auto", *BACKENDS))
+    if emulate:
+        return backend, _emulator(backend, device)
     if str(device) == "cpu" or backend == "reference":
         if backend not in ("auto", "reference") or str(device) not in ("cpu", "None"):
             raise ValueError(f"backend={backend!r} does not run on device={device!r}; leave one of them out")

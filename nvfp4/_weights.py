@@ -142,6 +142,7 @@ def pack(
     bias: Any = None,
     backend: str = "auto",
     device: Any = None,
+    emulate: bool = False,
     stream: Any = None,
 ) -> PackedWeights:
     """Arranges weights for a backend, once. It waits for the GPU, so the result is ready on every stream.
@@ -153,6 +154,8 @@ def pack(
         backend: "sm90", "reference", or "auto" for the GPU's if there is one.
         device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
             current GPU.
+        emulate: whether to run the named backend's own PTX on the CPU, for host arrays. It is slow, and
+            needs the `cuda` extra but no GPU.
         stream: on which GPU weights were produced; their library's current stream by default.
     """
     if up is None:
@@ -166,12 +169,12 @@ def pack(
     for origin in origins:
         wait_for(origin, handle, "pack")
     biases = [None if b is None else check_bias(b, weight.shape[0]) for b in biases]
-    backend, gpu = _backends.select(backend, device, origins[0].device)
-    if gpu is None:
+    backend, runner = _backends.select(backend, device, origins[0].device, emulate)
+    if runner is None:
         return HostWeights(parts, biases)
     from nvfp4._gpu_weights import DeviceWeights
 
-    return DeviceWeights(backend, gpu, parts, biases)
+    return DeviceWeights(backend, runner, parts, biases)
 
 
 def unpack(w: PackedWeights) -> Any:

@@ -1,0 +1,2 @@
+class EmulationError(RuntimeError):
+    """The kernel did something illegal or unordered, or something that is not modelled."""

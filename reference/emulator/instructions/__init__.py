@@ -1,0 +1,15 @@
+"""The instruction set, one family to a module. Importing a module registers its instructions."""
+
+from nvfp4.reference.emulator.instructions import (  # noqa: F401
+    barriers,
+    control,
+    floats,
+    integers,
+    mbarriers,
+    memory,
+    moves,
+    wgmma,
+)
+from nvfp4.reference.emulator.instructions.registry import Operation, look_up
+
+__all__ = ["Operation", "look_up"]
