@@ -26,7 +26,7 @@ class PackedWeights(ABC):
 
     Attributes:
         backend: the one that calls on these weights run on.
-        device: the GPU's index, or None on the CPU.
+        device: the GPU's index, or None on the CPU, emulated or not.
         shape: (N, K) of each matrix.
         paired: whether it holds gate and up.
         format: of the weights.

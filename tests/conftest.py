@@ -1,13 +1,14 @@
 import os
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
 from nvfp4 import _backends
-from tests.support import LIBRARIES, Library
+from tests.support import LIBRARIES, Library, needs_toolchain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -19,6 +20,25 @@ def has_hopper():
         return _backends.backend_for(_backends.gpus()[0]) == "sm90"
     except _backends.NoGPUError:
         return False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The emulator takes NumPy arrays, and leaves big cases to the slow tier or to a GPU."""
+    kept = []
+    for item in items:
+        values = [
+            v
+            for v in getattr(item, "callspec", SimpleNamespace(params={})).params.values()
+            if isinstance(v, str)
+        ]
+        if "emulated" in values:
+            if item.get_closest_marker("too_big_to_emulate") or set(values) & (set(LIBRARIES) - {"numpy"}):
+                continue
+            if item.get_closest_marker("slow_to_emulate"):
+                item.add_marker(pytest.mark.slow)
+        kept.append(item)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):
@@ -40,9 +60,28 @@ def golden():
     return folder
 
 
-@pytest.fixture(params=["reference", pytest.param("sm90", marks=pytest.mark.gpu)])
-def backend(request):
-    return request.param
+_HOPPERS = [pytest.param("sm90", marks=pytest.mark.gpu), pytest.param("emulated", marks=needs_toolchain)]
+
+
+def _backend_name(request, monkeypatch):
+    """Under "emulated", a test that asks for sm90 gets the emulator, and otherwise runs unchanged."""
+    if request.param != "emulated":
+        return request.param
+    select = _backends.select
+    monkeypatch.setattr(
+        _backends, "select", lambda name, device, index, emulate: select(name, device, index, name == "sm90")
+    )
+    return "sm90"
+
+
+@pytest.fixture(params=["reference", *_HOPPERS])
+def backend(request, monkeypatch):
+    return _backend_name(request, monkeypatch)
+
+
+@pytest.fixture(params=_HOPPERS)
+def hopper(request, monkeypatch):
+    return _backend_name(request, monkeypatch)
 
 
 def _libraries(*names):

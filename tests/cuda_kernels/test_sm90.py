@@ -17,7 +17,7 @@ from tests.support import (
     run_and_compare,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("hopper")
 
 
 @pytest.fixture(params=planner.TILES, ids=str)
@@ -32,9 +32,15 @@ def tile(request, monkeypatch):
     return request.param
 
 
+def test_two_ragged_tiles_each_way(rng, tile):
+    x, pair = random_x(rng, tile.tokens + 3, 80), random_pair(rng, tile.rows // 2 + 18, 80)
+    run_and_compare("gate_up_swiglu", x, pair, "sm90")
+
+
 @pytest.mark.parametrize("op", ["gemm", "gate_up", "gate_up_swiglu"])
 @pytest.mark.parametrize("x_dtype", ["bfloat16", "float16", "nvfp4"])
 @pytest.mark.parametrize("out_dtype", DTYPES)
+@pytest.mark.too_big_to_emulate
 def test_every_dtype(rng, tile, op, x_dtype, out_dtype):
     m, n, k = tile.tokens + 3, tile.rows + 18, 336
     parts = [random_tensor(rng, n, k)] if op == "gemm" else random_pair(rng, n, k)
@@ -44,6 +50,7 @@ def test_every_dtype(rng, tile, op, x_dtype, out_dtype):
 
 @pytest.mark.parametrize("op", ["gemm", "gate_up", "gate_up_swiglu"])
 @pytest.mark.parametrize("x_dtype", ["bfloat16", "float16"])
+@pytest.mark.slow_to_emulate
 def test_bias_gating_and_odd_n(rng, tile, op, x_dtype):
     m, n, k = tile.tokens - 1, tile.rows + 1, 272
     parts, bias = random_pair(rng, n, k), tuple(rng.standard_normal((2, n)))
@@ -54,6 +61,7 @@ def test_bias_gating_and_odd_n(rng, tile, op, x_dtype):
         run_and_compare(op, random_x(rng, m, k, x_dtype), parts, "sm90", bias, split_k, **options)
 
 
+@pytest.mark.slow_to_emulate
 def test_rings_wrap_and_blocks_take_many_tiles(rng, tile):
     lap = tile.stages * tile.stage_k
     for m, n, k in [
@@ -68,6 +76,7 @@ def test_rings_wrap_and_blocks_take_many_tiles(rng, tile):
 
 
 @pytest.mark.parametrize("split_k", range(2, 9))
+@pytest.mark.too_big_to_emulate
 def test_every_split(rng, tile, split_k):
     x, pair = random_x(rng, tile.tokens + 1, 2832), random_pair(rng, 34, 2832)
     run_and_compare("gate_up_swiglu", x, pair, "sm90", split_k=split_k, out_dtype="float32")
@@ -89,12 +98,13 @@ def test_the_adder_at_the_ends_of_its_range(rng, dtype, low, high):
     x[1, 5], x[2, 90], x[3, :2] = np.inf, np.nan, [np.inf, -np.inf]
     weight = random_tensor(rng, 256, 96, 1.0)
     weight.scales[:64] %= 8
-    got = nvfp4.gemm(x, nvfp4.pack(weight), out_dtype="float32", split_k=1)
+    got = nvfp4.gemm(x, nvfp4.pack(weight, backend="sm90"), out_dtype="float32", split_k=1)
     assert_bits(got, reference.matmul(x, weight, summation="hopper"))
 
 
 @pytest.mark.parametrize("out_dtype", DTYPES)
 @pytest.mark.parametrize("gating", [{}, {"limit": 7, "alpha": 1.702, "beta": 1}, {"alpha": -0.5}])
+@pytest.mark.too_big_to_emulate
 def test_the_activation_on_any_bits(rng, out_dtype, gating):
     """Zero weights and a bias put chosen float32 values into the epilogue."""
     special = np.float32([0, np.inf, -np.inf, np.nan, 1e-45, -87.3, -87.5, -88, -104, 3e38, -3e38, 65520])
@@ -111,11 +121,12 @@ def test_the_activation_on_any_bits(rng, out_dtype, gating):
 def test_pack_gives_the_oracle_s_bytes(rng, n, k, paired):
     parts = random_pair(rng, n, k)[: 1 + paired]
     parts[0].scales[0, 0] = 0x7F
-    w = nvfp4.pack(*parts)
+    w = nvfp4.pack(*parts, backend="sm90")
     assert_bits(w._memory(w._origin).download(w._packed), pack_panels(*parts).ravel())
 
 
 @pytest.mark.parametrize(("n", "k"), [(1536, 576), (14336, 256), (512, 4096)])
+@pytest.mark.too_big_to_emulate
 def test_every_element_is_written_around_each_change_of_plan(rng, n, k):
     w, x = nvfp4.pack(*random_pair(rng, n, k)), random_x(rng, 1100, k)
     plans = [None, *(nvfp4.plan(x[:m], w) for m in range(1, 1101))]

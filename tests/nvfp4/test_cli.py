@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import nvfp4
 from nvfp4.cli import main, models
-from tests.support import ROOT, assert_bits, output_of, python
+from tests.support import ROOT, assert_bits, needs_toolchain, output_of, python
 
 
 def fingerprints(text):
@@ -25,6 +25,7 @@ def test_the_demo_runs_as_a_module():
     assert "OK." in output_of(python("-m", "nvfp4", "demo", "--layers", 1))
 
 
+@pytest.mark.too_big_to_emulate
 def test_every_backend_has_the_same_fingerprints(backend, capsys):
     assert main(["demo", "--backend", backend, "--layers", "2"]) == 0
     here = capsys.readouterr().out
@@ -93,6 +94,7 @@ def test_info_and_the_readme_give_the_same_evidence(capsys):
     assert evidence in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.too_big_to_emulate
 def test_bench(backend, capsys):
     assert main(["bench", "--backend", backend, "--k", "256", "--n", "512", "--tokens", "1", "20"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
@@ -101,7 +103,15 @@ def test_bench(backend, capsys):
     assert "pad K to 112" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/arithmetic.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/usage.md",
+        "docs/arithmetic.md",
+        pytest.param("docs/emulator.md", marks=needs_toolchain),
+    ],
+)
 def test_the_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -20,6 +20,7 @@ def w(rng, backend):
 @given(
     st.integers(1, 70), st.integers(1, 300), st.integers(1, 70), st.none() | st.integers(1, 8), st.booleans()
 )
+@pytest.mark.slow_to_emulate
 def test_any_shape_gives_the_oracle_s_bits(backend, m, n, blocks, split_k, quantized):
     rng, k = np.random.default_rng([m, n]), 16 * blocks
     x = random_x(rng, m, k, "nvfp4" if quantized else "bfloat16")
@@ -141,6 +142,7 @@ def test_gpu_out_may_not_overlap_x_or_be_elsewhere(rng, gpu_library):
         nvfp4.gemm(x, w, out=np.empty((5, 64), "bfloat16"))
 
 
+@pytest.mark.slow_to_emulate
 def test_calls_from_many_threads(rng, w):
     xs = [random_x(rng, m, 64) for m in range(1, 33)]
     with ThreadPoolExecutor(8) as pool:

@@ -91,6 +91,7 @@ def test_k_tail(backend, library, k):
     assert_bits(gemm(backend, ones, ones), np.full((20, 20), k, np.float32))
 
 
+@pytest.mark.slow_to_emulate
 def test_scales_advance_along_k(backend):
     scales = np.arange(8, 8 + 112, dtype=np.uint8) * np.ones((3, 1), np.uint8)
     first_of_each_block = np.eye(112 * 16, dtype="bfloat16")[::16]
@@ -145,6 +146,7 @@ def test_the_type_of_x_chooses_the_arithmetic(backend):
     assert gemm(backend, nvfp4.quantize(x, global_scale=1), second_column).item() == 1
 
 
+@pytest.mark.slow_to_emulate
 def test_a_token_s_bits_do_not_depend_on_its_batch(rng, backend):
     x, w = random_x(rng, 257, 2048), nvfp4.pack(*random_pair(rng, 96, 2048), backend=backend)
     together = nvfp4.gate_up_swiglu(x, w, split_k=1, out_dtype="float32")
@@ -153,6 +155,7 @@ def test_a_token_s_bits_do_not_depend_on_its_batch(rng, backend):
 
 
 @pytest.mark.parametrize("split_k", [None, 1, 5])
+@pytest.mark.too_big_to_emulate
 def test_twenty_runs_give_the_same_bits(rng, backend, split_k):
     x, w = random_x(rng, 33, 2048), nvfp4.pack(*random_pair(rng, 200, 2048), backend=backend)
     assert (

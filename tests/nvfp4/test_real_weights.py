@@ -14,6 +14,7 @@ MODEL = os.environ.get("NVFP4_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 150])
+@pytest.mark.too_big_to_emulate
 def test_three_layers_give_the_oracle_s_bits(rng, backend, quantizer, m):
     layers = list(models.mlp_layers(MODEL, 3))
     assert len(layers) == 3

@@ -37,6 +37,7 @@ def test_wrong_results_fail(rng, backend):
         nvfp4.verify(x, w, result=right.T)
 
 
+@pytest.mark.too_big_to_emulate
 def test_large_calls_are_sampled_up_to_their_edges(rng, backend, monkeypatch):
     monkeypatch.setattr(_verify, "_PRODUCTS", 64 * 20 * 32)
     x, w = random_x(rng, 500, 32), nvfp4.pack(random_tensor(rng, 300, 32), backend=backend)

@@ -22,6 +22,7 @@ def test_unpack_returns_the_same_bytes(rng, backend, library, n, k):
         assert_same_tensor(back, original)
 
 
+@pytest.mark.too_big_to_emulate
 def test_a_weight_takes_four_and_a_half_bits(rng, backend):
     assert nvfp4.pack(*random_pair(rng, 1536, 576), backend=backend).nbytes * 8 == 2 * 1536 * 576 * 4.5
 
