@@ -1,4 +1,4 @@
-"""Streams, graphs, foreign arrays and sizes beyond 32 bits. All need a GPU."""
+"""Streams, graphs, allocators, foreign arrays and sizes beyond 32 bits. All need a GPU."""
 
 import contextlib
 
@@ -201,3 +201,18 @@ def test_calls_that_wait_refuse_capture(rng, gpu_library, layers):
 
     streams.capture(work)[1]()
     streams.synchronize()
+
+
+def test_no_wide_copy_of_the_weights_or_of_gate_and_up_is_made(rng):
+    library = Library("torch-cuda")
+    cuda, pair, x = (
+        library.module.cuda,
+        [*map(library, random_pair(rng, 4096, 2048))],
+        library(random_x(rng, 64, 2048)),
+    )
+    cuda.reset_peak_memory_stats()
+    before = cuda.memory_stats()["requested_bytes.all.current"]
+    w = nvfp4.pack(*pair)
+    h = nvfp4.gate_up_swiglu(x, w, split_k=2)
+    peak = cuda.memory_stats()["requested_bytes.all.peak"] - before
+    assert w.nbytes <= peak <= w.nbytes + h.nbytes + 4096
