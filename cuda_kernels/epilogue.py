@@ -67,7 +67,7 @@ def _row_writer(spec: Epilogue, strips: int) -> DeviceFunction:
 
     @device
     def write(
-        strip: int, args: MatmulArguments, columns: tuple[Column, ...], token: int, values: Quad
+        strip: int, args: MatmulArguments, columns: tuple[Column, ...], token: int, values: tuple[float, ...]
     ) -> None:
         column = columns[strip]
         address = column.address + u64(args.n) * u64(u32(token * item_bytes))

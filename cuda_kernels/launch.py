@@ -92,10 +92,8 @@ def repack(
     """`parts` are the addresses of row-major (codes, scales): the weight's, or gate's and up's."""
     second = parts[1] if panels.paired else (0, 0)
     arguments = specs.RepackArguments(panels.pointer, *parts[0], *second, largest_scale, panels.n, panels.k)
-    if panels.nbytes:
-        queue.device.launch(
-            specs.Repack(direction), arguments, Grid(panels.nbytes // CHUNK_BYTES), queue.stream
-        )
+    if chunks := panels.nbytes // CHUNK_BYTES:
+        queue.device.launch(specs.Repack(direction), arguments, Grid(chunks), queue.stream)
 
 
 def matmul(

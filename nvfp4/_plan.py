@@ -16,6 +16,7 @@ class Plan:
     Attributes:
         op: the operation.
         backend: that runs it.
+        emulated: whether that backend's kernel runs on the CPU.
         tile: a block's (tokens, weight rows, k for each pipeline stage); None on the CPU.
         split_k: how many parts K is summed in.
         summation: with which the oracle gives this call's bits.
@@ -23,6 +24,7 @@ class Plan:
 
     op: str
     backend: str
+    emulated: bool
     tile: tuple[int, int, int] | None
     split_k: int
     summation: Summation
@@ -33,7 +35,12 @@ def plan_of(call: Call, w: PackedWeights) -> Plan:
     tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
     summation = Summation(BACKENDS[w.backend].adder, schedule.k_splits if schedule else ())
     return Plan(
-        op=call.op, backend=w.backend, tile=tile, split_k=len(summation.k_splits) + 1, summation=summation
+        op=call.op,
+        backend=w.backend,
+        emulated=w.emulated,
+        tile=tile,
+        split_k=len(summation.k_splits) + 1,
+        summation=summation,
     )
 
 

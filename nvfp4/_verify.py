@@ -45,7 +45,7 @@ class Verification:
         scope = f"{self.checked:,} values" + (
             f" (sampled from {self.total:,})" if self.checked < self.total else ""
         )
-        call = f"{self.plan.op} on {self.plan.backend}"
+        call = f"{self.plan.op} on {self.plan.backend}" + (" (emulated)" if self.plan.emulated else "")
         if self.ok:
             return f"{call}: all {scope} equal the oracle's bits"
         count = f"{self.mismatches:,} of {scope}"

@@ -26,7 +26,8 @@ class PackedWeights(ABC):
 
     Attributes:
         backend: the one that calls on these weights run on.
-        device: the GPU's index, or None on the CPU, emulated or not.
+        device: the GPU's index, or None on the CPU.
+        emulated: whether a GPU backend's kernels run on the CPU.
         shape: (N, K) of each matrix.
         paired: whether it holds gate and up.
         format: of the weights.
@@ -39,6 +40,7 @@ class PackedWeights(ABC):
         self, backend: str, device: int | None, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
         self.backend, self.device = backend, device
+        self.emulated = device is None and backend != "reference"
         self.shape, self.format, self.paired = parts[0].shape, parts[0].format, len(parts) == 2
         self._biases = biases  # float32 on the host, or None, for each part
         self._origin = origin_of(parts[0])
@@ -78,7 +80,7 @@ class PackedWeights(ABC):
     def __repr__(self) -> str:
         return (
             f"PackedWeights(shape={self.shape}, paired={self.paired}, format={self.format!r}, "
-            f"backend={self.backend!r}, device={self.device})"
+            f"backend={self.backend!r}, device={self.device}, emulated={self.emulated})"
         )
 
     def __copy__(self) -> "PackedWeights":

@@ -16,7 +16,7 @@ _NAMES: dict[Any, str] = {}  # np.dtype.name takes microseconds, too long for ev
 
 
 def dtype_name(dtype: Any) -> str:
-    """ "bfloat16" for that string, for `torch.bfloat16` and for `ml_dtypes.bfloat16`; likewise others."""
+    """One name for a string, a torch dtype and a NumPy one, such as "bfloat16"."""
     name = _NAMES.get(dtype)
     if name is None:
         try:

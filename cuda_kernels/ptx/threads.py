@@ -43,5 +43,5 @@ no_instruction = asm("")
 
 
 def set_registers(count: int | None, direction: str) -> DeviceFunction:
-    """ "setmaxnreg", by a whole warpgroup: "dec" hands registers back and "inc" waits for them."""
+    """For a whole warpgroup: "dec" hands registers back and "inc" waits for them."""
     return no_instruction if count is None else asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")

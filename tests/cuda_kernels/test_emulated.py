@@ -43,7 +43,8 @@ def replacing(pattern, replacement):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_schedule_gives_the_oracle_s_bits(check, seed):
-    assert check(seed=seed)
+    report = check(seed=seed)
+    assert report.ok and "on sm90 (emulated)" in str(report)
 
 
 @pytest.mark.parametrize(
