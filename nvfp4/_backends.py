@@ -22,7 +22,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "sm90": Backend("Hopper (H100, H200)", "hopper", "run on an H100 80GB HBM3", (9, 0)),
+    "sm90": Backend("Hopper (H100, H200)", "hopper", "run on an H200, and emulated", (9, 0)),
     "reference": Backend("any CPU", "exact", "run; this is the oracle"),
 }
 
