@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K
 from nvfp4.reference.activation import PLAIN_GATING, Gating, check_gating
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
 from nvfp4.reference.products import default_out_dtype
-from nvfp4.reference.tensor import QuantizedTensor, check_choice
+from nvfp4.reference.tensor import QuantizedTensor, check_choice, with_one_global
 
 OPERATIONS = ("gemm", "gate_up", "gate_up_swiglu")
 _MAX_TOKENS = 2**31 - 256  # TMA coordinates are int32
@@ -116,7 +116,7 @@ def check_call(
     check_packed(w)
     op, (n, k) = _check_op(op, w), w.shape
     if isinstance(x, QuantizedTensor):
-        origin = origin_of(x)
+        x, origin = with_one_global(x, "x"), origin_of(x)
     else:
         x, origin = adopt(x, "x")
         float_dtype(x, "x")

@@ -1,12 +1,14 @@
 """`quantize` and `dequantize`, on the CPU or the GPU according to where the data is."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from nvfp4 import reference
-from nvfp4._interop import adopt, origin_of, stream_handle, tensor_from_numpy
-from nvfp4.reference.arrays import Array, result_dtype
+from nvfp4._interop import Origin, adopt, origin_of, stream_handle, tensor_from_numpy
+from nvfp4.reference.arrays import Array, on_device, result_dtype
 from nvfp4.reference.quantization import check_request
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized, has_expert_globals
 
 
 def quantize(
@@ -55,13 +57,33 @@ def quantize(
     return tensor_from_numpy(q, origin)
 
 
+def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+    """On a GPU. The kernel takes one global scale, so each expert is a launch into its part of the result."""
+    from nvfp4._gpu_quantize import decode
+    from nvfp4._memory import memory_for
+
+    memory = memory_for(origin, stream)
+    with memory.scope():
+        # Indexing a borrowed array gives views, where its own library might make short-lived copies.
+        stored = adopt(q.global_scale, "global_scale")[0] if on_device(q.global_scale) else q.global_scale
+        codes, scales = adopt(q.codes, "codes")[0], adopt(q.scales, "scales")[0]
+        q = replace(q, codes=codes, scales=scales, global_scale=stored)
+        values = memory.empty(q.shape, dtype)
+        expert_bytes = math.prod(q.shape[1:]) * values.itemsize
+        for expert in range(q.shape[0]):
+            decode(memory, q[expert], dtype, memory.pointer(values) + expert * expert_bytes)
+        return origin.export(values)
+
+
 def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
     """The values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
     check_quantized(q, "q")
     dtype, origin = result_dtype(dtype, "dtype"), origin_of(q)
     stream_handle(stream)
-    if origin.device is not None:
-        from nvfp4 import _gpu_quantize
+    if origin.device is None:
+        return origin.from_numpy(reference.dequantize(q, dtype))
+    if has_expert_globals(q):
+        return _dequantize_experts(q, origin, dtype, stream)
+    from nvfp4 import _gpu_quantize
 
-        return _gpu_quantize.dequantize(q, origin, dtype, stream)
-    return origin.from_numpy(reference.dequantize(q, dtype))
+    return _gpu_quantize.dequantize(q, origin, dtype, stream)

@@ -61,6 +61,20 @@ def on_device(x: Any) -> bool:
     return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in (dlpack_cuda, dlpack_managed)
 
 
+def as_bytes(x: Any, argument: str, other_dtypes: tuple[str, ...]) -> Array:
+    """A uint8 view of `x`, which may also have one of the one-byte `other_dtypes`."""
+    if not hasattr(x, "dtype"):
+        raise TypeError(f"{argument} is a {type(x).__name__}; pass a uint8 array")
+    name = dtype_name(x.dtype)
+    if name in other_dtypes:
+        return x.view(sys.modules["torch"].uint8 if is_torch(x) else np.uint8)
+    if name != "uint8":
+        raise TypeError(
+            f"{argument} has dtype {name}; pass the raw bytes, as uint8 or {' or '.join(other_dtypes)}"
+        )
+    return x
+
+
 def to_numpy(x: Any) -> np.ndarray:
     """`x` on the host, without a copy if it is there already."""
     if is_torch(x):

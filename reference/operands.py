@@ -12,7 +12,7 @@ from nvfp4.reference.adders import Terms, nominal_exponents
 from nvfp4.reference.arrays import dtype_name, float_dtype, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
-from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy
+from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy, with_one_global
 
 
 @cache
@@ -32,7 +32,7 @@ class Operand:
     @classmethod
     def of(cls, x: Any, argument: str) -> "Operand":
         if isinstance(x, QuantizedTensor):
-            x = tensor_to_numpy(x)
+            x = tensor_to_numpy(with_one_global(x, argument))
             codes, scales = (part.reshape(-1, part.shape[-1]) for part in (x.codes, x.scales))
             return cls(codes, scales, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
         array = to_numpy(x)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference import formats
-from nvfp4.reference.arrays import Array, float_dtype, on_device, result_dtype, to_numpy
+from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.chunks import map_chunks
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.recipes import ONE, RECIPES, Recipe, arithmetic_dtype, recipe_name
@@ -20,6 +20,7 @@ from nvfp4.reference.tensor import (
     check_quantized,
     checked_global,
     device_scalar,
+    has_expert_globals,
     host_scalar,
     tensor_to_numpy,
 )
@@ -175,18 +176,25 @@ def quantize(
     )
 
 
-def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
-    """code * (scale * g), or code * (scale / G), in float32, then rounded to `dtype`."""
-    check_quantized(q, "q")
-    dtype = result_dtype(dtype, "dtype")
-    q = tensor_to_numpy(q)
-    codes, scales = q.codes.reshape(-1, BLOCK // 2), q.scales.reshape(-1, 1)
-    values = np.empty((len(codes), BLOCK), dtype)
-    apply_global = np.multiply if q.global_kind == "multiply" else np.divide
+def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
+    codes, scales, values = q.codes.reshape(-1, BLOCK // 2), q.scales.reshape(-1, 1), out.reshape(-1, BLOCK)
+    apply_global, dtype = np.multiply if q.global_kind == "multiply" else np.divide, dtype_name(out.dtype)
 
     def fill(blocks: slice) -> None:
         steps = apply_global(formats.decode_e4m3(scales[blocks]), q.global_scale)
         values[blocks] = round_result(_BYTE_VALUES.take(codes[blocks], 0).reshape(-1, BLOCK) * steps, dtype)
 
     map_chunks(fill, len(codes), _CHUNK_VALUES // BLOCK)
-    return values.reshape(q.shape)
+
+
+def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
+    """code * (scale * g), or code * (scale / G), in float32, then rounded to `dtype`."""
+    check_quantized(q, "q")
+    values = np.empty(q.shape, result_dtype(dtype, "dtype"))
+    q = tensor_to_numpy(q)
+    if has_expert_globals(q):
+        for expert, out in enumerate(values):
+            _decode_into(out, q[expert])
+    else:
+        _decode_into(values, q)
+    return values

@@ -1,12 +1,13 @@
 """The record that a quantized tensor travels in."""
 
-import sys
+import math
+import operator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.arrays import Array, dtype_name, is_torch, on_device, to_numpy
+from nvfp4.reference.arrays import Array, as_bytes, dtype_name, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK
 
 FORMATS = ("nvfp4",)
@@ -24,11 +25,21 @@ def check_k(k: int) -> None:
         raise ValueError(f"K={k} is not a positive multiple of {BLOCK}; pad K to {padded} with zeros")
 
 
-def host_scalar(value: Any, argument: str) -> np.float32:
-    """One number, rounded to float32."""
+def _host_reals(value: Any, argument: str) -> np.ndarray:
     array = to_numpy(value)
     if array.dtype.kind not in "fiu" and dtype_name(array.dtype) != "bfloat16":
         raise TypeError(f"{argument}={value!r} is not a real number; pass a float")
+    return array
+
+
+def _check_float32(value: Array, argument: str) -> None:
+    if dtype_name(value.dtype) != "float32":
+        raise TypeError(f"{argument} has dtype {dtype_name(value.dtype)}; convert it to float32")
+
+
+def host_scalar(value: Any, argument: str) -> np.float32:
+    """One number, rounded to float32."""
+    array = _host_reals(value, argument)
     if array.size != 1:
         raise ValueError(f"{argument} has shape {array.shape}, but must be a single number")
     with np.errstate(over="ignore"):
@@ -39,8 +50,7 @@ def device_scalar(value: Array, argument: str) -> Array:
     """One number on a GPU. Its value is not checked, since reading it would synchronise."""
     if any(size != 1 for size in value.shape):
         raise ValueError(f"{argument} has shape {tuple(value.shape)}, but must be a single number")
-    if dtype_name(value.dtype) != "float32":
-        raise TypeError(f"{argument} has dtype {dtype_name(value.dtype)}; convert it to float32")
+    _check_float32(value, argument)
     return value
 
 
@@ -54,25 +64,48 @@ def checked_global(value: Any) -> Any:
     return scalar
 
 
-def _as_bytes(x: Any, argument: str, narrow_dtype: str) -> Array:
-    if not hasattr(x, "dtype"):
-        raise TypeError(f"{argument} is a {type(x).__name__}; pass a uint8 array")
-    name = dtype_name(x.dtype)
-    if name == narrow_dtype:
-        return x.view(sys.modules["torch"].uint8 if is_torch(x) else np.uint8)
-    if name != "uint8":
-        raise TypeError(f"{argument} has dtype {name}; pass the raw bytes, as uint8 or {narrow_dtype}")
-    return x
+def _checked_expert_globals(values: Array) -> Array:
+    """float32 [E]: a copy on the host, or the caller's own GPU memory, unread."""
+    if on_device(values):
+        _check_float32(values, "global_scale")
+        return values.reshape(values.shape[0])
+    with np.errstate(over="ignore"):
+        values = _host_reals(values, "global_scale").astype(np.float32).reshape(-1)
+    usable = (values > 0) & (values < np.inf)
+    if not usable.all():
+        expert = usable.argmin()
+        raise ValueError(
+            f"expert {expert} has global_scale={values[expert]}, which must be positive and finite in "
+            "float32; calibrate that expert, or use 1.0 for none"
+        )
+    return values
+
+
+def _stored_global(value: Any, codes: Array) -> Any:
+    value = value if on_device(codes) and on_device(value) else to_numpy(value)
+    if codes.ndim == 3:
+        shape, experts = tuple(value.shape), codes.shape[0]
+        if shape in ((experts,), (experts, 1), (experts, 1, 1)):
+            return _checked_expert_globals(value)
+        if math.prod(shape) != 1:
+            raise ValueError(
+                f"global_scale has shape {shape}, but there are E={experts} experts; "
+                f"pass a single number, or one for each expert in shape ({experts},)"
+            )
+    return checked_global(value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """An NVFP4 tensor of shape [..., K]: value = code * block scale, times or over the global scale.
 
+    If it is a stack of experts [E, N, K], `q[e]` is one expert's [N, K] tensor, over the same memory.
+
     Attributes:
         codes: uint8 [..., K/2], two E2M1 codes a byte, the even element in the low nibble.
         scales: uint8 [..., K/16], one E4M3 scale for each 16 values, row-major.
         global_scale: a float32 number, on the host or (beside GPU codes) a one-element GPU array.
+            For [E, N, K] it may be float32 [E], one for each expert.
         global_kind: whether decoding is to "multiply" or "divide" by it. It is never converted,
             because 1/(1/g) is not always g.
     """
@@ -87,8 +120,8 @@ class QuantizedTensor:
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
         check_choice("global_kind", self.global_kind, GLOBAL_KINDS)
-        object.__setattr__(self, "codes", _as_bytes(self.codes, "codes", "float4_e2m1fn_x2"))
-        object.__setattr__(self, "scales", _as_bytes(self.scales, "scales", "float8_e4m3fn"))
+        object.__setattr__(self, "codes", as_bytes(self.codes, "codes", ("float4_e2m1fn_x2",)))
+        object.__setattr__(self, "scales", as_bytes(self.scales, "scales", ("float8_e4m3fn",)))
         if self.codes.ndim == 0:
             raise ValueError("codes is a scalar, but must have shape [..., K/2]")
         *leading, k = self.shape
@@ -100,16 +133,30 @@ class QuantizedTensor:
             )
         if on_device(self.codes) != on_device(self.scales):
             raise ValueError("one of codes and scales is on a GPU and the other is not; move them together")
-        stored = self.global_scale if on_device(self.codes) else to_numpy(self.global_scale)
-        object.__setattr__(self, "global_scale", checked_global(stored))
+        object.__setattr__(self, "global_scale", _stored_global(self.global_scale, self.codes))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
         return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
 
+    def __getitem__(self, expert: int) -> "QuantizedTensor":
+        if self.codes.ndim != 3:
+            raise TypeError(
+                f"q has shape {self.shape}, but q[e] takes an expert from [E, N, K]; "
+                "index its codes and scales instead"
+            )
+        if isinstance(expert, bool) or not hasattr(expert, "__index__"):
+            raise TypeError(f"q[{expert!r}] does not name one expert; pass an integer")
+        expert, count = operator.index(expert), self.shape[0]
+        if not -count <= expert < count:
+            raise IndexError(f"there is no expert {expert} among E={count}; they are counted from 0")
+        scale = self.global_scale[expert] if has_expert_globals(self) else self.global_scale
+        return replace(self, codes=self.codes[expert], scales=self.scales[expert], global_scale=scale)
+
     def __repr__(self) -> str:
         scale = "<on the GPU>" if on_device(self.global_scale) else self.global_scale
+        scale = "<one for each expert>" if has_expert_globals(self) else scale
         return (
             f"QuantizedTensor(shape={self.shape}, format={self.format!r}, "
             f"global_scale={scale!s}, global_kind={self.global_kind!r})"
@@ -119,6 +166,22 @@ class QuantizedTensor:
 def check_quantized(q: Any, argument: str) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{argument} is a {type(q).__name__}, not a QuantizedTensor; call nvfp4.quantize")
+
+
+def has_expert_globals(q: QuantizedTensor) -> bool:
+    return q.codes.ndim == 3 and tuple(q.global_scale.shape) == (q.codes.shape[0],)
+
+
+def with_one_global(q: QuantizedTensor, argument: str) -> QuantizedTensor:
+    """`q` for a product, which takes a single global scale for each side."""
+    if not has_expert_globals(q):
+        return q
+    if q.shape[0] != 1:  # a batch of one with a global of shape [1] is an ordinary activation
+        raise ValueError(
+            f"{argument} has a global scale for each of {q.shape[0]} experts, but a product takes only one; "
+            "pass one expert at a time, as q[e]"
+        )
+    return replace(q, global_scale=q.global_scale[0])
 
 
 def tensor_to_numpy(q: QuantizedTensor) -> QuantizedTensor:
