@@ -1,9 +1,12 @@
 """The SwiGLU layer on 4-bit NVFP4 weights in one GPU kernel, with a NumPy oracle for every output bit."""
 
 from nvfp4 import reference
+from nvfp4._from_packed import from_packed
 from nvfp4._operations import gate_up, gate_up_swiglu, gemm
 from nvfp4._plan import Plan, plan
 from nvfp4._quantize import dequantize, quantize
+from nvfp4._stack import stack
+from nvfp4._swizzle import swizzle_scales, unswizzle_scales
 from nvfp4._verify import Verification, verify
 from nvfp4._weights import PackedWeights, pack, unpack
 from nvfp4.reference.tensor import QuantizedTensor
@@ -16,6 +19,7 @@ __all__ = [
     "QuantizedTensor",
     "Verification",
     "dequantize",
+    "from_packed",
     "gate_up",
     "gate_up_swiglu",
     "gemm",
@@ -23,6 +27,9 @@ __all__ = [
     "plan",
     "quantize",
     "reference",
+    "stack",
+    "swizzle_scales",
     "unpack",
+    "unswizzle_scales",
     "verify",
 ]

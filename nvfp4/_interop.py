@@ -64,6 +64,17 @@ def adopt(x: Any, argument: str) -> tuple[Array, Origin]:
     raise TypeError(f"{argument} is a {type(x).__name__}; pass a NumPy, CuPy, torch or other DLPack array")
 
 
+def check_same_place(origin: Origin, argument: str, other: Origin, other_argument: str) -> None:
+    def place(where: Origin) -> str:
+        return f"a {where.library} array on " + ("the CPU" if where.device is None else f"GPU {where.device}")
+
+    if (origin.library, origin.device) != (other.library, other.device):
+        raise ValueError(
+            f"{argument} is {place(origin)} and {other_argument} is {place(other)}, "
+            "but they must share a library and a device; move them together"
+        )
+
+
 def origin_of(q: QuantizedTensor) -> Origin:
     return adopt(q.codes, "codes")[1]
 
