@@ -3,18 +3,19 @@
 import itertools
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 
 _REGION_BITS = 40  # allocations lie this far apart, so that no overrun lands in another
 
 
 def byte_addresses(addresses: np.ndarray, nbytes: int) -> np.ndarray:
-    """[accesses, nbytes] for accesses that must be aligned to their size."""
-    addresses = addresses.astype(np.int64)
-    if (addresses % nbytes).any():
+    """[accesses, nbytes] for int64 addresses that must be aligned to their size."""
+    if np.count_nonzero(addresses & (nbytes - 1)):
         raise EmulationError(f"misaligned {nbytes}-byte access at {addresses[addresses % nbytes != 0][0]:#x}")
     return addresses[:, None] + np.arange(nbytes)
 
@@ -41,30 +42,48 @@ class GlobalMemory:
         buffer.data[:], buffer.written[:] = np.frombuffer(array.tobytes(), np.uint8), True
         return buffer
 
-    def _locate(self, addresses: np.ndarray) -> Iterator[tuple[Buffer, np.ndarray, np.ndarray]]:
+    def _buffer(self, lowest: int, highest: int) -> Buffer:
+        buffer = self._buffers.get(lowest >> _REGION_BITS)
+        if buffer is None:
+            raise EmulationError(f"out of bounds: no allocation holds {lowest:#x}")
+        if (last := highest - buffer.pointer) >= len(buffer.data):
+            raise EmulationError(f"out of bounds: byte {last} of a {len(buffer.data)}-byte allocation")
+        return buffer
+
+    def _locate(self, addresses: np.ndarray) -> Iterator[tuple[Buffer, Any, np.ndarray]]:
         """For each allocation touched: it, which of the addresses, and their offsets."""
-        regions, left = addresses >> _REGION_BITS, np.ones(addresses.shape, bool)
-        while left.any():
-            region = int(regions[left][0])
-            buffer, inside = self._buffers.get(region), regions == region
-            if buffer is None:
-                raise EmulationError(f"out of bounds: no allocation holds {addresses[inside][0]:#x}")
-            offsets = addresses[inside] - buffer.pointer
-            if offsets.max() >= len(buffer.data):
-                raise EmulationError(
-                    f"out of bounds: byte {offsets.max()} of a {len(buffer.data)}-byte allocation"
-                )
-            yield buffer, inside, offsets
-            left &= ~inside
+        if not addresses.size:
+            return
+        lowest, highest = int(addresses.min()), int(addresses.max())
+        if lowest >> _REGION_BITS == highest >> _REGION_BITS:
+            buffer = self._buffer(lowest, highest)
+            yield buffer, ..., addresses - buffer.pointer
+            return
+        regions = addresses >> _REGION_BITS
+        for region in np.unique(regions):
+            some = addresses[inside := regions == region]
+            buffer = self._buffer(int(some.min()), int(some.max()))
+            yield buffer, inside, some - buffer.pointer
+
+    def fetch(self, addresses: np.ndarray) -> Data:
+        """One byte for each int64 address, initialised or not."""
+        values, written = np.empty(addresses.shape, np.uint8), np.empty(addresses.shape, bool)
+        for buffer, inside, offsets in self._locate(addresses):
+            values[inside], written[inside] = buffer.data[offsets], buffer.written[offsets]
+        if np.count_nonzero(written) == written.size:
+            return Data(values)
+        return Data(np.where(written, values, GARBAGE), np.where(written, 0, UNWRITTEN))
+
+    def describe(self, address: int) -> str:
+        buffer = self._buffer(address, address)
+        return f"byte {address - buffer.pointer} of a {len(buffer.data)}-byte allocation"
 
     def read(self, addresses: np.ndarray) -> np.ndarray:
-        """One byte for each int64 address."""
-        values = np.empty(addresses.shape, np.uint8)
-        for buffer, inside, offsets in self._locate(addresses):
-            if not (written := buffer.written[offsets]).all():
-                raise EmulationError(f"byte {offsets[written.argmin()]} of an allocation is uninitialised")
-            values[inside] = buffer.data[offsets]
-        return values
+        """One byte for each int64 address, all of which must have been written."""
+        data = self.fetch(addresses)
+        if data.marks is not None:
+            raise EmulationError(f"{self.describe(int(addresses[data.marks != 0][0]))} is uninitialised")
+        return data.bytes
 
     def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
         for buffer, inside, offsets in self._locate(addresses):

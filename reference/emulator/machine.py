@@ -1,22 +1,30 @@
 """The state of a running cluster: its blocks, their warps, and the warps' registers."""
 
+import math
+import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
-from nvfp4.reference.emulator.parser import Register
+from nvfp4.reference.emulator.parser import Instruction, Negated, Register
 from nvfp4.reference.emulator.shared_memory import SharedMemory
+from nvfp4.reference.emulator.targets import Target
+from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, TensorQueue
 
 LANES = np.arange(32)
 MAX_MBARRIERS = 128  # in a block; each takes a place in the vector clocks
+RANK_SHIFT = 24  # as on the card, a shared address holds its block's rank in the cluster from this bit up
 _STORAGE: dict[int, Any] = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
 _POISON = 0xDEAD_BEEF_DEAD_BEEF  # compilers copy undefined registers about, so reading one is no error
+
+Shape = tuple[int, int, int]
 
 
 @cache
@@ -24,17 +32,25 @@ def _constant(value: int, bits: int) -> np.ndarray:
     return np.full(32, value % (1 << bits), _STORAGE[bits])
 
 
+@cache
+def dtype_of(kind: str) -> np.dtype:
+    """Of a PTX type: "pred", "b16", "u32", "s64", "f32" and so on."""
+    if kind == "pred":
+        return np.dtype(bool)
+    return np.dtype(f"{ {'s': 'i', 'f': 'f'}.get(kind[0], 'u') }{int(kind[1:]) // 8}")
+
+
 class Wait(NamedTuple):
     """What a blocking instruction returns. `then` runs once `ready` holds."""
 
-    reason: str
+    reason: Callable[[], str]
     ready: Callable[[], bool]
     then: Callable[[], None] = lambda: None
 
 
 @dataclass
 class AsyncGroup:
-    """Tensor-core work that was committed together."""
+    """Asynchronous work that a warp committed together."""
 
     shared_reads: list[np.ndarray] = field(default_factory=list)
     done: bool = False
@@ -45,6 +61,22 @@ class InFlight(NamedTuple):
 
     value: np.ndarray
     group: AsyncGroup
+
+
+class Undefined(NamedTuple):
+    """The uninitialised bits of a register in each lane, and the number of the read that they stem from."""
+
+    mask: np.ndarray
+    origin: int
+
+
+class Signal(NamedTuple):
+    """Something on its way to a block's mbarrier. Those of one `queue` arrive in order."""
+
+    block: "Block"
+    name: str
+    complete: Callable[[], None]
+    queue: object = None
 
 
 @dataclass
@@ -58,53 +90,106 @@ class Path:
 
 class Launch(NamedTuple):
     memory: GlobalMemory
-    symbols: dict[str, int]  # the addresses of parameters and shared arrays
-    grid: tuple[int, ...]
-    threads: int
+    target: Target
+    parameters: dict[str, int]  # addresses, by name
+    shared: dict[str, int]  # offsets, by name
+    local: dict[str, int]
     shared_bytes: int
+    dynamic_bytes: int
+    local_bytes: int
+    grid: Shape
+    cluster: Shape
+    block: Shape
+    allow_scale_reuse: bool
+    rng: random.Random
+    origins: list[str]  # the uninitialised reads so far; they are numbered from 1
 
 
 class Cluster:
-    def __init__(self, launch: Launch, positions: list[tuple[int, int, int]]) -> None:
+    """In a clock come the warps, then their tcgen05 agents, then the mbarriers."""
+
+    def __init__(self, launch: Launch, positions: list[Shape]) -> None:
         self.launch = launch
         self.warps: list[Warp] = []
-        self.agents = len(positions) * (-(-launch.threads // 32) + MAX_MBARRIERS)
+        warps = len(positions) * -(-math.prod(launch.block) // 32)
+        self.tensor_agents = slice(warps, warps * (1 + TENSOR_AGENTS))
+        self.agents = self.tensor_agents.stop + len(positions) * MAX_MBARRIERS
         self.blocks = [Block(self, rank, position) for rank, position in enumerate(positions)]
         self.barrier: Any = None  # the round of `barrier.cluster` that is filling
-        self.in_flight: list[tuple[Block, Callable[[], None]]] = []  # copies, by the step that completes each
+        self.in_flight: list[Signal] = []
+
+    def owner(self, agent: int) -> "Warp | None":
+        """None for an mbarrier."""
+        if agent >= self.tensor_agents.stop:
+            return None
+        return self.warps[agent if agent < len(self.warps) else (agent - len(self.warps)) // TENSOR_AGENTS]
 
 
 class Block:
-    def __init__(self, cluster: Cluster, rank: int, position: tuple[int, ...]) -> None:
+    def __init__(self, cluster: Cluster, rank: int, position: Shape) -> None:
         self.cluster, self.rank, self.position = cluster, rank, position
         self.shared = SharedMemory(cluster.launch.shared_bytes)
         self.barriers: dict[int, Any] = {}  # the rounds of `bar` that are filling
         self.mbarriers: dict[int, Any] = {}  # by shared address
-        self.warps = [Warp(self, index) for index in range(-(-cluster.launch.threads // 32))]
+        self.mbarriers_made = 0
+        self.pair_request: Any = None  # a `cta_group::2` alloc or dealloc that awaits the peer's
+        self.visits: dict[Warp, tuple[int, int]] = {}  # by other blocks' warps: their time and cluster round
+        self.warps = [Warp(self, index) for index in range(-(-math.prod(cluster.launch.block) // 32))]
+
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory()
 
     @property
     def exited(self) -> bool:
         return not any(warp.paths for warp in self.warps)
 
+    def check_exit(self) -> None:
+        for signal in self.cluster.in_flight:
+            if signal.block is self:
+                raise EmulationError(f"the block exits while a {signal.name} into it is in flight")
+        if "tensor_memory" in vars(self) and (held := sum(self.tensor_memory.allocations.values())):
+            raise EmulationError(f"the block exits with {held} columns of tensor memory leaked")
+        for visitor, (time, arrivals) in self.visits.items():
+            if not any(
+                warp.clock[visitor.agent] >= time or warp.cluster_waits > arrivals for warp in self.warps
+            ):
+                raise EmulationError(
+                    f"the block has exited with no barrier since {visitor} accessed its shared memory"
+                )
+
 
 class Warp:
     """Instructions act on `active`, the lanes that are executing them."""
 
+    instruction: Instruction
+
     def __init__(self, block: Block, index: int) -> None:
-        self.block, self.index, self.launch = block, index, block.cluster.launch
-        self.agent = len(block.cluster.warps)
-        block.cluster.warps.append(self)
-        self.clock = np.zeros(block.cluster.agents, np.int32)
+        cluster = block.cluster
+        self.block, self.index, self.launch, self.agent = block, index, cluster.launch, len(cluster.warps)
+        cluster.warps.append(self)
+        self.clock = np.zeros(cluster.agents, np.int32)
         self.fenced_clock = self.clock.copy()  # as of the last release fence
+        self.observed = self.clock.copy()  # by relaxed waits; it orders nothing until an acquire fence
         self.clock[self.agent] = 1
         self.proxy_fences: list[int] = []
         self.cluster_round: Any = None
+        self.cluster_arrivals = self.cluster_waits = 0
+        self.lane_barriers: dict[int, np.ndarray] = {}  # by member mask, the lanes at `bar.warp.sync`
 
-        self.active, self.whole = 32 * index + LANES < self.launch.threads, False
+        self.active, self.whole = 32 * index + LANES < math.prod(self.launch.block), False
         self.paths = [Path(0, self.active)]
-        self._registers: dict[str, np.ndarray | InFlight] = {}
+        self.registers: dict[str, np.ndarray | InFlight] = {}
+        self.undefined: dict[str, Undefined] = {}
+        self._specials: dict[str, np.ndarray] = {}
+        self._local = self.launch.memory.allocate(32 * self.launch.local_bytes)
+
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
-        self.open_group, self.committed_groups = AsyncGroup(), deque[AsyncGroup]()
+        self.open_group, self.committed_groups = AsyncGroup(), deque[AsyncGroup]()  # of wgmma
+        self.open_stores, self.committed_stores = AsyncGroup(), deque[AsyncGroup]()  # of bulk stores
+        self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # cp.async: lane, group, offsets
+        self.copy_groups = np.zeros(32, np.int64)  # how many each lane has committed
+        self.tensor = TensorQueue(cluster.tensor_agents.start + TENSOR_AGENTS * self.agent, cluster.agents)
 
     def __str__(self) -> str:
         return f"warp {self.index} of block {self.block.position}"
@@ -112,6 +197,10 @@ class Warp:
     @property
     def time(self) -> int:
         return int(self.clock[self.agent])
+
+    @property
+    def living(self) -> np.ndarray:
+        return np.logical_or.reduce([path.lanes for path in self.paths])
 
     def release(self) -> np.ndarray:
         """The clock that orders all its accesses so far, and none to come."""
@@ -122,24 +211,56 @@ class Warp:
     def acquire(self, clock: np.ndarray) -> None:
         np.maximum(self.clock, clock, out=self.clock)
 
-    def _named(self, name: str) -> Any:
-        launch, (stem, _, axis) = self.launch, name.partition(".")
-        by_axis = {
-            "%tid": (32 * self.index + LANES, 0, 0),
-            "%ntid": (launch.threads, 1, 1),
-            "%ctaid": self.block.position,
+    def require_all_lanes(self) -> None:
+        if np.count_nonzero(self.active) != 32:
+            raise EmulationError("this instruction needs every lane of the warp")
+
+    def only_lane(self) -> int:
+        if (count := np.count_nonzero(self.active)) != 1:
+            raise EmulationError(f"{count} lanes each start this operation; only one is modelled")
+        return int(self.active.argmax())
+
+    def _special(self, name: str) -> Any:
+        launch, block, (stem, _, axis) = self.launch, self.block, name.partition(".")
+        threads, (width, height, _) = 32 * self.index + LANES, launch.block
+        by_axis: dict[str, Any] = {
+            "%tid": (threads % width, threads // width % height, threads // (width * height)),
+            "%ntid": launch.block,
+            "%ctaid": block.position,
             "%nctaid": launch.grid,
+            "%cluster_ctaid": np.mod(block.position, launch.cluster),
+            "%cluster_nctaid": launch.cluster,
+            "%clusterid": np.floor_divide(block.position, launch.cluster),
+            "%nclusterid": np.floor_divide(launch.grid, launch.cluster),
         }
-        if stem in by_axis:
+        if stem in by_axis and axis in ("x", "y", "z"):
             return by_axis[stem]["xyz".index(axis)]
-        others = {"%laneid": LANES, "%cluster_ctarank": self.block.rank, **launch.symbols}
+        if name in launch.shared:
+            return launch.shared[name] + (block.rank << RANK_SHIFT)
+        if name in launch.local:
+            return self._local.pointer + launch.local_bytes * LANES + launch.local[name]
+        others = {
+            "WARP_SZ": 32,
+            "%laneid": LANES,
+            "%warpid": self.index,
+            "%lanemask_lt": (1 << LANES) - 1,
+            "%cluster_ctarank": block.rank,
+            "%cluster_nctarank": len(block.cluster.blocks),
+            "%dynamic_smem_size": launch.dynamic_bytes,
+            **launch.parameters,
+        }
         if name not in others:
-            raise EmulationError(f"the operand {name} is unknown")
+            raise EmulationError(f"the operand {name} is not modelled")
         return others[name]
 
     def raw(self, register: Register) -> np.ndarray | InFlight:
-        value = self._registers.get(register.name)
+        value = self.registers.get(register.name)
         return _constant(_POISON, register.bits) if value is None else value
+
+    def latest(self, register: Register) -> np.ndarray:
+        """Its value, even if that has not been awaited."""
+        value = self.raw(register)
+        return value.value if isinstance(value, InFlight) else value
 
     def bits(self, operand: Any, width: int) -> np.ndarray:
         """An operand in all 32 lanes, as unsigned integers of this width."""
@@ -152,20 +273,26 @@ class Warp:
             return value if operand.bits == width else value.astype(_STORAGE[width])
         if isinstance(operand, int):
             return _constant(operand, width)
-        return np.broadcast_to(self._named(operand), 32).astype(_STORAGE[width])
+        if isinstance(operand, Negated):
+            return ~self.bits(operand.predicate, 1)
+        if not isinstance(operand, str):
+            raise EmulationError("an operand has a form that is not modelled")
+        if operand not in self._specials:
+            self._specials[operand] = np.broadcast_to(self._special(operand), 32)
+        return self._specials[operand].astype(_STORAGE[width])
 
     def get(self, operand: Any, kind: str) -> np.ndarray:
-        """An operand as a PTX type: "pred", "b16", "u32", "s64", "f32" and so on."""
-        if kind == "pred":
-            return self.bits(operand, 1)
-        width = int(kind[1:])
-        value = self.bits(operand, width)
-        return value if kind[0] in "bu" else value.view(f"{'i' if kind[0] == 's' else 'f'}{width // 8}")
+        """An operand as a PTX type."""
+        dtype = dtype_of(kind)
+        return self.bits(operand, 1) if kind == "pred" else self.bits(operand, 8 * dtype.itemsize).view(dtype)
 
     def uniform(self, operand: Any, kind: str) -> int:
         """An operand that every active lane must agree on."""
+        if isinstance(operand, int):
+            return int(self.get(operand, kind)[0])
+        self.require_defined(operand, "controls this instruction")
         values = self.get(operand, kind)[self.active]
-        if (values != values[0]).any():
+        if np.count_nonzero(values != values[0]):
             raise EmulationError("the lanes disagree on an operand that must be uniform")
         return int(values[0])
 
@@ -174,12 +301,80 @@ class Warp:
         if register is None:
             return
         if value.dtype.kind == "f":
-            value = value.view(f"u{value.itemsize}")
+            value = value.view(_STORAGE[8 * value.itemsize])
         value = value.astype(_STORAGE[register.bits], copy=False)
         if not self.whole:
             value = np.where(self.active, value, self.bits(register, register.bits))
-        self._registers[register.name] = value
+        self.registers[register.name] = value
         self.unfenced.add(register.name)
+        if register.name in self.undefined:
+            self.mark(register, _constant(0, register.bits), 0)
 
     def set_in_flight(self, register: Register, value: InFlight) -> None:
-        self._registers[register.name] = value
+        self.registers[register.name] = value
+        self.undefined.pop(register.name, None)
+
+    def gather(self, operands: Sequence[Any], width: int) -> Data:
+        """The bytes [lane, operand, byte] of a vector."""
+        values = np.array([self.bits(operand, width) for operand in operands]).T.copy()
+        return Data(values[..., None].view(np.uint8), self.marks(operands, width))
+
+    def scatter(self, registers: Sequence[Any], data: Data, sign: str = "u") -> None:
+        """The inverse of `gather`."""
+        kind = f"<{'i' if sign == 's' else 'u'}{data.bytes.shape[-1]}"
+        values = np.ascontiguousarray(data.bytes).view(kind)[..., 0].T.copy()
+        if len(registers) != len(values):
+            raise EmulationError(f"this instruction needs {len(values)} registers, not {len(registers)}")
+        for register, value in zip(registers, values, strict=True):
+            self.set(register, value)
+        self.mark_vector(registers, data, kind)
+
+    def marks(self, operands: Sequence[Any], width: int) -> np.ndarray | None:
+        """Those of `gather`."""
+        if not self.undefined:
+            return None
+        marks = np.zeros((32, len(operands), width // 8), np.int32)
+        for index, operand in enumerate(operands):
+            if isinstance(operand, Register) and (found := self.undefined.get(operand.name)):
+                marks[:, index] = (
+                    found.mask.astype(_STORAGE[width])[:, None].view(np.uint8) != 0
+                ) * found.origin
+        return marks if marks.any() else None
+
+    def mark_vector(self, registers: Sequence[Any], data: Data, kind: str = "<u4") -> None:
+        if data.marks is not None:
+            masks = np.ascontiguousarray((data.marks != 0) * np.uint8(0xFF)).view(kind)[..., 0].T
+            for register, mask, origin in zip(registers, masks, data.marks.max((0, 2)), strict=True):
+                if register is not None:
+                    self.mark(register, mask.astype(_STORAGE[register.bits]), int(origin))
+
+    def mark(self, register: Register, mask: np.ndarray, origin: int) -> None:
+        """Says which bits are uninitialised in the active lanes."""
+        old = self.undefined.pop(register.name, None)
+        fresh = mask * self.active
+        mask = fresh if old is None else np.where(self.active, mask, old.mask)
+        if np.count_nonzero(mask):
+            self.undefined[register.name] = Undefined(
+                mask, origin if old is None or fresh.any() else old.origin
+            )
+
+    def trace(self, data: Data, describe: Callable[[int], str]) -> Data:
+        """Makes this instruction the origin of any bytes that were never written."""
+        if data.marks is not None and (unwritten := data.marks == UNWRITTEN).any():
+            self.launch.origins.append(
+                f"{describe(int(unwritten.argmax()))}, read by {self} at {self.instruction}"
+            )
+            data.marks[unwritten] = len(self.launch.origins)
+        return data
+
+    def refuse(self, origin: int, use: str) -> None:
+        """Raises unless `origin` is 0."""
+        if origin:
+            raise EmulationError(
+                f"an uninitialised value {use}; it stems from {self.launch.origins[origin - 1]}"
+            )
+
+    def require_defined(self, operand: Any, use: str) -> None:
+        found = self.undefined.get(operand.name) if self.undefined and isinstance(operand, Register) else None
+        if found and found.mask[self.active].any():
+            self.refuse(found.origin, use)

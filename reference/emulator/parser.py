@@ -3,14 +3,20 @@
 import re
 from collections import ChainMap
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.targets import Target
 
 
 class Register(NamedTuple):
     name: str  # unique in the kernel
     bits: int  # 1 for a predicate
+
+
+class Negated(NamedTuple):
+    predicate: Register
 
 
 class Address(NamedTuple):
@@ -20,17 +26,24 @@ class Address(NamedTuple):
 
 
 class Variable(NamedTuple):
-    """A parameter or a shared array."""
+    """A parameter, or an array in shared or local memory."""
 
     name: str
     nbytes: int  # 0 for the dynamic shared array
     alignment: int
+    kind: str  # of an element: "u32", "f32", "b8" and so on
+
+
+def _registers(operand: Any) -> list[Register]:
+    if isinstance(operand, list | Negated):
+        return [register for part in operand for register in _registers(part)]
+    return [operand] if isinstance(operand, Register) else []
 
 
 @dataclass
 class Instruction:
-    """An operand is a Register, an int (a float's bits), an Address, a list (a vector, or `a|b`), None
-    for `_`, or a str: a special register or a variable. A label has become an instruction's index."""
+    """An operand is a Register, a Negated one, an int (a float's bits), an Address, a list (a vector, or
+    `a|b`), None for `_`, or a str: a special register or a variable. A label has become an index."""
 
     opcode: str
     operands: list[Any]
@@ -39,36 +52,53 @@ class Instruction:
     line: int
     text: str
 
+    @cached_property
+    def results(self) -> list[Register]:
+        return _registers(self.operands[:1])
+
+    @cached_property
+    def sources(self) -> list[Register]:
+        """Other than those in addresses."""
+        return _registers(self.operands[1:])
+
     def __str__(self) -> str:
         return f"line {self.line}, `{self.text if len(self.text) < 100 else self.text[:97] + '...'}`"
 
 
 @dataclass
 class Program:
+    name: str
+    target: Target
     parameters: list[Variable]
+    directives: dict[str, tuple[int, ...]]  # such as maxntid
     shared: list[Variable]
+    local: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
 
 
-_ENTRY = re.compile(r"\.entry\s+[\w$]+\s*(?:\((.*?)\))?[^{]*", re.DOTALL)
-_VARIABLE = r"(?:\s+\.align\s+(\d+))?\s+\.[a-z](\d+)\s+(?:\.\w+\s+(?:\d+\s+)?)*([\w$]+)(?:\[(\d*)\])?"
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)(?=\{)")
+_IGNORED = re.compile(r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\s[^\n]*", re.DOTALL | re.MULTILINE)
+_VARIABLE = r"(?:\s+\.align\s+(\d+))?\s+\.([a-z](\d+))\s+(?:\.\w+\s+(?:\d+\s+)?)*([\w$]+)(?:\[(\d*)\])?"
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|(?P<text>[^;]+);)")
-_INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
+_INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([^\s{\[]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 
 
 def _variables(space: str, text: str) -> list[Variable]:
     found = []
     for match in re.finditer(rf"\.{space}{_VARIABLE}", text):
-        alignment, bits, name, count = match.groups()
+        alignment, kind, bits, name, count = match.groups()
         item = int(bits) // 8
-        found.append(Variable(name, item * (1 if count is None else int(count or 0)), int(alignment or item)))
+        nbytes = item * (1 if count is None else int(count or 0))
+        found.append(Variable(name, nbytes, int(alignment or item), kind))
     return found
 
 
 def _declare(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
-    _, kind, names = text.split(None, 2)
-    bits = 1 if kind == ".pred" else int(kind[2:].removesuffix("x2")) * (2 if kind.endswith("x2") else 1)
+    parts = re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(8|16|32|64)(x2)?)\s+(.*)", text, re.DOTALL)
+    if parts is None:
+        raise EmulationError(f"the declaration `{text}` is not modelled")
+    bits, names = int(parts[1] or 1) * (2 if parts[2] else 1), parts[3]
     for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
         for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
             scope[name] = Register(f"{name}#{suffix}", bits)
@@ -86,6 +116,8 @@ def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
         )
     if text.startswith("{") or "|" in text:
         return [_operand(part, scope) for part in re.split("[,|]", text.strip("{}"))]
+    if text.startswith("!"):
+        return Negated(_operand(text[1:], scope))
     if re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,16}", text):
         return int(text[2:], 16)
     if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|\d+)U?", text):
@@ -93,14 +125,46 @@ def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
     return None if text == "_" else scope.get(text, text)
 
 
-def parse(ptx: str) -> Program:
-    """The first `.entry` of a module."""
-    ptx = re.sub(r"//[^\n]*|/\*.*?\*/", lambda comment: "\n" * comment[0].count("\n"), ptx, flags=re.DOTALL)
-    entry = _ENTRY.search(ptx)
-    if entry is None:
-        raise EmulationError("the PTX has no .entry")
-    declarations = "\n".join(re.findall(r"(?<![\w:])\.shared\s[^;]*", ptx))
-    program = Program(_variables("param", entry[1] or ""), _variables("shared", declarations))
+def _find_entry(ptx: str, name: str | None) -> re.Match[str]:
+    entries = {match[1]: match for match in _ENTRY.finditer(ptx)}
+    if not entries:
+        raise ValueError("the PTX has no .entry; pass the text of a module, such as `nvcc -ptx` writes")
+    if name is None and len(entries) == 1:
+        (name,) = entries
+    if name not in entries:
+        raise ValueError(
+            f"entry={name!r} does not name a kernel of this PTX; use one of {', '.join(entries)}"
+        )
+    return entries[name]
+
+
+def _module_scope(ptx: str) -> str:
+    """The text outside all braces."""
+    depth, kept = 0, []
+    for piece in re.split(r"([{}])", ptx):
+        depth += (piece == "{") - (piece == "}")
+        if depth == 0:
+            kept.append(piece)
+    return "".join(kept)
+
+
+def _header(ptx: str, entry: re.Match[str]) -> Program:
+    target = re.search(r"\.target\s+sm_(\d+)([af]?)", ptx)
+    if target is None:
+        raise ValueError("the PTX has no .target; pass the text of a whole module")
+    directives = {
+        name: tuple(map(int, sides.split(",")))
+        for name, sides in re.findall(r"\.(\w+)\s+(\d+(?:\s*,\s*\d+)*)", entry[3])
+    }
+    parameters, shared = _variables("param", entry[2] or ""), _variables("shared", _module_scope(ptx))
+    return Program(entry[1], Target(int(target[1]), target[2]), parameters, directives, shared)
+
+
+def parse(ptx: str, name: str | None = None) -> Program:
+    """One `.entry` of a module. A module with only one needs no name."""
+    ptx = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
+    entry = _find_entry(ptx, name)
+    program = _header(ptx, entry)
 
     scope: ChainMap[str, Any] = ChainMap()
     statements: list[tuple[str, ChainMap[str, Any], int]] = []
@@ -116,13 +180,20 @@ def parse(ptx: str) -> Program:
             scope[match["label"]] = len(statements)
         elif match["text"].startswith(".reg"):
             _declare(match["text"], scope, position)
-        elif not match["text"].startswith((".shared", ".pragma")):
+        elif match["text"].startswith((".shared", ".local")):
+            program.shared += _variables("shared", match["text"])
+            program.local += _variables("local", match["text"])
+        elif not match["text"].startswith(".pragma"):
             statements.append((" ".join(match["text"].split()), scope, start))
 
-    for text, scope, line in statements:  # only now are forward labels known
+    for text, scope, start in statements:  # only now are forward labels known
         parts = _INSTRUCTION.fullmatch(text)
         assert parts
         operands = [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
         guard = _operand(parts[2], scope) if parts[2] else None
-        program.instructions.append(Instruction(parts[3], operands, guard, bool(parts[1]), line, text))
+        program.instructions.append(Instruction(parts[3], operands, guard, bool(parts[1]), start, text))
+    words = set(re.findall(r"[\w$]+", ptx[entry.end() : position]))
+    program.shared = [array for array in program.shared if array.name in words or not array.nbytes]
+    # Running off the end of a kernel is a return.
+    program.instructions.append(Instruction("ret", [], None, False, line, "}"))
     return program

@@ -1,100 +1,119 @@
-"""Shared memory that finds races by what each warp can know, and not by the luck of one schedule.
+"""A block's shared memory, which checks bounds, ordering and proxies on every access."""
 
-An *agent* is a warp or an mbarrier. Each warp has a vector clock: for every agent, the latest time that
-synchronisation has ordered before it. An access is legal if the clock covers all that conflict with it.
-The lanes of a warp count as one agent.
-"""
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.ordering import IN_FLIGHT, AccessLog, Conflict
 
 if TYPE_CHECKING:
     from nvfp4.reference.emulator.machine import Warp
 
-_NOBODY = -1
-_IN_FLIGHT = np.iinfo(np.int32).max
+
+def _report(warp: "Warp", offsets: np.ndarray, verb: str, conflict: Conflict, earlier: str) -> NoReturn:
+    owner = warp.block.cluster.owner(conflict.agent)
+    if owner is None or conflict.time == IN_FLIGHT:
+        cause = "before its copy was awaited"
+    elif conflict.agent == owner.agent:
+        cause = f"with no barrier since {owner} {earlier}"
+    else:
+        cause = f"before the tcgen05 operation of {owner} that reads it was awaited"
+    raise EmulationError(f"shared byte {offsets.flat[conflict.position]} is {verb} {cause}")
 
 
 class SharedMemory:
+    """Offsets are never negative."""
+
     def __init__(self, nbytes: int) -> None:
-        self.data = np.zeros(nbytes, np.uint8)
-        self._writer = np.full(nbytes, _NOBODY, np.int32)
-        self._written_at = np.zeros(nbytes, np.int32)
-        self._read_at: dict[Warp, np.ndarray] = {}
-        self._reads_in_flight = np.zeros(nbytes, np.int32)
+        self._data, self._marks = np.full(nbytes, GARBAGE, np.uint8), np.full(nbytes, UNWRITTEN, np.int32)
+        self._log = AccessLog((nbytes,))
+        self._reads_in_flight: dict[str, np.ndarray] = {}  # counts, by the kind of operation
 
-    def _check_written(self, warp: "Warp", offsets: np.ndarray, verb: str) -> np.ndarray:
-        """Requires the last writes to be ordered before this warp, and returns their agents."""
-        if offsets.min() < 0 or offsets.max() >= len(self.data):
+    def _check_written(self, warp: "Warp", offsets: np.ndarray, verb: str) -> None:
+        try:
+            conflict = self._log.unordered_write(offsets, warp.clock)
+        except IndexError:
             span = f"{offsets.min()} to {offsets.max()}"
-            raise EmulationError(f"out of bounds: bytes {span} of {len(self.data)} in shared memory")
-        writers = self._writer[offsets]
-        unordered = self._written_at[offsets] > warp.clock[writers]
-        if unordered.any():
-            writer, warps = writers[unordered][0], warp.block.cluster.warps
-            cause = (
-                f"with no barrier since {warps[writer]} wrote it"
-                if writer < len(warps)
-                else "before its copy was awaited"
-            )
-            raise EmulationError(f"shared byte {offsets[unordered][0]} is {verb} {cause}")
-        return writers
-
-    def _check_readable(self, warp: "Warp", offsets: np.ndarray) -> np.ndarray:
-        writers = self._check_written(warp, offsets, "read")
-        if (writers == _NOBODY).any():
-            raise EmulationError(f"shared byte {offsets[writers == _NOBODY][0]} is uninitialised")
-        return writers
+            raise EmulationError(
+                f"out of bounds: bytes {span} of {len(self._data)} in shared memory"
+            ) from None
+        if conflict:
+            _report(warp, offsets, verb, conflict, "wrote it")
 
     def _check_writable(self, warp: "Warp", offsets: np.ndarray) -> None:
         self._check_written(warp, offsets, "overwritten")
-        if (busy := self._reads_in_flight[offsets] > 0).any():
-            raise EmulationError(
-                f"shared byte {offsets[busy][0]} is overwritten before its wgmma was awaited"
+        for reader, counts in self._reads_in_flight.items():
+            if np.count_nonzero(busy := counts[offsets]):
+                byte = offsets[busy > 0][0]
+                raise EmulationError(f"shared byte {byte} is overwritten before its {reader} was awaited")
+        for conflict in self._log.unordered_reads(offsets, warp.clock):
+            unwritten = self._marks[offsets.flat[conflict.position]] == UNWRITTEN
+            _report(
+                warp, offsets, "overwritten", conflict, "read it uninitialised" if unwritten else "read it"
             )
-        for reader, times in self._read_at.items():
-            if (late := times[offsets] > warp.clock[reader.agent]).any():
-                raise EmulationError(
-                    f"shared byte {offsets[late][0]} is overwritten with no barrier since {reader} read it"
-                )
 
-    def _note_read(self, warp: "Warp", offsets: np.ndarray) -> None:
-        if warp not in self._read_at:
-            self._read_at[warp] = np.zeros(len(self.data), np.int32)
-        self._read_at[warp][offsets] = warp.time
-
-    def read(self, warp: "Warp", offsets: np.ndarray) -> np.ndarray:
-        self._check_readable(warp, offsets)
-        self._note_read(warp, offsets)
-        return self.data[offsets]
-
-    def write(self, warp: "Warp", offsets: np.ndarray, values: np.ndarray) -> None:
-        self._check_writable(warp, offsets)
-        self.data[offsets], self._writer[offsets], self._written_at[offsets] = values, warp.agent, warp.time
-
-    def begin_async_read(self, warp: "Warp", offsets: np.ndarray) -> np.ndarray:
-        """Through the async proxy, which sees an ordinary store only after its writer's proxy fence."""
-        writers, warps = self._check_readable(warp, offsets), warp.block.cluster.warps
-        for agent in np.unique(writers[writers < len(warps)]):
-            latest = self._written_at[offsets][writers == agent].max()
+    def _check_proxy(self, warp: "Warp", offsets: np.ndarray) -> None:
+        """The async proxy is ordered after an ordinary store only by its writer's proxy fence."""
+        writers, warps = self._log.writer[offsets], warp.block.cluster.warps
+        for agent in np.unique(writers[(writers >= 0) & (writers < len(warps))]):
+            latest = self._log.written_at[offsets][writers == agent].max()
             if not any(latest <= fence <= warp.clock[agent] for fence in warps[agent].proxy_fences):
                 raise EmulationError(
                     f"{warps[agent]} wrote this shared memory with no fence.proxy.async after"
                 )
-        self._reads_in_flight[offsets] += 1
-        return self.data[offsets]
 
-    def end_async_read(self, warp: "Warp", offsets: np.ndarray) -> None:
-        self._reads_in_flight[offsets] -= 1
-        self._note_read(warp, offsets)
+    def _fetch(self, warp: "Warp", offsets: np.ndarray) -> Data:
+        self._check_written(warp, offsets, "read")
+        data = Data.marked(self._data[offsets], self._marks[offsets])
+        return warp.trace(data, lambda first: f"shared byte {offsets.flat[first]}")
 
-    def begin_async_write(self, warp: "Warp", offsets: np.ndarray, agent: int) -> None:
+    def _put(self, offsets: np.ndarray, data: Data) -> None:
+        self._data[offsets], self._marks[offsets] = data.bytes, 0 if data.marks is None else data.marks
+
+    def read(self, warp: "Warp", offsets: np.ndarray) -> Data:
+        data = self._fetch(warp, offsets)
+        self._log.note_read(offsets, warp.agent, warp.time)
+        return data
+
+    def write(self, warp: "Warp", offsets: np.ndarray, data: Data) -> None:
         self._check_writable(warp, offsets)
-        self._writer[offsets], self._written_at[offsets] = agent, _IN_FLIGHT
+        self._put(offsets, data)
+        self._log.note_write(offsets, warp.agent, warp.time)
 
-    def end_async_write(self, offsets: np.ndarray, values: np.ndarray, time: int) -> None:
+    def update(self, offsets: np.ndarray, data: Data) -> None:
+        """The write of an atomic, which follows its `read` and does not race with other atomics."""
+        self._put(offsets, data)
+
+    def read_as(self, warp: "Warp", offsets: np.ndarray, agent: int, time: int) -> Data:
+        """Through the async proxy. The bytes are free again for those who see `agent` reach `time`."""
+        data = self._fetch(warp, offsets)
+        self._check_proxy(warp, offsets)
+        self._log.note_read(offsets, agent, time)
+        return data
+
+    def begin_async_read(self, warp: "Warp", offsets: np.ndarray, reader: str) -> Data:
+        """Through the async proxy, for an operation that the warp itself will await."""
+        data = self._fetch(warp, offsets)
+        self._check_proxy(warp, offsets)
+        if reader not in self._reads_in_flight:
+            self._reads_in_flight[reader] = np.zeros(len(self._data), np.int32)
+        self._reads_in_flight[reader][offsets] += 1
+        return data
+
+    def end_async_read(self, warp: "Warp", offsets: np.ndarray, reader: str) -> None:
+        self._reads_in_flight[reader][offsets] -= 1
+        self._log.note_read(offsets, warp.agent, warp.time)
+
+    def begin_async_write(self, warp: "Warp", offsets: np.ndarray, data: Data, agent: int) -> None:
+        """`agent` is an mbarrier for a bulk copy, or the warp for a `cp.async`."""
+        self._check_writable(warp, offsets)
+        if agent != warp.agent:
+            self._check_proxy(warp, offsets)
+        self._put(offsets, data)
+        self._log.note_write(offsets, agent, IN_FLIGHT)
+
+    def end_async_write(self, offsets: np.ndarray, time: int) -> None:
         """It becomes visible to those who see the agent reach `time`."""
-        self.data[offsets], self._written_at[offsets] = values, time
+        self._log.written_at[offsets] = time

@@ -30,7 +30,7 @@ class TensorMap:
     swizzle_bytes: int = 0
 
     def __post_init__(self) -> None:
-        row = self.box[0] * self.item_bytes
+        row = (self.box or (0,))[0] * self.item_bytes
         rules = {
             "1 to 5 axes": len(self.sizes) == len(self.box) == len(self.byte_strides) + 1 <= _MAX_RANK,
             "sizes of 1 to 2**32": all(1 <= size <= 2**32 for size in self.sizes),
@@ -61,10 +61,14 @@ class TensorMap:
         sizes, strides, box = tuple(axes[:rank]), tuple(axes[5 : 4 + rank]), tuple(axes[10 : 10 + rank])
         return cls(pointer, item_bytes, sizes, strides, box, swizzle_bytes)
 
-    def read_box(self, memory: GlobalMemory, corner: list[int]) -> np.ndarray:
-        """Its bytes in row-major order, with zeros where it leaves the tensor."""
+    def box_addresses(self, corner: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The address of each byte of a box, in row-major order, and whether it lies in the tensor."""
         if len(corner) != len(self.sizes):
             raise EmulationError(f"{len(corner)} coordinates were given for {len(self.sizes)} axes")
+        if corner[0] * self.item_bytes % 16:
+            raise EmulationError(
+                f"misaligned: a box starts at element {corner[0]}, not on a multiple of 16 bytes"
+            )
         addresses, inside = np.array([self.pointer]), np.array([True])
         axes = zip(corner, self.box, self.sizes, (self.item_bytes, *self.byte_strides), strict=True)
         for start, side, size, stride in axes:
@@ -73,6 +77,4 @@ class TensorMap:
                 (index * stride + addresses).ravel(),
                 ((index >= 0) & (index < size) & inside).ravel(),
             )
-        box = np.zeros((len(addresses), self.item_bytes), np.uint8)
-        box[inside] = memory.read(addresses[inside, None] + np.arange(self.item_bytes))
-        return box.ravel()
+        return (addresses[:, None] + np.arange(self.item_bytes)).ravel(), np.repeat(inside, self.item_bytes)

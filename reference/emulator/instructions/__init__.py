@@ -3,11 +3,18 @@
 from nvfp4.reference.emulator.instructions import (  # noqa: F401
     barriers,
     control,
+    conversions,
+    copies,
     floats,
     integers,
+    lanes,
     mbarriers,
     memory,
+    mma,
     moves,
+    spaces,
+    tcgen05_memory,
+    tcgen05_mma,
     wgmma,
 )
 from nvfp4.reference.emulator.instructions.registry import Operation, look_up

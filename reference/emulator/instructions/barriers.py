@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Wait, Warp
+from nvfp4.reference.emulator.targets import since
+
+_SCOPE = "(cta|cluster|gpu|sys)"
 
 
 class Round:
@@ -15,22 +18,19 @@ class Round:
     def __init__(self, warps: list[Warp], threads: int | None) -> None:
         self._warps, self.threads = warps, threads
         self._arrived: set[Warp] = set()
-        self._clock = np.zeros_like(warps[0].clock)
+        self.clock = np.zeros_like(warps[0].clock)
 
     def arrive(self, warp: Warp, clock: np.ndarray) -> None:
         self._arrived.add(warp)
-        np.maximum(self._clock, clock, out=self._clock)
+        np.maximum(self.clock, clock, out=self.clock)
 
     def is_over(self) -> bool:
         if self.threads is not None:
             return 32 * len(self._arrived) >= self.threads
         return all(warp in self._arrived or not warp.paths for warp in self._warps)
 
-    def wait(self, warp: Warp, name: str) -> Wait:
-        return Wait(name, self.is_over, lambda: warp.acquire(self._clock))
 
-
-@instruction("bar(rier)?.<op=sync|arrive>", convergent=True)
+@instruction("bar(rier)?(.cta)?.<op=sync|arrive>(.aligned)?", convergent=True, flow=Flow.OWN)
 def block_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
     block, index = warp.block, warp.uniform(number, "u32")
     threads = None if count is None else warp.uniform(count, "u32")
@@ -40,32 +40,58 @@ def block_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wai
         raise EmulationError(
             f"barrier {index} needs a number below 16, and one count that is a multiple of 32"
         )
-    block.barriers[index].arrive(warp, warp.release())
-    return block.barriers[index].wait(warp, f"barrier {index}") if op == "sync" else None
+    current = block.barriers[index]
+    current.arrive(warp, warp.release())
+    if op == "arrive":
+        return None
+    return Wait(lambda: f"barrier {index}", current.is_over, lambda: warp.acquire(current.clock))
 
 
-@instruction("barrier.cluster.arrive<order=(?:.release|.relaxed)?>(.aligned)?", convergent=True)
+@instruction(
+    "barrier.cluster.arrive<order=(?:.release|.relaxed)?>(.aligned)?", convergent=True, needs=since(90)
+)
 def cluster_arrive(warp: Warp, order: str) -> None:
     cluster = warp.block.cluster
+    if warp.cluster_round is not None:
+        raise EmulationError("the warp arrives at the cluster barrier twice without waiting")
     if cluster.barrier is None or cluster.barrier.is_over():
         cluster.barrier = Round(cluster.warps, None)
     cluster.barrier.arrive(warp, warp.fenced_clock if order == ".relaxed" else warp.release())
     warp.cluster_round = cluster.barrier
+    warp.cluster_arrivals += 1
 
 
-@instruction("barrier.cluster.wait(.acquire)?(.aligned)?", convergent=True)
+@instruction("barrier.cluster.wait(.acquire)?(.aligned)?", convergent=True, needs=since(90))
 def cluster_wait(warp: Warp) -> Wait:
     arrived_at, warp.cluster_round = warp.cluster_round, None
     if arrived_at is None:
         raise EmulationError("the warp waits at the cluster barrier without having arrived")
-    return arrived_at.wait(warp, "the cluster barrier")
+
+    def then() -> None:
+        warp.acquire(arrived_at.clock)
+        warp.cluster_waits += 1
+
+    return Wait(lambda: "the cluster barrier", arrived_at.is_over, then)
 
 
-@instruction("fence.(release.sync_restrict::shared::cta|mbarrier_init.release|acq_rel).cluster")
+@instruction("fence.(release.sync_restrict::shared::cta|mbarrier_init.release).cluster", needs=since(90))
+@instruction(f"fence.release.{_SCOPE}", needs=since(90))
 def release_fence(warp: Warp) -> None:
     warp.fenced_clock = warp.release()
 
 
-@instruction("fence.proxy.async(.shared::cta)?")
-def proxy_fence(warp: Warp) -> None:
-    warp.proxy_fences.append(int(warp.release()[warp.agent]))
+@instruction(f"fence.acquire.({_SCOPE}|sync_restrict::shared::cluster.cluster)", needs=since(90))
+def acquire_fence(warp: Warp) -> None:
+    warp.acquire(warp.observed)
+
+
+@instruction(f"fence(.acq_rel|.sc)?.{_SCOPE}|membar.(cta|gl|sys)")
+def full_fence(warp: Warp) -> None:
+    acquire_fence(warp)
+    release_fence(warp)
+
+
+@instruction("fence.proxy.async<space=(?:.shared::cta|.shared::cluster|.global)?>", needs=since(90))
+def proxy_fence(warp: Warp, space: str) -> None:
+    if space != ".global":
+        warp.proxy_fences.append(int(warp.release()[warp.agent]))

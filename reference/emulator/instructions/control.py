@@ -1,16 +1,17 @@
-"""Branches, exchanges within a warp, and hints that have no effect on results."""
+"""Branches, and hints that have no effect on results."""
 
 from typing import Any
 
-import numpy as np
-
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.instructions.registry import EXIT, instruction
-from nvfp4.reference.emulator.machine import LANES, Warp
+from nvfp4.reference.emulator.instructions.registry import EXIT, Flow, instruction
+from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.targets import SETMAXNREG, since
 
 
 @instruction("bra(.uni)?")
-def branch(warp: Warp, target: int) -> int:
+def branch(warp: Warp, target: Any) -> int:
+    if not isinstance(target, int):
+        raise EmulationError(f"there is no label {target}")
     return target
 
 
@@ -19,39 +20,17 @@ def leave(warp: Warp) -> int:
     return EXIT
 
 
-def _check_members(warp: Warp, members: Any) -> None:
-    if warp.uniform(members, "u32") != 0xFFFF_FFFF:
-        raise EmulationError("only a full member mask is modelled")
+@instruction("trap")
+def trap(warp: Warp) -> None:
+    raise EmulationError("the kernel trapped")
 
 
-@instruction("shfl.sync.<mode=idx|bfly>.b32", convergent=True)
-def shuffle(warp: Warp, d: Any, a: Any, b: Any, clamp: Any, members: Any, mode: str) -> None:
-    _check_members(warp, members)
-    if warp.uniform(clamp, "u32") != 31 or isinstance(d, list):
-        raise EmulationError("only a shuffle over the whole warp, with no predicate, is modelled")
-    source = (warp.get(b, "u32") & 31) ^ (LANES if mode == "bfly" else 0)
-    if not warp.active[source[warp.active]].all():
-        raise EmulationError("a lane reads from one that has exited")
-    warp.set(d, warp.get(a, "b32")[source])
-
-
-@instruction("redux.sync.<op=min|max>.<kind=[us]32>", convergent=True)
-def reduce(warp: Warp, d: Any, a: Any, members: Any, op: str, kind: str) -> None:
-    _check_members(warp, members)
-    warp.set(d, np.full(32, getattr(np, op)(warp.get(a, kind)[warp.active])))
-
-
-@instruction("elect.sync", convergent=True)
-def elect(warp: Warp, results: list[Any], members: Any) -> None:
-    _check_members(warp, members)
-    leader = warp.active.argmax()
-    warp.set(results[0], np.full(32, leader))
-    warp.set(results[1], leader == LANES)
-
-
-@instruction("setmaxnreg.(inc|dec).sync.aligned.u32", convergent=True)
-@instruction("griddepcontrol.(wait|launch_dependents)")  # kernels never overlap here
-@instruction("prefetch.tensormap")
-@instruction("createpolicy.fractional.L2::evict_(first|normal|last).b64")
+@instruction("setmaxnreg.(inc|dec).sync.aligned.u32", convergent=True, needs=SETMAXNREG)
+@instruction("griddepcontrol.(wait|launch_dependents)", needs=since(90))  # kernels never overlap here
+@instruction("prefetch(.param|.const)?.tensormap", needs=since(90))
+@instruction("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?", needs=since(90))
+@instruction("prefetch(.global)?.L[12](::evict_(last|normal))?")
+@instruction("nanosleep.u32")
+@instruction("createpolicy.fractional.L2::evict_(first|normal|last).b64", flow=Flow.OWN, needs=since(80))
 def hint(warp: Warp, *operands: Any) -> None:
-    """Registers and caches are not modelled."""
+    """Registers, caches and time are not modelled."""

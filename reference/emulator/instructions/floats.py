@@ -1,80 +1,145 @@
-"""Floating point, only in the forms whose bits the ISA defines: an explicit `.rn`, and no `.approx`."""
+"""Floating-point arithmetic and comparison.
 
+The ISA leaves the bits of two groups open: `.approx`, and an add or multiply with no `.rn`, which ptxas may
+fuse. Here they are rounded to nearest, one at a time, and are marked `approximate`.
+"""
+
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.emulator.instructions.integers import COMPARISONS
-from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.integers import COMBINED, COMPARISONS, set_predicates
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.targets import since
 from nvfp4.reference.rounding import fma, round_result
 
-DTYPES = {"bf16": "bfloat16", "f16": "float16"}
-_ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
-_SIGN = np.uint32(0x8000_0000)
+DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
+_SCALAR, _PAIR = "<kind=b?f16|f32|f64>", "<kind=b?f16x2>"
+_ANY = "<kind=b?f16(?:x2)?|f32|f64>"
+_FLUSH = "<flush=(?:.ftz)?>"
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+}
+_BFLOAT16_BITS, _BFLOAT16_MIN_EXPONENT = 8, -125  # as frexp counts it
 
 
-def _set(warp: Warp, d: Any, value: np.ndarray) -> None:
-    warp.set(d, round_result(value, "float32"))
+def _width(kind: str) -> int:
+    return 32 if kind.endswith("x2") else int(kind[-2:])
 
 
-def halves(words: np.ndarray, kind: str) -> np.ndarray:
-    """float32 [..., 2] from 32-bit words, low half first."""
-    return np.ascontiguousarray(words)[..., None].view(DTYPES[kind]).astype(np.float32)
+def get_float(warp: Warp, operand: Any, kind: str) -> np.ndarray:
+    """[32], or [64] for a packed pair, low half first. The 16-bit types come as float32."""
+    values = np.ascontiguousarray(warp.bits(operand, _width(kind))).view(DTYPES[kind.removesuffix("x2")])
+    return values.astype(np.float32) if values.itemsize == 2 else values
 
 
-def _set_halves(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
-    warp.set(d, round_result(values, DTYPES[kind]).view(np.uint32)[:, 0])
+def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
+    """Rounds once, to nearest even."""
+    dtype = DTYPES[kind.removesuffix("x2")]
+    if dtype == "bfloat16" and values.itemsize == 8:  # its cast would go through float32, and round twice
+        last_place = np.maximum(np.frexp(values)[1], _BFLOAT16_MIN_EXPONENT) - _BFLOAT16_BITS
+        values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
+    warp.set(d, round_result(values, dtype).view(f"u{_width(kind) // 8}"))
 
 
-@instruction("<op=add|sub|mul|div>.rn.f32")
-def arithmetic(warp: Warp, d: Any, a: Any, b: Any, op: str) -> None:
-    _set(warp, d, _ARITHMETIC[op](warp.get(a, "f32"), warp.get(b, "f32")))
+def _flushed(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
 
 
-@instruction("<op=add|sub|mul>.rn.<kind=b?f16>x2")
-def packed_arithmetic(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
-    # float32 has more than twice their precision, so rounding twice is harmless.
-    _set_halves(
-        warp, d, _ARITHMETIC[op](halves(warp.bits(a, 32), kind), halves(warp.bits(b, 32), kind)), kind
-    )
+@instruction(f"<op=add|sub|mul>.rn.{_PAIR}", flow=Flow.HALVES)
+@instruction(f"<op=add|sub|mul>.rn.{_SCALAR}")
+@instruction("<op=div|rcp|sqrt>.rn.<kind=f32|f64>")
+@instruction(f"<op=add|sub|mul>.{_PAIR}", flow=Flow.HALVES, approximate=True)
+@instruction(f"<op=add|sub|mul>.{_SCALAR}", approximate=True)
+def arithmetic(warp: Warp, d: Any, *operands: Any, op: str, kind: str) -> None:
+    # float32 has more than twice the precision of the 16-bit types, so rounding twice is harmless.
+    set_float(warp, d, _FUNCTIONS[op](*(get_float(warp, operand, kind) for operand in operands)), kind)
+
+
+@instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){_FLUSH}.f32", approximate=True)
+@instruction("<op=add|sub|mul|div|rcp|sqrt>(.rn)?<flush=.ftz>.f32", approximate=True)
+def approximation(warp: Warp, d: Any, *operands: Any, op: str, flush: str) -> None:
+    values = [warp.get(operand, "f32") for operand in operands]
+    result = _FUNCTIONS[op](*((_flushed(x) if flush else x).astype(np.float64) for x in values))
+    set_float(warp, d, _flushed(result) if flush else result, "f32")
 
 
 @instruction("fma.rn.f32")
-def fused(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
-    _set(warp, d, fma(warp.get(a, "f32"), warp.get(b, "f32"), warp.get(c, "f32")))
+@instruction("fma.rn<flush=.ftz>.f32", approximate=True)
+def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
+    values = [warp.get(operand, "f32") for operand in operands]
+    set_float(warp, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), "f32")
 
 
-@instruction("<op=abs|neg>.f32")
-def sign(warp: Warp, d: Any, a: Any, op: str) -> None:
-    warp.set(d, warp.bits(a, 32) & ~_SIGN if op == "abs" else warp.bits(a, 32) ^ _SIGN)
+@instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
+@instruction("fma.rn.<kind=b?f16>", needs=since(80))
+def fused_halves(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
+    product = np.multiply(get_float(warp, a, kind), get_float(warp, b, kind), dtype=np.float64)  # exact
+    addend = get_float(warp, c, kind).astype(np.float64)
+    total = product + addend
+    share = total - product
+    lost = (product - (total - share)) + (addend - share)  # Knuth's two-sum
+    # An inexact sum is rounded to odd, so that it cannot be mistaken for a tie.
+    if np.count_nonzero(inexact := np.abs(lost) > 0):
+        inexact &= total.view(np.uint64) & 1 == 0
+        total = np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    set_float(warp, d, total, kind)
 
 
-@instruction("<op=min|max><nan=(?:.NaN)?>.f32")
-def extreme(warp: Warp, d: Any, a: Any, b: Any, op: str, nan: str) -> None:
-    x, y = warp.get(a, "f32"), warp.get(b, "f32")
+@instruction("fma.rn.f64")
+def fused_doubles(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
+    x, y, z = (warp.get(operand, "f64") for operand in (a, b, c))
+    result = x * y + z
+    for lane in np.flatnonzero(np.isfinite(result) & (x * y != 0) & warp.active):
+        result[lane] = float(Fraction(x[lane]) * Fraction(y[lane]) + Fraction(z[lane]))
+    set_float(warp, d, result, "f64")
+
+
+def _sign_bits(kind: str) -> int:
+    return 0x8000_8000 if kind.endswith("x2") else 1 << _width(kind) - 1
+
+
+@instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
+def sign(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
+    x, signs = warp.bits(a, _width(kind)), warp.bits(_sign_bits(kind), _width(kind))
+    warp.set(d, x & ~signs if op == "abs" else x ^ signs)
+
+
+@instruction("copysign.<kind=f32|f64>", flow=Flow.BITS)
+def copy_sign(warp: Warp, d: Any, a: Any, b: Any, kind: str) -> None:
+    warp.set(d, np.copysign(warp.get(b, kind), warp.get(a, kind)))
+
+
+@instruction(f"<op=min|max><nan=(?:.NaN)?>.{_ANY}")
+def extreme(warp: Warp, d: Any, a: Any, b: Any, op: str, nan: str, kind: str) -> None:
+    x, y = get_float(warp, a, kind), get_float(warp, b, kind)
     x_is_less = (x < y) | ((x == y) & np.signbit(x))  # -0 is less than +0
     chosen = np.where(np.isnan(y) | (~np.isnan(x) & (x_is_less == (op == "min"))), x, y)
-    _set(warp, d, np.where(np.isnan(x) | np.isnan(y), np.nan, chosen) if nan else chosen)
+    set_float(warp, d, np.where(np.isnan(x) | np.isnan(y), np.nan, chosen) if nan else chosen, kind)
 
 
-@instruction("setp.<op=eq|ne|lt|le|gt|ge><unordered=u?>.f32")
-def compare(warp: Warp, p: Any, a: Any, b: Any, op: str, unordered: str) -> None:
-    x, y = warp.get(a, "f32"), warp.get(b, "f32")
-    warp.set(p, np.where(np.isnan(x) | np.isnan(y), bool(unordered), COMPARISONS[op](x, y)))
-
-
-@instruction("cvt.rn.<kind=b?f16>.f32")
-def narrow(warp: Warp, d: Any, a: Any, kind: str) -> None:
-    warp.set(d, round_result(warp.get(a, "f32"), DTYPES[kind]).view(np.uint16))
-
-
-@instruction("cvt.rn.<kind=b?f16>x2.f32")
-def narrow_pair(warp: Warp, d: Any, high: Any, low: Any, kind: str) -> None:
-    _set_halves(warp, d, np.stack([warp.get(low, "f32"), warp.get(high, "f32")], 1), kind)
-
-
-@instruction("cvt.f32.<kind=f16>")
-@instruction("cvt.rn.f32.<kind=f64>")
-def to_float32(warp: Warp, d: Any, a: Any, kind: str) -> None:
-    _set(warp, d, warp.get(a, kind).astype(np.float32))
+@instruction(f"setp.<op=(?:eq|ne|lt|le|gt|ge)u?|nan|num>{COMBINED}.{_SCALAR}")
+def compare(
+    warp: Warp, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
+) -> None:
+    x, y = get_float(warp, a, kind), get_float(warp, b, kind)
+    unordered = np.isnan(x) | np.isnan(y)
+    if op in ("nan", "num"):
+        result = unordered == (op == "nan")
+    else:
+        result = np.where(unordered, op.endswith("u"), COMPARISONS[op[:2]](x, y))
+    set_predicates(warp, p, result, logic, c)

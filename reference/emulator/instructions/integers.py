@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Warp
 
 _NUMBER = "<kind=[us](?:16|32|64)>"
@@ -27,19 +27,25 @@ COMPARISONS: dict[str, np.ufunc] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
+    "lo": np.less,
+    "ls": np.less_equal,
+    "hi": np.greater,
+    "hs": np.greater_equal,
 }
+COMBINED = "(.<logic=and|or|xor>)?"  # a setp's result with a further predicate
+_UNARY: dict[str, np.ufunc] = {"not": np.invert, "neg": np.negative, "abs": np.absolute}
 
 
 @instruction(f"<op=add|sub|mul.lo|min|max>.{_NUMBER}")
-@instruction(f"<op=and|or|xor>.{_BITS}")
+@instruction(f"<op=and|or|xor>.{_BITS}", flow=Flow.BITS)
 def binary(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     warp.set(d, _BINARY[op](warp.get(a, kind), warp.get(b, kind)))
 
 
-@instruction(f"<op=not>.{_BITS}")
-@instruction("<op=neg>.<kind=s(?:16|32|64)>")
+@instruction(f"<op=not>.{_BITS}", flow=Flow.BITS)
+@instruction("<op=neg|abs>.<kind=s(?:16|32|64)>")
 def unary(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    warp.set(d, ~warp.get(a, kind) if op == "not" else -warp.get(a, kind))
+    warp.set(d, _UNARY[op](warp.get(a, kind)))
 
 
 @instruction(f"mad.lo.{_NUMBER}")
@@ -53,6 +59,13 @@ def multiply_wide(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) 
     warp.set(d, warp.get(a, kind).astype(addend.dtype) * warp.get(b, kind) + addend)
 
 
+@instruction(f"(mul|mad).hi.{_NUMBER}")
+def multiply_high(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
+    x, y, width = warp.get(a, kind), warp.get(b, kind), int(kind[1:])
+    wide = object if width == 64 else np.int64 if kind[0] == "s" else np.uint64
+    warp.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + warp.get(c, kind))
+
+
 @instruction(f"<op=div|rem>.{_NUMBER}")
 def divide(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     x, y = warp.get(a, kind), warp.get(b, kind)
@@ -62,33 +75,37 @@ def divide(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     warp.set(d, remainder if op == "rem" else (x - remainder) // y)
 
 
-@instruction("sh<side=[lr]>.<kind=[bus](?:16|32|64)>")
+@instruction("sh<side=[lr]>.<kind=[bus](?:16|32|64)>", flow=Flow.BITS)
 def shift(warp: Warp, d: Any, a: Any, b: Any, side: str, kind: str) -> None:
     x = warp.get(a, kind)
     count = np.minimum(warp.get(b, "u32"), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does
     warp.set(d, x << count if side == "l" else x >> count)
 
 
-@instruction("shf.<side=[lr]>.wrap.b32")
-def funnel_shift(warp: Warp, d: Any, low: Any, high: Any, count: Any, side: str) -> None:
-    both, by = warp.bits(high, 32).astype(np.uint64) << 32 | warp.bits(low, 32), warp.bits(count, 32) & 31
+@instruction("shf.<side=[lr]>.<mode=wrap|clamp>.b32", flow=Flow.BITS)
+def funnel_shift(warp: Warp, d: Any, low: Any, high: Any, count: Any, side: str, mode: str) -> None:
+    both = warp.bits(high, 32).astype(np.uint64) << 32 | warp.bits(low, 32)
+    by = warp.bits(count, 32) & 31 if mode == "wrap" else np.minimum(warp.bits(count, 32), 32)
     warp.set(d, both << by >> 32 if side == "l" else both >> by)
 
 
-@instruction("bfi.b<width=32|64>")
+@instruction("bfi.b<width=32|64>", flow=Flow.BITS)
 def insert_field(warp: Warp, d: Any, field: Any, base: Any, start: Any, length: Any, width: str) -> None:
     at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
     mask = ((1 << count) - 1) << at
     warp.set(d, warp.bits(base, int(width)) & ~mask | (warp.bits(field, int(width)) << at) & mask)
 
 
-@instruction("bfe.u<width=32|64>")
-def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, width: str) -> None:
+@instruction("bfe.<kind=[us](?:32|64)>", flow=Flow.BITS)
+def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, kind: str) -> None:
     at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
-    warp.set(d, warp.bits(a, int(width)) >> at & ((1 << count) - 1))
+    x, mask = warp.get(a, kind), (1 << count) - 1
+    field = (x >> np.minimum(at, 64).astype(x.dtype)).astype(np.uint64)  # a signed shift repeats the sign
+    negative = (field >> np.minimum(count - 1, 63) & 1 == 1) & (count > 0) & (kind[0] == "s")
+    warp.set(d, np.where(negative, field | ~mask, field & mask))
 
 
-@instruction("lop3.b32")
+@instruction("lop3.b32", flow=Flow.BITS)
 def truth_table(warp: Warp, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
     x, y, z = (warp.bits(operand, 32) for operand in (a, b, c))
     result = np.zeros(32, np.uint32)
@@ -98,11 +115,28 @@ def truth_table(warp: Warp, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
     warp.set(d, result)
 
 
-@instruction("setp.<op=eq|ne|lt|le|gt|ge>.<kind=[bus](?:16|32|64)>")
-def compare(warp: Warp, p: Any, a: Any, b: Any, op: str, kind: str) -> None:
-    warp.set(p, COMPARISONS[op](warp.get(a, kind), warp.get(b, kind)))
+def set_predicates(warp: Warp, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:
+    """The results of a `setp`. Of `p|q`, q takes the comparison's complement."""
+    outputs = [(p[0], result), (p[1], ~result)] if isinstance(p, list) else [(p, result)]
+    other = warp.bits(c, 1) if logic else None
+    for predicate, value in outputs:
+        warp.set(predicate, _BINARY[logic](value, other) if logic else value)
 
 
-@instruction("cvt.<sign=[us]><width=8|16|32|64>.<kind=[us](?:8|16|32|64)>")
-def convert(warp: Warp, d: Any, a: Any, sign: str, width: str, kind: str) -> None:
-    warp.set(d, warp.get(a, kind).astype(f"{'i' if sign == 's' else 'u'}{int(width) // 8}"))
+@instruction(f"setp.<op=eq|ne|lt|le|gt|ge>{COMBINED}.<kind=[bus](?:16|32|64)>")
+@instruction(f"setp.<op=lo|ls|hi|hs>{COMBINED}.<kind=u(?:16|32|64)>")
+def compare(
+    warp: Warp, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
+) -> None:
+    set_predicates(warp, p, COMPARISONS[op](warp.get(a, kind), warp.get(b, kind)), logic, c)
+
+
+@instruction("<op=popc|clz|brev>.<kind=b32|b64>")
+@instruction("<op=bfind>.<kind=u32|u64>")
+def count_bits(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
+    width, x = int(kind[1:]), warp.get(a, kind).astype(np.uint64)
+    places = np.arange(width, dtype=np.uint64)
+    digits = x[:, None] >> places & 1
+    length = (digits * (places + 1)).max(1)
+    results = {"popc": digits.sum(1), "clz": width - length, "bfind": length - 1}
+    warp.set(d, (digits << places[::-1]).sum(1) if op == "brev" else results[op])

@@ -1,107 +1,146 @@
-"""mbarriers, and the tensor copies that complete on them."""
+"""mbarriers."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import byte_addresses
-from nvfp4.reference.emulator.instructions.memory import effective_address
 from nvfp4.reference.emulator.instructions.registry import instruction
-from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Wait, Warp
+from nvfp4.reference.emulator.instructions.spaces import (
+    effective_address,
+    locate_shared,
+    note_visit,
+    own_offsets,
+    uniform_address,
+)
+from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Block, Wait, Warp
 from nvfp4.reference.emulator.parser import Address
-from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle
+from nvfp4.reference.emulator.targets import since
 
-_SHARED = "shared(::cta)?"
+_OWN = "(.shared(::cta)?)?.b64"
+_ANY = "(.<space=shared|shared::cta|shared::cluster>)?.b64"
+_SCOPE = "(.cta|.cluster)?"
+_LIMIT = 1 << 20  # of arrivals, and of bytes outstanding
 
 
 class Mbarrier:
     """As an agent, its time is the number of phases that have ended."""
 
-    def __init__(self, address: int, count: int, agent: int, agents: int) -> None:
-        self.address, self.agent, self._count = address, agent, count
+    def __init__(self, block: Block, address: int, count: int, agent: int) -> None:
+        self.block, self.address, self.agent, self._count = block, address, agent, count
         self.phase, self._arrivals, self._bytes = 0, count, 0
-        self._gathering, self.clock = np.zeros(agents, np.int32), np.zeros(agents, np.int32)
+        self._gathering = np.zeros(block.cluster.agents, np.int32)
+        self.clock = self._gathering.copy()
 
-    def arrive(self, clock: np.ndarray, expected_bytes: int) -> None:
-        if self._arrivals == 0:
+    def __str__(self) -> str:
+        return (
+            f"the mbarrier at {self.address}, which lacks {self._arrivals} arrivals and {self._bytes} bytes"
+        )
+
+    def arrive(self, clock: np.ndarray, expected_bytes: int = 0, count: int = 1) -> None:
+        if self._arrivals < count:
             raise EmulationError(f"the mbarrier at {self.address} gets more than its {self._count} arrivals")
         np.maximum(self._gathering, clock, out=self._gathering)
-        self._arrivals -= 1
+        self._arrivals -= count
         self.credit(-expected_bytes)
 
     def credit(self, nbytes: int) -> None:
         self._bytes -= nbytes
+        if abs(self._bytes) >= _LIMIT:
+            raise EmulationError(f"the mbarrier at {self.address} cannot count {self._bytes} bytes")
         if self._arrivals == self._bytes == 0:
             self.phase, self._arrivals = self.phase + 1, self._count
             self._gathering[self.agent] = self.phase
             self.clock = self._gathering.copy()
 
 
-def _mbarriers(warp: Warp, operand: Address) -> Iterator[Mbarrier]:
-    """One for each active lane."""
-    addresses = effective_address(warp, operand, 32)
-    warp.block.shared.read(warp, byte_addresses(addresses, 8))  # it must be initialised, and known to be
-    for address in addresses.tolist():
-        if address not in warp.block.mbarriers:
-            raise EmulationError(f"there is no mbarrier at {address}")
-        yield warp.block.mbarriers[address]
+def mbarrier_at(warp: Warp, block: Block, offset: int) -> Mbarrier:
+    """It must be initialised, and known to be."""
+    block.shared.read(warp, byte_addresses(np.array([offset]), 8))
+    if offset not in block.mbarriers:
+        raise EmulationError(
+            f"there is no mbarrier at {offset} in block {block.position}: it is uninitialised"
+        )
+    return block.mbarriers[offset]
 
 
-@instruction(f"mbarrier.init.{_SHARED}.b64")
+def find_mbarrier(warp: Warp, address: int, space: str | None) -> Mbarrier:
+    ((block, _, offsets),) = locate_shared(warp, np.array([address]), space)
+    return mbarrier_at(warp, block, int(offsets[0]))
+
+
+def _each_lane(warp: Warp, target: Address, amount: Any, space: str | None) -> Iterator[tuple[Mbarrier, int]]:
+    addresses = effective_address(warp, target, 32).tolist()
+    found = {address: find_mbarrier(warp, address, space) for address in set(addresses)}
+    return zip(map(found.__getitem__, addresses), warp.get(amount, "u32")[warp.active].tolist(), strict=True)
+
+
+@instruction(f"mbarrier.init{_OWN}", needs=since(80))
 def initialise(warp: Warp, target: Address, count: Any) -> None:
-    block, cluster, addresses = warp.block, warp.block.cluster, effective_address(warp, target, 32)
-    block.shared.write(warp, byte_addresses(addresses, 8), np.zeros(8, np.uint8))
-    for address, arrivals in zip(
-        addresses.tolist(), warp.get(count, "u32")[warp.active].tolist(), strict=True
-    ):
-        if address in block.mbarriers or len(block.mbarriers) == MAX_MBARRIERS or not 1 <= arrivals < 2**20:
+    block, offsets = warp.block, own_offsets(warp, target)
+    block.shared.write(warp, byte_addresses(offsets, 8), Data(np.zeros(8, np.uint8)))
+    for offset, arrivals in zip(offsets.tolist(), warp.get(count, "u32")[warp.active].tolist(), strict=True):
+        if offset in block.mbarriers or block.mbarriers_made == MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
             raise EmulationError(
                 f"an mbarrier is initialised once, with a positive count, up to {MAX_MBARRIERS}"
             )
-        agent = len(cluster.warps) + block.rank * MAX_MBARRIERS + len(block.mbarriers)
-        block.mbarriers[address] = Mbarrier(address, arrivals, agent, cluster.agents)
+        agent = block.cluster.tensor_agents.stop + block.rank * MAX_MBARRIERS + block.mbarriers_made
+        block.mbarriers[offset] = Mbarrier(block, offset, arrivals, agent)
+        block.mbarriers_made += 1
 
 
-@instruction(f"mbarrier.arrive<expects=(?:.expect_tx)?>.{_SHARED}.b64")
-def arrive(warp: Warp, state: Any, target: Address, nbytes: Any = 0, *, expects: str) -> None:
-    if state is not None or (nbytes != 0 and not expects):
-        raise EmulationError("an arrival's state result and count are not modelled")
-    barriers, clock = list(_mbarriers(warp, target)), warp.release()
-    for barrier, expected in zip(barriers, warp.get(nbytes, "u32")[warp.active].tolist(), strict=True):
-        barrier.arrive(clock, expected)
-
-
-@instruction(f"mbarrier.try_wait.parity.{_SHARED}.b64")
-def try_wait(warp: Warp, done: Any, target: Address, parity: Any) -> Wait:
-    """It may block, and here it always does, which turns an endless retry loop into a reported deadlock."""
-    warp.uniform(target.base, "u32")
-    barrier, wanted = next(_mbarriers(warp, target)), warp.uniform(parity, "u32")
-    if wanted > 1:
-        raise EmulationError(f"a parity is 0 or 1, not {wanted}")
-    warp.set(done, np.ones(32, bool))
-    reason = f"parity {wanted} of the mbarrier at {barrier.address}"
-    return Wait(reason, lambda: barrier.phase % 2 != wanted, lambda: warp.acquire(barrier.clock))
+@instruction(f"mbarrier.inval{_OWN}", needs=since(80))
+def invalidate(warp: Warp, target: Address) -> None:
+    for barrier, _ in _each_lane(warp, target, 0, "shared"):
+        warp.block.shared.write(warp, barrier.address + np.arange(8), Data(np.zeros(8, np.uint8)))
+        warp.block.mbarriers.pop(barrier.address, None)
 
 
 @instruction(
-    "cp.async.bulk.tensor.[1-5]d.shared::(cta|cluster).global(.tile)?.mbarrier::complete_tx::bytes(.L2::cache_hint)?"
+    f"mbarrier.arrive<expects=.expect_tx><order=(?:.release|.relaxed)?>{_SCOPE}{_ANY}", needs=since(90)
 )
-def copy_tensor(warp: Warp, target: Address, source: Address, signal: Address, policy: Any = None) -> None:
-    if warp.active.sum() != 1:
-        raise EmulationError(f"{warp.active.sum()} lanes each start this copy; only one is modelled")
-    (barrier,), (start,) = _mbarriers(warp, signal), effective_address(warp, target, 32)
-    if start % 128:
-        raise EmulationError(f"misaligned: a tensor copy's destination, {start}, must be a multiple of 128")
-    memory, shared = warp.launch.memory, warp.block.shared
-    tensor = TensorMap.load(memory, int(effective_address(warp, source, 64)[0]))
-    box = tensor.read_box(memory, [warp.uniform(coordinate, "s32") for coordinate in source.coordinates])
-    offsets = swizzle(start + np.arange(len(box)), tensor.swizzle_bytes)
-    shared.begin_async_write(warp, offsets, barrier.agent)
+@instruction(f"mbarrier.arrive<expects=><order=(?:.release|.relaxed)?>{_SCOPE}{_ANY}", needs=since(80))
+def arrive(
+    warp: Warp, state: Any, target: Address, amount: Any = 1, *, expects: str, order: str, space: str | None
+) -> None:
+    """Its state is the phase that it arrived in."""
+    arrivals, phases = list(_each_lane(warp, target, amount, space)), np.zeros(32, np.uint64)
+    for barrier, _ in arrivals:
+        if barrier.block is not warp.block and state is not None:
+            raise EmulationError("an arrival on another block's mbarrier must discard its state")
+        if order != ".relaxed":
+            note_visit(warp, barrier.block)
+    clock = warp.fenced_clock if order == ".relaxed" else warp.release()
+    for lane, (barrier, number) in zip(np.flatnonzero(warp.active), arrivals, strict=True):
+        phases[lane] = barrier.phase
+        barrier.arrive(clock, *((number, 1) if expects else (0, number)))
+    warp.set(state, phases)
 
-    def complete() -> None:
-        shared.end_async_write(offsets, box, barrier.phase + 1)
-        barrier.credit(len(box))
 
-    warp.block.cluster.in_flight.append((warp.block, complete))
+@instruction(f"mbarrier.expect_tx(.relaxed)?{_SCOPE}{_ANY}", needs=since(90))
+def expect(warp: Warp, target: Address, nbytes: Any, space: str | None) -> None:
+    for barrier, number in _each_lane(warp, target, nbytes, space):
+        barrier.credit(-number)
+
+
+@instruction(
+    f"mbarrier.try_wait<parity=(?:.parity)?><order=(?:.acquire|.relaxed)?>{_SCOPE}{_OWN}", needs=since(90)
+)
+def try_wait(
+    warp: Warp, done: Any, target: Address, phase: Any, time_limit: Any = None, *, parity: str, order: str
+) -> Wait:
+    """It may block, and here it always does, which turns an endless retry loop into a reported deadlock."""
+    barrier = find_mbarrier(warp, uniform_address(warp, target), "shared")
+    wanted = warp.uniform(phase, "u32") if parity else warp.uniform(phase, "u64") % 2
+    if wanted > 1:
+        raise EmulationError(f"a parity is 0 or 1, not {wanted}")
+    warp.set(done, np.ones(32, bool))
+
+    def then() -> None:
+        clock = warp.observed if order == ".relaxed" else warp.clock
+        np.maximum(clock, barrier.clock, out=clock)
+
+    return Wait(lambda: f"parity {wanted} of {barrier},", lambda: barrier.phase % 2 != wanted, then)

@@ -1,72 +1,139 @@
-"""Ordinary loads, stores and reductions."""
+"""Loads, stores and atomics, and the matrix forms ldmatrix and stmatrix."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.fragments import matrix_coordinates
 from nvfp4.reference.emulator.global_memory import byte_addresses
-from nvfp4.reference.emulator.instructions.registry import instruction
-from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
+from nvfp4.reference.emulator.instructions.spaces import (
+    effective_address,
+    is_shared,
+    locate_shared,
+    note_visit,
+    own_offsets,
+    read_global,
+    write_global,
+)
+from nvfp4.reference.emulator.machine import Warp, dtype_of
 from nvfp4.reference.emulator.parser import Address
-from nvfp4.reference.emulator.shared_memory import SharedMemory
+from nvfp4.reference.emulator.targets import since
 
-_SPACE = "<space=param|global|shared|shared::cta|shared::cluster>"
-_TYPE = "(.v[24])?.<sign=[busf]><width=8|16|32|64>"
-_RANK_SHIFT = 24  # a `mapa` address holds the block's rank, plus one, from this bit up
-
-
-def effective_address(warp: Warp, operand: Address, bits: int) -> np.ndarray:
-    """int64, for each active lane."""
-    return (warp.bits(operand.base, bits) + warp.bits(operand.offset, bits))[warp.active].astype(np.int64)
-
-
-def _shared(warp: Warp, operand: Address, nbytes: int, space: str) -> tuple[SharedMemory, np.ndarray]:
-    addresses, block = effective_address(warp, operand, 32), warp.block
-    if space == "shared::cluster" and (tag := int(addresses[0]) >> _RANK_SHIFT):
-        block, addresses = block.cluster.blocks[tag - 1], addresses - (tag << _RANK_SHIFT)
-        if block.exited:
-            raise EmulationError(f"block {block.position} has exited, and its shared memory with it")
-    return block.shared, byte_addresses(addresses, nbytes)
-
-
-@instruction("mapa.shared::cluster.u32")
-def map_to_block(warp: Warp, d: Any, address: Any, rank: Any) -> None:
-    block = warp.uniform(rank, "u32")
-    if block >= len(warp.block.cluster.blocks):
-        raise EmulationError(f"the cluster has no block of rank {block}")
-    warp.set(d, warp.bits(address, 32) % (1 << _RANK_SHIFT) + ((block + 1) << _RANK_SHIFT))
+_SPACE = "(.<space=param|global|local|shared|shared::cta|shared::cluster>)?"
+_HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
+_TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
+_MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
+_RELAXED = "(.relaxed)?(.(cta|cluster|gpu|sys))?"
+_ATOMIC = f"{_RELAXED}{_SPACE}{_RELAXED}.<op=add|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
+_COMBINE: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
 
 
-@instruction(f"ld.{_SPACE}(.nc)?{_TYPE}")
-def load(warp: Warp, d: Any, source: Address, space: str, sign: str, width: str) -> None:
-    registers, item = d if isinstance(d, list) else [d], int(width) // 8
-    data = np.zeros((32, item * len(registers)), np.uint8)
-    if space.startswith("shared"):
-        shared, offsets = _shared(warp, source, data.shape[1], space)
-        data[warp.active] = shared.read(warp, offsets)
+def _vector(operand: Any) -> list[Any]:
+    return operand if isinstance(operand, list) else [operand]
+
+
+def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) -> Data:
+    addresses, parts = effective_address(warp, source, 32), []
+    for block, chosen, offsets in locate_shared(warp, addresses, space):
+        note_visit(warp, block)
+        parts.append((chosen, block.shared.read(warp, byte_addresses(offsets, nbytes))))
+    if len(parts) == 1:
+        return parts[0][1]
+    values, marks = np.empty((len(addresses), nbytes), np.uint8), np.empty((len(addresses), nbytes), np.int32)
+    for chosen, part in parts:
+        values[chosen], marks[chosen] = part.bytes, 0 if part.marks is None else part.marks
+    return Data.marked(values, marks)
+
+
+@instruction(f"ld(.volatile|.weak)?{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+def load(
+    warp: Warp, d: Any, source: Address, policy: Any = None, *, space: str | None, sign: str, width: str
+) -> None:
+    registers, item = _vector(d), int(width) // 8
+    nbytes = item * len(registers)
+    if is_shared(warp, source, space):
+        data = _read_shared(warp, source, nbytes, space)
     else:
-        data[warp.active] = warp.launch.memory.read(
-            byte_addresses(effective_address(warp, source, 64), data.shape[1])
-        )
-    for register, values in zip(registers, data.view(f"<{'i' if sign == 's' else 'u'}{item}").T, strict=True):
-        warp.set(register, values.copy())
+        data = read_global(warp, byte_addresses(effective_address(warp, source, 64), nbytes))
+    if len(data.bytes) != 32:
+        data = data.placed((32, nbytes), warp.active)
+    warp.scatter(registers, data.rearranged(lambda array: array.reshape(32, -1, item)), sign)
 
 
-@instruction(f"st.{_SPACE}{_TYPE}")
-def store(warp: Warp, target: Address, a: Any, space: str, sign: str, width: str) -> None:
-    values = [warp.bits(operand, int(width)) for operand in (a if isinstance(a, list) else [a])]
-    data = np.stack(values, 1)[warp.active].view(np.uint8)
-    if space.startswith("shared"):
-        shared, offsets = _shared(warp, target, data.shape[1], space)
-        shared.write(warp, offsets, data)
-    else:
-        warp.launch.memory.write(byte_addresses(effective_address(warp, target, 64), data.shape[1]), data)
+@instruction(f"st(.volatile|.weak)?{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+def store(
+    warp: Warp, target: Address, a: Any, policy: Any = None, *, space: str | None, sign: str, width: str
+) -> None:
+    data = warp.gather(_vector(a), int(width)).rearranged(lambda array: array.reshape(32, -1)[warp.active])
+    nbytes = data.bytes.shape[1]
+    if not is_shared(warp, target, space):
+        write_global(warp, byte_addresses(effective_address(warp, target, 64), nbytes), data)
+        return
+    for block, chosen, offsets in locate_shared(warp, effective_address(warp, target, 32), space):
+        note_visit(warp, block)
+        block.shared.write(warp, byte_addresses(offsets, nbytes), data[chosen])
 
 
-@instruction("red.global.<op=min|max>.u32")
-def reduce(warp: Warp, target: Address, a: Any, op: str) -> None:
-    memory, places = warp.launch.memory, byte_addresses(effective_address(warp, target, 64), 4)
-    for place, value in zip(places, warp.bits(a, 32)[warp.active], strict=True):
-        combined = getattr(np, f"{op}imum")(memory.read(place).view("<u4"), value)
-        memory.write(place, combined.view(np.uint8))
+def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.ndarray:
+    """[lane, register, byte]. Only the first 8 lanes for each matrix give an address."""
+    warp.require_all_lanes()
+    if f".x{matrices}" not in warp.instruction.opcode:
+        raise EmulationError(f"this instruction does not take {matrices} registers")
+    everyone, warp.active = warp.active, np.arange(32) < 8 * matrices
+    starts, warp.active = own_offsets(warp, rows), everyone
+    return byte_addresses(starts, 16)[matrix_coordinates(matrices, bool(trans))]
+
+
+@instruction(f"ldmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(75))
+def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
+    warp.scatter(
+        _vector(d), warp.block.shared.read(warp, _matrix_offsets(warp, rows, len(_vector(d)), trans))
+    )
+
+
+@instruction(f"stmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(90))
+def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
+    offsets = _matrix_offsets(warp, rows, len(_vector(a)), trans)
+    warp.block.shared.write(warp, offsets, warp.gather(_vector(a), 32))
+
+
+@instruction(f"atom{_ATOMIC}", flow=Flow.OWN)
+def atomic(
+    warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
+) -> None:
+    """Relaxed, so it orders nothing else."""
+    dtype, shared = dtype_of(kind), warp.block.shared if is_shared(warp, target, space) else None
+    for operand in operands:
+        warp.require_defined(operand, "is an operand of an atomic")
+    if shared and space == "shared::cluster":
+        raise EmulationError("an atomic across the cluster is not modelled")
+    starts = own_offsets(warp, target) if shared else effective_address(warp, target, 64)
+    values, found = [warp.get(operand, kind) for operand in operands], np.zeros(32, dtype)
+    for lane, place in zip(np.flatnonzero(warp.active), byte_addresses(starts, dtype.itemsize), strict=True):
+        old = shared.read(warp, place) if shared else read_global(warp, place)
+        warp.refuse(old.origin, "is updated by an atomic")
+        found[lane : lane + 1] = old.bytes.view(dtype)
+        new = _COMBINE[op](*(array[lane : lane + 1] for array in (found, *values))).copy().view(np.uint8)
+        if shared:
+            shared.update(place, Data(new))
+        else:
+            write_global(warp, place, Data(new))
+    warp.set(d, found)
+
+
+@instruction(f"red{_ATOMIC}", flow=Flow.OWN)
+def reduce(warp: Warp, target: Address, a: Any, space: str | None, op: str, kind: str) -> None:
+    atomic(warp, None, target, a, space=space, op=op, kind=kind)

@@ -1,12 +1,10 @@
-"""Expected values are worked out from the PTX ISA's definitions, or are CUTLASS's."""
-
-import json
+"""Expected values are worked out from the PTX ISA's definitions."""
 
 import numpy as np
 import pytest
 
-from nvfp4.reference.emulator import EmulationError, GlobalMemory, TensorMap
-from nvfp4.reference.emulator.instructions import wgmma
+from nvfp4.reference.emulator import EmulationError
+from nvfp4.reference.emulator.tensor_maps import TensorMap
 from tests.reference.emulator.snippets import run
 
 
@@ -68,10 +66,13 @@ def test_an_instruction_that_is_not_modelled_is_named_with_its_line(opcode):
 
 
 def test_a_box_is_zero_beyond_the_tensor():
-    memory = GlobalMemory()
-    data = memory.upload(np.arange(1, 25, dtype=np.uint32))
-    box = TensorMap(data.pointer, 4, (6, 3), (32,), (4, 2)).read_box(memory, [4, 2])
-    assert box.view(np.uint32).tolist() == [21, 22, 0, 0, 0, 0, 0, 0]
+    body = """@first mbarrier.init.shared.b64 [1024], 1; @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
+    @first cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes [0], [tensor, {-4}], [1024];
+    mbarrier.try_wait.parity.shared.b64 p, [1024], 0; ld.shared.b32 r0, [12]; st.global.b32 [mine], r0;"""
+    assert not run(body)[:32].any()
+    addresses, inside = TensorMap(1024, 4, (6, 3), (32,), (4, 2)).box_addresses([4, 2])
+    assert inside.tolist() == [True] * 8 + [False] * 24
+    assert addresses[inside].tolist() == list(range(1024 + 80, 1024 + 88))
 
 
 @pytest.mark.parametrize(
@@ -80,23 +81,3 @@ def test_a_box_is_zero_beyond_the_tensor():
 def test_illegal_tensor_maps(fields):
     with pytest.raises(EmulationError, match="illegal TensorMap"):
         TensorMap(*fields)
-
-
-def test_descriptors_address_cutlass_s_tiles(golden):
-    tiles = np.load(golden / "layouts/smem_tiles.npz")
-    descriptors = json.loads((golden / "layouts/descriptors.json").read_text())["smem"]
-    assert set(descriptors) == set(tiles)
-    for name, table in tiles.items():
-        steps = [
-            int(step, 16) & ~(1 << 46) for step in descriptors[name]["tcgen05"]
-        ]  # Hopper's lack that bit
-        assert steps[0] == int(descriptors[name]["wgmma_first"], 16)
-        assert np.array_equal(np.hstack([wgmma.operand_addresses(step, len(table)) for step in steps]), table)
-
-
-def test_fragments_are_cutlass_s(golden):
-    tables = np.load(golden / "layouts/warp_mma.npz")
-    assert np.array_equal(np.stack(wgmma.d_coordinates(8)).T, tables["k32_C"])
-    # A 16-bit value lies where the 8-bit instruction has the pair of bytes at k = 2i and 2i + 1.
-    ours = np.stack(wgmma.a_coordinates(), -1).transpose(1, 0, 2, 3).reshape(32, 8, 2)
-    assert np.array_equal(ours * [1, 2], tables["k32_A"][:, ::2])

@@ -1,0 +1,59 @@
+"""Bytes on their way between memories and registers, with a record of which are uninitialised."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+UNWRITTEN = -1  # a mark in memory; the first read replaces it with that read's number
+GARBAGE = 0xFF  # what unwritten bytes hold
+
+
+@dataclass(slots=True)
+class Data:
+    """`marks` is None if every byte is defined. Otherwise it has 0 for each defined byte, and for the
+    others the number of the uninitialised read that they stem from."""
+
+    bytes: np.ndarray
+    marks: np.ndarray | None = None
+
+    @classmethod
+    def marked(cls, values: np.ndarray, marks: np.ndarray) -> "Data":
+        return cls(values, marks if np.count_nonzero(marks) else None)
+
+    def __getitem__(self, index: Any) -> "Data":
+        return self.rearranged(lambda array: array[index])
+
+    def rearranged(self, move: Callable[[np.ndarray], np.ndarray]) -> "Data":
+        return (
+            Data(move(self.bytes)) if self.marks is None else Data.marked(move(self.bytes), move(self.marks))
+        )
+
+    def placed(self, shape: tuple[int, ...], index: Any) -> "Data":
+        """At `index` of an array that is otherwise zero."""
+
+        def place(array: np.ndarray) -> np.ndarray:
+            whole = np.zeros(shape, array.dtype)
+            whole[index] = array
+            return whole
+
+        return self.rearranged(place)
+
+    def filled(self, byte: int) -> np.ndarray:
+        return self.bytes if self.marks is None else np.where(self.marks != 0, np.uint8(byte), self.bytes)
+
+    @property
+    def origin(self) -> int:
+        return 0 if self.marks is None else int(self.marks.max())
+
+
+def trace_product(product: Callable[..., np.ndarray], operands: Sequence[Data]) -> Data:
+    """The bytes [..., 4] of a float32 product. An output is uninitialised if it changes when such bytes go
+    from all zeros to all ones, which is NaN in every format that has one."""
+    result = product(*(operand.filled(0xFF) for operand in operands)).view(np.uint32)
+    data = Data(np.ascontiguousarray(result)[..., None].view(np.uint8))
+    if origin := max(operand.origin for operand in operands):
+        changed = result != product(*(operand.filled(0) for operand in operands)).view(np.uint32)
+        return Data.marked(data.bytes, np.repeat(changed[..., None], 4, -1) * np.int32(origin))
+    return data

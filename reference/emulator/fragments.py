@@ -1,0 +1,79 @@
+"""Which element of a matrix each lane holds in each register (PTX ISA 9.7.14.5 and 9.7.16.2.3).
+
+Operands are mapped by bytes, since every instruction takes 32 bytes of K and the map is then the same for
+all types.
+"""
+
+from functools import cache
+
+import numpy as np
+
+Coordinates = tuple[np.ndarray, ...]
+_LANE = np.arange(32)[:, None]
+_GROUP, _THREAD = _LANE >> 2, _LANE & 3
+
+
+def _full(*coordinates: np.ndarray) -> Coordinates:
+    return tuple(array.copy() for array in np.broadcast_arrays(*coordinates))
+
+
+@cache
+def a_coordinates() -> Coordinates:
+    """Row and byte of K, for each [lane, register, byte]."""
+    register = np.arange(4)
+    row, start = _GROUP + 8 * (register & 1), 4 * _THREAD + 16 * (register >> 1)
+    return _full(row[..., None], start[..., None] + np.arange(4))
+
+
+@cache
+def b_coordinates() -> Coordinates:
+    """Column of the result and byte of K, for each [lane, register, byte]."""
+    return _full(_GROUP[..., None], (4 * _THREAD + 16 * np.arange(2))[..., None] + np.arange(4))
+
+
+@cache
+def d_coordinates(columns: int) -> Coordinates:
+    """Row and column of a 16-row accumulator, for each [lane, register]."""
+    register = np.arange(columns // 2)
+    return _full(_GROUP + 8 * (register >> 1 & 1), 8 * (register >> 2) + 2 * _THREAD + (register & 1))
+
+
+def a_scale_lanes(selector: int) -> np.ndarray:
+    """The lane that gives the scales of each of A's 16 rows."""
+    row = np.arange(16)
+    return 4 * (row % 8) + 2 * selector + row // 8
+
+
+def b_scale_lanes(selector: int) -> np.ndarray:
+    return 4 * np.arange(8) + selector
+
+
+@cache
+def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
+    """For ldmatrix and stmatrix: the lane that gives the row's address, and the byte in that row, for each
+    [lane, register, byte]."""
+    byte = np.arange(4)
+    row, element = _GROUP[..., None], 2 * _THREAD[..., None] + byte // 2
+    if transposed:
+        row, element = element, row
+    return _full(8 * np.arange(matrices)[:, None] + row, 2 * element + byte % 2)
+
+
+@cache
+def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
+    """For tcgen05.ld and st: the lane and column, from the address, of each [thread, register]."""
+    if shape == "32x32b":
+        return _full(_LANE, np.arange(repeats))
+    if shape == "16x64b":
+        return _full(_GROUP + 8 * (_LANE & 1), 2 * np.arange(repeats) + (_LANE >> 1 & 1))
+    if shape == "16x128b":
+        register = np.arange(2 * repeats)
+        return _full(_GROUP + 8 * (register & 1), 4 * (register >> 1) + _THREAD)
+    return d_coordinates(8 * repeats)
+
+
+@cache
+def scale_cells(rows: int) -> Coordinates:
+    """For tcgen05.mma: the lane and column, from the address, of the scales of each [copy, row]."""
+    row = np.arange(rows)
+    return _full(32 * np.arange(4)[:, None] + row % 32, row // 32)

@@ -1,0 +1,244 @@
+"""Asynchronous copies between global and shared memory: `cp.async`, and its bulk and tensor forms."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.emulator.data import Data
+from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.global_memory import byte_addresses
+from nvfp4.reference.emulator.instructions.mbarriers import Mbarrier, find_mbarrier, mbarrier_at
+from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.spaces import (
+    block_of_rank,
+    effective_address,
+    locate_shared,
+    own_offsets,
+    read_global,
+    uniform_address,
+    write_global,
+)
+from nvfp4.reference.emulator.machine import AsyncGroup, Block, Signal, Warp
+from nvfp4.reference.emulator.parser import Address, Register
+from nvfp4.reference.emulator.targets import TCGEN05, since
+from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle
+
+_HINT = "(.L2::cache_hint)?"
+_LOAD = "<space=shared::cta|shared::cluster>.global(.tile)?.mbarrier::complete_tx::bytes"
+_MULTICAST = "<multicast=(?:.multicast::cluster)?>"
+_STORE = f"global.shared::cta(.tile)?.bulk_group{_HINT}"
+_BULK_STORE = "bulk store"
+
+
+@instruction(
+    "cp.async.<cache=c[ag]>.shared(::cta)?.global<hinted=(?:.L2::cache_hint)?>(.L2::(64|128|256)B)?",
+    needs=since(80),
+)
+def copy(
+    warp: Warp, target: Address, source: Address, nbytes: int, *options: Any, cache: str, hinted: str
+) -> None:
+    """After the size may come how much to read, or a predicate that says to read nothing."""
+    if nbytes not in ((16,) if cache == "cg" else (4, 8, 16)):
+        raise EmulationError(f"cp.async.{cache} cannot copy {nbytes} bytes")
+    offsets, starts = byte_addresses(own_offsets(warp, target), nbytes), effective_address(warp, source, 64)
+    if len(options) == bool(hinted):
+        data = read_global(warp, byte_addresses(starts, nbytes))
+    else:
+        is_predicate = isinstance(options[0], Register) and options[0].bits == 1
+        sizes = (nbytes * ~warp.bits(options[0], 1) if is_predicate else warp.bits(options[0], 32))[
+            warp.active
+        ]
+        if sizes.max() > nbytes:
+            raise EmulationError(f"a source size of {sizes.max()} exceeds the copy's {nbytes} bytes")
+        wanted = np.arange(nbytes) < sizes[:, None]
+        data = read_global(warp, byte_addresses(starts * (sizes > 0), nbytes)[wanted]).placed(
+            wanted.shape, wanted
+        )
+    warp.block.shared.begin_async_write(warp, offsets, data, warp.agent)
+    lanes = np.flatnonzero(warp.active)
+    warp.copies.append((lanes, warp.copy_groups[lanes], offsets))
+
+
+@instruction("cp.async.commit_group", needs=since(80))
+def commit_copies(warp: Warp) -> None:
+    warp.copy_groups += warp.active
+
+
+@instruction("cp.async.wait_group", needs=since(80))
+def wait_for_copies(warp: Warp, may_remain: int) -> None:
+    """Each lane has groups of its own. They end only here, as late as hardware could leave them."""
+    first_open, pending, warp.copies = (
+        np.where(warp.active, warp.copy_groups - may_remain, 0),
+        warp.copies,
+        [],
+    )
+    for lanes, groups, offsets in pending:
+        over = groups < first_open[lanes]
+        if count := np.count_nonzero(over):
+            warp.block.shared.end_async_write(offsets[over], warp.time)
+        if count < len(lanes):
+            warp.copies.append(
+                (lanes[~over], groups[~over], offsets[~over]) if count else (lanes, groups, offsets)
+            )
+
+
+@instruction("cp.async.wait_all", needs=since(80))
+def wait_for_all_copies(warp: Warp) -> None:
+    commit_copies(warp)
+    wait_for_copies(warp, 0)
+
+
+def _aligned(value: int, unit: int, what: str) -> int:
+    if value % unit:
+        raise EmulationError(f"misaligned: {what}, {value:#x}, must be a multiple of {unit}")
+    return value
+
+
+def _shared_start(warp: Warp, operand: Address, space: str, unit: int) -> tuple[Block, int]:
+    ((block, _, offsets),) = locate_shared(warp, effective_address(warp, operand, 32), space)
+    return block, _aligned(int(offsets[0]), unit, "this copy's shared address")
+
+
+def _linear(warp: Warp, operand: Address, size: Any) -> np.ndarray:
+    nbytes = _aligned(warp.uniform(size, "u32"), 16, "a bulk copy's size")
+    if not 0 < nbytes < 1 << 20:
+        raise EmulationError(f"a bulk copy cannot move {nbytes} bytes")
+    return _aligned(uniform_address(warp, operand, 64), 16, "a bulk copy's global address") + np.arange(
+        nbytes
+    )
+
+
+def _box(warp: Warp, operand: Address, rank: str) -> tuple[np.ndarray, np.ndarray, int]:
+    """Its global addresses, which of them are in the tensor, and its swizzle."""
+    tensor = TensorMap.load(warp.launch.memory, uniform_address(warp, operand, 64))
+    if len(operand.coordinates) != int(rank):
+        raise EmulationError(f"{len(operand.coordinates)} coordinates were given to a {rank}d copy")
+    corner = [warp.uniform(coordinate, "s32") for coordinate in operand.coordinates]
+    return *tensor.box_addresses(corner), tensor.swizzle_bytes
+
+
+def _land(block: Block, offsets: np.ndarray, barrier: Mbarrier) -> None:
+    block.shared.end_async_write(offsets, barrier.phase + 1)
+    barrier.credit(len(offsets))
+
+
+def _send(
+    warp: Warp,
+    block: Block,
+    offsets: np.ndarray,
+    data: Data,
+    signal: Address,
+    space: str,
+    mask: Any,
+    pair: bool,
+) -> None:
+    """To `block`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer block."""
+    named = find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster" if pair else space)
+    deliveries = [(block, named)]
+    if mask is not None:
+        bits = warp.uniform(mask, "u16")
+        ranks = [
+            (rank, rank & ~1 | named.block.rank & 1 if pair else rank)
+            for rank in range(16)
+            if bits >> rank & 1
+        ]
+        deliveries = [
+            (block_of_rank(warp, rank), mbarrier_at(warp, block_of_rank(warp, signalled), named.address))
+            for rank, signalled in ranks
+        ]
+    for receiver, barrier in deliveries:
+        if receiver.rank >> pair != barrier.block.rank >> pair:
+            raise EmulationError(
+                f"a copy into block {receiver.position}"
+                f" cannot signal an mbarrier of block {barrier.block.position}"
+            )
+        receiver.shared.begin_async_write(warp, offsets, data, barrier.agent)
+        receiver.cluster.in_flight.append(
+            Signal(receiver, "copy", partial(_land, receiver, offsets, barrier))
+        )
+
+
+@instruction(f"cp.async.bulk.{_LOAD}{_MULTICAST}{_HINT}", needs=since(90))
+def load_bytes(
+    warp: Warp,
+    target: Address,
+    source: Address,
+    size: Any,
+    signal: Address,
+    *options: Any,
+    space: str,
+    multicast: str,
+) -> None:
+    lanes = warp.active
+    for lane in np.flatnonzero(lanes):  # each starts a copy of its own
+        warp.active = np.arange(32) == lane
+        (block, start), addresses = _shared_start(warp, target, space, 16), _linear(warp, source, size)
+        offsets, mask = start + np.arange(len(addresses)), options[0] if multicast else None
+        _send(warp, block, offsets, read_global(warp, addresses), signal, space, mask, False)
+    warp.active = lanes
+
+
+@instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}{_HINT}", needs=since(90))
+@instruction(
+    f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}.cta_group::<group=[12]>{_HINT}", needs=TCGEN05
+)
+@instruction(
+    f"cp.async.bulk.tensor.<rank=[1-5]>d.cta_group::<group=[12]>.{_LOAD}{_MULTICAST}{_HINT}", needs=TCGEN05
+)
+def load_box(
+    warp: Warp,
+    target: Address,
+    source: Address,
+    signal: Address,
+    *options: Any,
+    rank: str,
+    space: str,
+    multicast: str,
+    group: str = "1",
+) -> None:
+    """What lies beyond the tensor arrives as zeros."""
+    warp.only_lane()
+    (block, start), (addresses, inside, width) = (
+        _shared_start(warp, target, space, 128),
+        _box(warp, source, rank),
+    )
+    data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
+    offsets, mask = swizzle(start + np.arange(len(inside)), width), options[0] if multicast else None
+    _send(warp, block, offsets, data, signal, space, mask, group == "2")
+
+
+def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
+    warp.open_stores.shared_reads.append(offsets)
+    return warp.block.shared.begin_async_read(warp, offsets, _BULK_STORE)
+
+
+@instruction(f"cp.async.bulk.{_STORE}", needs=since(90))
+def store_bytes(warp: Warp, target: Address, source: Address, size: Any, policy: Any = None) -> None:
+    warp.only_lane()
+    (_, start), addresses = _shared_start(warp, source, "shared::cta", 16), _linear(warp, target, size)
+    write_global(warp, addresses, _read_for_store(warp, start + np.arange(len(addresses))))
+
+
+@instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_STORE}", needs=since(90))
+def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, *, rank: str) -> None:
+    warp.only_lane()
+    (_, start), (addresses, inside, width) = (
+        _shared_start(warp, source, "shared::cta", 128),
+        _box(warp, target, rank),
+    )
+    data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), width))
+    write_global(warp, addresses[inside], data[inside])
+
+
+@instruction("cp.async.bulk.commit_group", needs=since(90))
+def commit_stores(warp: Warp) -> None:
+    warp.committed_stores.append(warp.open_stores)
+    warp.open_stores = AsyncGroup()
+
+
+@instruction("cp.async.bulk.wait_group(.read)?", needs=since(90))
+def wait_for_stores(warp: Warp, may_remain: int) -> None:
+    while len(warp.committed_stores) > may_remain:
+        for offsets in warp.committed_stores.popleft().shared_reads:
+            warp.block.shared.end_async_read(warp, offsets, _BULK_STORE)

@@ -1,0 +1,100 @@
+"""Exchanges between the lanes of a warp."""
+
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
+from nvfp4.reference.emulator.machine import LANES, Wait, Warp
+from nvfp4.reference.emulator.targets import since
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def _members(warp: Warp, mask: Any) -> np.ndarray:
+    members = (warp.uniform(mask, "u32") >> LANES & 1).astype(bool)
+    if (warp.active & ~members).any():
+        raise EmulationError("a lane runs this instruction without being in its member mask")
+    return members
+
+
+def _check_members(warp: Warp, mask: Any) -> None:
+    if (_members(warp, mask) & warp.living & ~warp.active).any():
+        raise EmulationError("a lane in the member mask skips this instruction")
+
+
+def _as_mask(lanes: np.ndarray) -> np.ndarray:
+    return np.full(32, (lanes << LANES).sum())
+
+
+@instruction("shfl.sync.<mode=idx|bfly|up|down>.b32", members=True, flow=Flow.BITS)
+def shuffle(warp: Warp, d: Any, a: Any, b: Any, c: Any, members: Any, mode: str) -> None:
+    _check_members(warp, members)
+    step, control = warp.get(b, "s32") & 31, warp.get(c, "s32")
+    segment = control >> 8 & 31
+    first = LANES & segment
+    bound = first | control & 31 & ~segment
+    source = {"idx": first | step & ~segment, "bfly": LANES ^ step, "up": LANES - step, "down": LANES + step}[
+        mode
+    ]
+    in_range = source >= bound if mode == "up" else source <= bound
+    source = np.where(in_range, source, LANES)
+    if not warp.active[source[warp.active]].all():
+        raise EmulationError("a lane reads from one that has exited or is not a member")
+    value, valid = d if isinstance(d, list) else (d, None)
+    warp.set(value, warp.bits(a, 32)[source])
+    warp.set(valid, in_range)
+
+
+@instruction(
+    "redux.sync.<op=add|min|max|and|or|xor>.<kind=[bus]32>", members=True, flow=Flow.WARP, needs=since(80)
+)
+def reduce(warp: Warp, d: Any, a: Any, members: Any, op: str, kind: str) -> None:
+    _check_members(warp, members)
+    warp.set(d, np.full(32, _REDUCTIONS[op].reduce(warp.get(a, kind)[warp.active])))
+
+
+@instruction("vote.sync.<mode=all|any|uni>.pred", members=True, flow=Flow.WARP)
+@instruction("vote.sync.<mode=ballot>.b32", members=True, flow=Flow.BITS)
+def vote(warp: Warp, d: Any, a: Any, members: Any, mode: str) -> None:
+    _check_members(warp, members)
+    ayes = warp.bits(a, 1) & warp.active
+    everyone, anyone = (ayes == warp.active).all(), ayes.any()
+    outcome = {"all": everyone, "any": anyone, "uni": everyone or not anyone}
+    warp.set(d, _as_mask(ayes) if mode == "ballot" else np.full(32, outcome[mode]))
+
+
+@instruction("activemask.b32")
+def active_mask(warp: Warp, d: Any) -> None:
+    warp.set(d, _as_mask(warp.active))
+
+
+@instruction("elect.sync", members=True, needs=since(90))
+def elect(warp: Warp, results: list[Any], members: Any) -> None:
+    _check_members(warp, members)
+    leader = warp.active.argmax()
+    warp.set(results[0], np.full(32, leader))
+    warp.set(results[1], leader == LANES)
+
+
+@instruction("bar.warp.sync")
+def synchronise(warp: Warp, mask: Any) -> Wait:
+    """The lanes may meet at different instructions."""
+    members, key = _members(warp, mask), warp.uniform(mask, "u32")
+
+    def is_over(arrived: np.ndarray) -> bool:
+        return not (members & warp.living & ~arrived).any()
+
+    if key not in warp.lane_barriers or is_over(warp.lane_barriers[key]):
+        warp.lane_barriers[key] = np.zeros(32, bool)
+    arrived = warp.lane_barriers[key]
+    arrived |= warp.active
+    return Wait(lambda: "its other lanes", lambda: is_over(arrived))

@@ -1,0 +1,108 @@
+"""State spaces: what an address points at, and the conversions between their addresses.
+
+Global, local and parameter memory share one range of addresses, which are their generic addresses too.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nvfp4.reference.emulator.data import Data
+from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.machine import RANK_SHIFT, Block, Warp
+from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.targets import since
+
+_SHARED_WINDOW = 1 << 36  # where shared addresses lie among generic ones, below every allocation
+
+
+def effective_address(warp: Warp, operand: Address, bits: int) -> np.ndarray:
+    """int64, for each active lane."""
+    warp.require_defined(operand.base, "decides an address")
+    return (warp.bits(operand.base, bits) + warp.bits(operand.offset, bits))[warp.active].astype(np.int64)
+
+
+def uniform_address(warp: Warp, operand: Address, bits: int = 32) -> int:
+    warp.require_defined(operand.base, "decides an address")
+    return (warp.uniform(operand.base, f"u{bits}") + operand.offset) % (1 << bits)
+
+
+def is_shared(warp: Warp, operand: Address, space: str | None) -> bool:
+    """With no `space` the address is generic."""
+    if space:
+        return "shared" in space
+    inside = effective_address(warp, operand, 64) >> 32 == _SHARED_WINDOW >> 32
+    if inside.any() != inside.all():
+        raise EmulationError("generic addresses in both shared and global memory at once are not modelled")
+    return bool(inside[0])
+
+
+def block_of_rank(warp: Warp, rank: int) -> Block:
+    blocks = warp.block.cluster.blocks
+    if rank >= len(blocks):
+        raise EmulationError(f"out of bounds: the cluster has no block of rank {rank}")
+    block = blocks[rank]
+    if block is not warp.block:
+        if block.exited:
+            raise EmulationError(f"block {block.position} has exited, and its shared memory with it")
+        if not warp.cluster_waits and not any(warp.clock[other.agent] for other in block.warps):
+            raise EmulationError(f"block {block.position} is accessed with no barrier since it started")
+    return block
+
+
+def locate_shared(
+    warp: Warp, addresses: np.ndarray, space: str | None
+) -> list[tuple[Block, Any, np.ndarray]]:
+    """For each block that is addressed: it, which of the addresses, and their offsets."""
+    ranks, offsets, own = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1, warp.block
+    if not np.count_nonzero(ranks != own.rank):
+        return [(own, ..., offsets)]
+    if space and "cluster" not in space:
+        if np.count_nonzero(foreign := (ranks != 0) & (ranks != own.rank)):  # a bare offset will do
+            raise EmulationError(
+                f"out of bounds: {addresses[foreign][0]:#x} is not in this block's shared memory"
+            )
+        return [(own, ..., offsets)]
+    return [
+        (block_of_rank(warp, rank), ranks == rank, offsets[ranks == rank]) for rank in set(ranks.tolist())
+    ]
+
+
+def own_offsets(warp: Warp, operand: Address) -> np.ndarray:
+    """For an instruction that reaches only its own block's shared memory."""
+    return locate_shared(warp, effective_address(warp, operand, 32), "shared::cta")[0][2]
+
+
+def note_visit(warp: Warp, block: Block) -> None:
+    """The block must not exit until it knows that this access is over."""
+    if block is not warp.block:
+        block.visits[warp] = warp.time, warp.cluster_arrivals
+
+
+def read_global(warp: Warp, addresses: np.ndarray) -> Data:
+    memory = warp.launch.memory
+    return warp.trace(memory.fetch(addresses), lambda first: memory.describe(int(addresses.flat[first])))
+
+
+def write_global(warp: Warp, addresses: np.ndarray, data: Data) -> None:
+    warp.refuse(data.origin, "is stored to global memory")
+    warp.launch.memory.write(addresses, data.bytes)
+
+
+@instruction("cvta(.to)?.(param|global|local).u64")
+def same_address(warp: Warp, d: Any, a: Any) -> None:
+    warp.set(d, warp.bits(a, 64))
+
+
+@instruction("cvta<narrows=(?:.to)?>.shared(::cta|::cluster)?.u64")
+def convert_shared(warp: Warp, d: Any, a: Any, narrows: str) -> None:
+    warp.set(d, warp.bits(a, 64) & 0xFFFF_FFFF | (0 if narrows else _SHARED_WINDOW))
+
+
+@instruction("mapa(.shared::cluster)?.u<width=32|64>", needs=since(90))
+def map_to_block(warp: Warp, d: Any, address: Any, rank: Any, width: str) -> None:
+    ranks = warp.bits(rank, 32).astype(np.uint64)
+    if (highest := ranks[warp.active].max()) >= len(warp.block.cluster.blocks):
+        raise EmulationError(f"the cluster has no block of rank {highest}")
+    warp.set(d, warp.bits(address, int(width)) & ~np.uint64(0xFF << RANK_SHIFT) | ranks << RANK_SHIFT)

@@ -1,0 +1,99 @@
+"""A parsed kernel, and the launch of its grid: one cluster after another, in an order drawn from a seed."""
+
+import itertools
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from nvfp4.reference.emulator.global_memory import GlobalMemory
+from nvfp4.reference.emulator.instructions import look_up
+from nvfp4.reference.emulator.instructions.tcgen05_memory import check_one_cta_group
+from nvfp4.reference.emulator.machine import Cluster, Launch, Shape
+from nvfp4.reference.emulator.parser import Variable, parse
+from nvfp4.reference.emulator.scheduler import Scheduler
+
+
+def _lay_out(variables: list[Variable]) -> tuple[dict[str, int], int]:
+    """Each variable's offset, and the end of the last. Dynamic arrays all start there."""
+    offsets, end = {}, 0
+    for variable in sorted(variables, key=lambda v: (0, 0) if v.nbytes else (1, -v.alignment)):
+        offsets[variable.name] = end = -(-end // variable.alignment) * variable.alignment
+        end += variable.nbytes
+    return offsets, end
+
+
+class Kernel:
+    """An instruction that is not modelled is an error here, even if it would never run.
+
+    So is one whose bits the ISA leaves open, such as `ex2.approx`, unless `approximate` is set.
+    """
+
+    def __init__(self, ptx: str, entry: str | None = None, *, approximate: bool = False) -> None:
+        self.program = parse(ptx, entry)
+        code = self.program.instructions
+        self._scheduler = Scheduler(code, [look_up(line, self.program.target, approximate) for line in code])
+        check_one_cta_group(code)
+
+    def _check_shapes(self, grid: Shape, cluster: Shape, block: Shape) -> None:
+        directives = {name: (*sides, 1, 1)[:3] for name, sides in self.program.directives.items()}
+        most = min(math.prod(directives.get("maxntid", (1024,))), 1024)
+        if math.prod(block) > most:
+            raise ValueError(
+                f"block={block} has {math.prod(block)} threads, but the kernel takes at most {most}"
+            )
+        for name, shape, directive in (
+            ("block", block, "reqntid"),
+            ("cluster", cluster, "reqnctapercluster"),
+        ):
+            if directives.get(directive, shape) != shape:
+                raise ValueError(f"{name}={shape}, but the kernel's .{directive} is {directives[directive]}")
+        if any(blocks % side for blocks, side in zip(grid, cluster, strict=True)):
+            raise ValueError(f"cluster={cluster} does not divide grid={grid}; round the grid up")
+        if math.prod(cluster) > 16:
+            raise ValueError(f"cluster={cluster} has more than the 16 blocks that a card allows")
+
+    def launch(
+        self,
+        memory: GlobalMemory,
+        arguments: Sequence[bytes],
+        grid: Shape,
+        threads: int | Shape,
+        *,
+        cluster: Shape = (1, 1, 1),
+        shared_bytes: int = 0,
+        seed: int = 0,
+        allow_scale_reuse: bool = False,
+    ) -> None:
+        """`arguments` are the raw bytes of each parameter, and `shared_bytes` is the dynamic part."""
+        program, block = self.program, (threads, 1, 1) if isinstance(threads, int) else threads
+        if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
+            raise ValueError(f"the kernel takes arguments of {sizes} bytes")
+        self._check_shapes(grid, cluster, block)
+        buffers = [memory.upload(np.frombuffer(argument, np.uint8)) for argument in arguments]
+        (shared, static_bytes), (local, local_bytes) = _lay_out(program.shared), _lay_out(program.local)
+        launch = Launch(
+            memory=memory,
+            target=program.target,
+            parameters={
+                p.name: buffer.pointer for p, buffer in zip(program.parameters, buffers, strict=True)
+            },
+            shared=shared,
+            local=local,
+            shared_bytes=static_bytes + shared_bytes,
+            dynamic_bytes=shared_bytes,
+            local_bytes=-(-local_bytes // 32) * 32,
+            grid=grid,
+            cluster=cluster,
+            block=block,
+            allow_scale_reuse=allow_scale_reuse,
+            rng=random.Random(seed),
+            origins=[],
+        )
+        corners = list(itertools.product(*map(range, (0, 0, 0), grid, cluster)))
+        launch.rng.shuffle(corners)
+        with np.errstate(all="ignore"):
+            for x, y, z in corners:
+                positions = [(x + i, y + j, z + k) for k, j, i in np.ndindex(cluster[::-1])]
+                self._scheduler.run(Cluster(launch, positions))

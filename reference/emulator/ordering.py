@@ -1,0 +1,61 @@
+"""Finds races by what each warp can know, and not by the luck of one schedule.
+
+An *agent* is something that accesses memory in an order of its own: a warp, an mbarrier's copies, or one
+kind of a warp's tcgen05 operations. A vector clock holds, for every agent, the latest time that
+synchronisation has ordered before its owner. An access is legal if the clock covers all that conflict with
+it. The lanes of a warp count as one agent.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+NOBODY = -1
+IN_FLIGHT = np.iinfo(np.int32).max  # a time that no clock reaches
+
+
+class Conflict(NamedTuple):
+    """An earlier access that a clock does not cover."""
+
+    agent: int
+    time: int
+    position: int  # of its first cell, among those asked about
+
+
+class AccessLog:
+    """For each cell of a memory: its last write, and each agent's last read."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.writer, self.written_at = np.full(shape, NOBODY, np.int32), np.zeros(shape, np.int32)
+        self._read_at: dict[int, np.ndarray] = {}
+
+    def note_write(self, cells: Any, agent: int, time: int) -> None:
+        self.writer[cells], self.written_at[cells] = agent, time
+
+    def note_read(self, cells: Any, agent: int, time: int) -> None:
+        if agent not in self._read_at:
+            self._read_at[agent] = np.zeros_like(self.written_at)
+        self._read_at[agent][cells] = time
+
+    def forget(self, cells: Any) -> None:
+        self.note_write(cells, NOBODY, 0)
+        for times in self._read_at.values():
+            times[cells] = 0
+
+    def unordered_write(self, cells: Any, clock: np.ndarray, exempt: Any = None) -> Conflict | None:
+        writers, times = self.writer[cells], self.written_at[cells]
+        late = times > clock.take(writers)
+        if exempt is not None:
+            late &= ~exempt
+        if not np.count_nonzero(late):
+            return None
+        first = int(late.argmax())
+        return Conflict(int(writers.flat[first]), int(times.flat[first]), first)
+
+    def unordered_reads(self, cells: Any, clock: np.ndarray) -> Iterator[Conflict]:
+        for agent, all_times in self._read_at.items():
+            times = all_times[cells]
+            if np.count_nonzero(late := times > clock[agent]):
+                first = int(late.argmax())
+                yield Conflict(agent, int(times.flat[first]), first)

@@ -1,0 +1,62 @@
+"""What one tensor-core instruction computes, from the bytes of its operands.
+
+`a` is [M, 32] and `b` is [N, 32], with K along the bytes. `c` is float32 as bytes, [M, N, 4].
+"""
+
+from functools import cache
+
+import numpy as np
+
+from nvfp4.reference.adders import Adder, Terms, nominal_exponents, sum_blocks, sum_products
+from nvfp4.reference.formats import BLOCK, E2M1_VALUES, E4M3_VALUES, E8M0_VALUES
+from nvfp4.reference.rounding import round_result
+
+HALF_DTYPES = {"bf16": "bfloat16", "f16": "float16"}
+_CODE_PAIRS = E2M1_VALUES[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)].astype(np.float64)
+
+
+@cache
+def _table(kind: str) -> Terms:
+    """The value and nominal exponent of every bit pattern."""
+    if kind == "ue4m3":
+        values, name = np.tile(E4M3_VALUES[:128], 2), "e4m3"  # hardware ignores bit 7
+    elif kind == "ue8m0":
+        values, name = E8M0_VALUES, "e8m0"
+    else:
+        values, name = np.arange(1 << 16, dtype=np.uint16).view(HALF_DTYPES[kind]), HALF_DTYPES[kind]
+    values = values.astype(np.float64)
+    return Terms(values, nominal_exponents(values, name))
+
+
+def _look_up(patterns: np.ndarray, kind: str) -> Terms:
+    table, by_k = _table(kind), patterns.T.astype(np.intp, order="C")
+    return Terms(table.values.take(by_k), table.exponents.take(by_k))
+
+
+def _floats(c: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(c).view(np.float32)[..., 0]
+
+
+def multiply_halves(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, kind: str, adder: Adder) -> np.ndarray:
+    left, right = (_look_up(np.ascontiguousarray(side).view(np.uint16), kind) for side in (a, b))
+    return round_result(sum_products(left, right, _floats(c), adder), "float32")
+
+
+def _scaled(codes: np.ndarray, scales: np.ndarray, scale_format: str) -> Terms:
+    blocks = 2 * codes.shape[1] // BLOCK
+    values, exponents = _look_up(scales.repeat(blocks // scales.shape[1], 1), scale_format)
+    return Terms(_CODE_PAIRS[codes].reshape(len(codes), -1).T * values.repeat(BLOCK, 0), exponents)
+
+
+def multiply_scaled(
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray,
+    a_scales: np.ndarray,
+    b_scales: np.ndarray,
+    *,
+    scale_format: str,
+) -> np.ndarray:
+    """On E2M1 codes, with 4 or 2 scales for each row."""
+    left, right = _scaled(a, a_scales, scale_format), _scaled(b, b_scales, scale_format)
+    return round_result(sum_blocks(left, right, _floats(c)), "float32")

@@ -1,0 +1,163 @@
+"""A block's tensor memory, and the order of the tcgen05 operations on it (PTX ISA 9.7.16.6).
+
+An operation takes effect as it is issued. That cannot be observed, since touching what it reads or writes
+before it is known to be complete is an error.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import numpy as np
+
+from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
+from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.ordering import AccessLog, Conflict
+
+if TYPE_CHECKING:
+    from nvfp4.reference.emulator.machine import Warp
+
+LANE_COUNT, COLUMN_COUNT = 128, 512
+TENSOR_AGENTS = 4  # for each warp
+COPY = -1  # the `kind` of a tcgen05.cp; that of an mma is positive, and tells its accumulator and shape
+_SCALE_REUSE = "; the ISA does not order a cp after an mma, but allow_scale_reuse=True assumes that order"
+
+
+class Region(NamedTuple):
+    lanes: slice
+    columns: slice
+
+    @classmethod
+    def at(cls, address: int, lanes: int, columns: int) -> "Region":
+        lane, column = address >> 16, address & 0xFFFF
+        return cls(slice(lane, lane + lanes), slice(column, column + columns))
+
+    def describe(self, position: int) -> str:
+        lane, column = divmod(position, self.columns.stop - self.columns.start)
+        return f"tensor memory at lane {self.lanes.start + lane}, column {self.columns.start + column}"
+
+
+class Access(NamedTuple):
+    """One asynchronous operation."""
+
+    warp: "Warp"
+    agent: int
+    time: int
+    kind: int = 0  # for ld and st
+
+
+class TensorQueue:
+    """One warp's tcgen05 operations.
+
+    `pipe` counts its mma and cp operations as they complete, and `issue` as they are issued.
+    """
+
+    def __init__(self, first_agent: int, agents: int) -> None:
+        self.pipe, self.issue, self.loads, self.stores = range(first_agent, first_agent + TENSOR_AGENTS)
+        self.clock = np.zeros(agents, np.int32)  # what its next operation is ordered after
+        self.next_commit = np.zeros(agents, np.int32)  # what a commit would prove complete
+        self.counts = dict.fromkeys((self.pipe, self.loads, self.stores), 0)
+        self.lane: int | None = None  # the thread whose operations await a commit
+
+    def begin(self, warp: "Warp", agent: int, kind: int = 0) -> Access:
+        time = self.counts[agent] = self.counts[agent] + 1
+        if agent == self.pipe:
+            self.next_commit[agent] = self.clock[self.issue] = time
+        return Access(warp, agent, time, kind)
+
+
+def _report(
+    warp: "Warp", region: Region, verb: str, conflict: Conflict, earlier: str, hint: str = ""
+) -> NoReturn:
+    agent, time, owner = conflict.agent, conflict.time, warp.block.cluster.owner(conflict.agent)
+    assert owner is not None
+    name = {owner.tensor.loads: "ld", owner.tensor.stores: "st"}.get(agent)
+    if max(warp.clock[agent], warp.observed[agent]) >= time:
+        cause = "with no tcgen05.fence::after_thread_sync since the wait"
+    elif name is None:
+        cause = f"before the tcgen05.mma or cp of {owner} that {earlier} it was awaited"
+    elif owner.tensor.clock[agent] < time:
+        cause = f"before the tcgen05.{name} of {owner} was awaited by tcgen05.wait::{name}"
+    else:
+        cause = f"with no tcgen05.fence::before_thread_sync and barrier since the tcgen05.{name} of {owner}"
+    raise EmulationError(f"{region.describe(conflict.position)} is {verb} {cause}{hint}")
+
+
+class TensorMemory:
+    """Each cell is 4 bytes, so data is [lanes, columns, 4]."""
+
+    def __init__(self) -> None:
+        shape = (LANE_COUNT, COLUMN_COUNT)
+        self._data = np.full((*shape, 4), GARBAGE, np.uint8)
+        self._marks = np.full((*shape, 4), UNWRITTEN, np.int32)
+        self._log, self._kind = AccessLog(shape), np.zeros(shape, np.int32)
+        self.allocations: dict[int, int] = {}  # first column: count
+        self.last_request, self.relinquished = COLUMN_COUNT, False
+
+    def free_places(self, count: int) -> list[int]:
+        """Multiples of the size, so that requests that never grow cannot be starved by fragments."""
+        return [
+            start
+            for start in range(0, COLUMN_COUNT, count)
+            if all(
+                start + count <= first or first + size <= start for first, size in self.allocations.items()
+            )
+        ]
+
+    def check_unused(self, warp: "Warp", first: int, count: int) -> None:
+        """Before a dealloc, which is synchronous and so needs no fence after the barrier."""
+        region = Region.at(first, LANE_COUNT, count)
+        clock = np.maximum.reduce([warp.clock, warp.observed, warp.tensor.clock])
+        if conflict := self._log.unordered_write(region, clock):
+            _report(warp, region, "freed", conflict, "writes")
+        for conflict in self._log.unordered_reads(region, clock):
+            _report(warp, region, "freed", conflict, "reads")
+
+    def free(self, first: int) -> None:
+        region = Region.at(first, LANE_COUNT, self.allocations.pop(first))
+        self._data[region], self._marks[region], self._kind[region] = GARBAGE, UNWRITTEN, 0
+        self._log.forget(region)
+
+    def _check_allocated(self, region: Region) -> None:
+        start, stop = region.columns.start, region.columns.stop
+        if not any(first <= start and stop <= first + size for first, size in self.allocations.items()):
+            held = ", ".join(f"{first} to {first + size - 1}" for first, size in self.allocations.items())
+            raise EmulationError(
+                f"out of bounds: columns {start} to {stop - 1} of tensor memory are outside an allocation"
+                f" (the block holds {held or 'none'})"
+            )
+
+    def _check_written(self, access: Access, region: Region, verb: str) -> None:
+        """An mma queues behind a cp, and behind an mma with the same accumulator and shape."""
+        self._check_allocated(region)
+        warp, queue, queued = access.warp, access.warp.tensor, None
+        if self._log.unordered_write(region, queue.clock) is None:
+            return
+        kinds, writers, times = self._kind[region], self._log.writer[region], self._log.written_at[region]
+        if access.kind > 0:
+            issued = times <= queue.clock.take(writers + (queue.issue - queue.pipe))
+            queued = ((kinds == COPY) | (kinds == access.kind)) & issued
+            others = queued & (writers != queue.pipe)
+            np.maximum.at(queue.next_commit, writers[others], times[others])
+        elif access.kind == COPY and warp.launch.allow_scale_reuse:
+            queued = (kinds == COPY) & (writers == queue.pipe)
+        if conflict := self._log.unordered_write(region, queue.clock, queued):
+            _report(warp, region, verb, conflict, "writes")
+
+    def read(self, access: Access, region: Region, *, note: bool = True) -> Data:
+        """An mma does not `note` the read of its accumulator, since it goes on to write it."""
+        self._check_written(access, region, "read")
+        if note:
+            self._log.note_read(region, access.agent, access.time)
+        data = Data.marked(self._data[region].copy(), self._marks[region].copy())
+        return access.warp.trace(data, lambda first: region.describe(first // 4))
+
+    def write(self, access: Access, region: Region, data: Data) -> None:
+        warp = access.warp
+        self._check_allocated(region)
+        for conflict in self._log.unordered_reads(region, warp.tensor.clock):
+            scale_reuse = access.kind == COPY and conflict.agent == access.agent
+            if not (scale_reuse and warp.launch.allow_scale_reuse):
+                _report(warp, region, "overwritten", conflict, "reads", _SCALE_REUSE if scale_reuse else "")
+        self._check_written(access, region, "overwritten")
+        self._data[region], self._marks[region] = data.bytes, 0 if data.marks is None else data.marks
+        self._kind[region] = access.kind
+        self._log.note_write(region, access.agent, access.time)
