@@ -48,12 +48,16 @@ class ScaledProduct(NamedTuple):
             return descriptor >> low & (1 << high - low + 1) - 1
 
         m, n, step, ids = 16 * field(24, 28), 8 * field(17, 22), 8 * cta_group, (field(29, 30), field(4, 5))
+        if field(2, 2) or field(31, 31) or (m, cta_group) == (128, 2):
+            raise EmulationError(
+                f"instruction descriptor {descriptor:#010x} is not modelled:"
+                " it asks for sparsity, K = 96, or M = 128 across a pair"
+            )
         legal_ids = (0,) if block == 16 else (0, 2)
         rules = {
-            "bits 0 to 3 and 6 clear (sparsity and reserved bits)": not field(0, 3) and not field(6, 6),
+            "the reserved bits 0, 1, 3 and 6 clear": not field(0, 3) and not field(6, 6),
             "type 1, e2m1, for both A and B": field(7, 9) == field(10, 12) == 1,
             "K-major operands, with bits 15 and 16 clear": not field(15, 16),
-            "K = 64, with bit 31 clear": not field(31, 31),
             f"M = {128 * cta_group} for cta_group::{cta_group}, not {m}": m == 128 * cta_group,
             f"N from {step} to 256 in steps of {step}, not {n}": 0 < n <= 256 and n % step == 0,
             f"scale ids in {legal_ids} for blocks of {block}": set(ids) <= set(legal_ids),

@@ -23,8 +23,8 @@ def byte_addresses(addresses: np.ndarray, nbytes: int) -> np.ndarray:
 class Buffer:
     """An allocation. Its address is valid for as long as this object lives."""
 
-    def __init__(self, pointer: int, nbytes: int) -> None:
-        self.pointer, self.data, self.written = pointer, np.zeros(nbytes, np.uint8), np.zeros(nbytes, bool)
+    def __init__(self, pointer: int, data: np.ndarray, written: bool) -> None:
+        self.pointer, self.data, self.written = pointer, data, np.full(len(data), written)
 
 
 class GlobalMemory:
@@ -32,15 +32,22 @@ class GlobalMemory:
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._regions = itertools.count(1)
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def _add(self, data: np.ndarray, written: bool) -> Buffer:
         region = next(self._regions)
-        buffer = self._buffers[region] = Buffer(region << _REGION_BITS, nbytes)
+        buffer = self._buffers[region] = Buffer(region << _REGION_BITS, data, written)
         return buffer
 
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._add(np.zeros(nbytes, np.uint8), False)
+
     def upload(self, array: np.ndarray) -> Buffer:
-        buffer = self.allocate(array.nbytes)
-        buffer.data[:], buffer.written[:] = np.frombuffer(array.tobytes(), np.uint8), True
-        return buffer
+        return self._add(np.frombuffer(array.tobytes(), np.uint8).copy(), True)
+
+    def adopt(self, array: np.ndarray) -> Buffer:
+        """The array's own memory, from its first element to its last. No stride may be negative."""
+        lowest, end = np.lib.array_utils.byte_bounds(array)
+        first = np.atleast_1d(array)[(slice(1),) * max(array.ndim, 1)].reshape(-1).view(np.uint8)
+        return self._add(np.lib.stride_tricks.as_strided(first, (end - lowest,), (1,)), True)
 
     def _buffer(self, lowest: int, highest: int) -> Buffer:
         buffer = self._buffers.get(lowest >> _REGION_BITS)
@@ -87,4 +94,6 @@ class GlobalMemory:
 
     def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
         for buffer, inside, offsets in self._locate(addresses):
+            if not buffer.data.flags.writeable:
+                raise EmulationError(f"{self.describe(int(addresses[inside].min()))} is read-only")
             buffer.data[offsets], buffer.written[offsets] = values[inside], True

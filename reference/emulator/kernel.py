@@ -71,14 +71,13 @@ class Kernel:
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
             raise ValueError(f"the kernel takes arguments of {sizes} bytes")
         self._check_shapes(grid, cluster, block)
-        buffers = [memory.upload(np.frombuffer(argument, np.uint8)) for argument in arguments]
+        contents = program.statics | dict(zip((p.name for p in program.parameters), arguments, strict=True))
+        buffers = {name: memory.upload(np.frombuffer(raw, np.uint8)) for name, raw in contents.items()}
         (shared, static_bytes), (local, local_bytes) = _lay_out(program.shared), _lay_out(program.local)
         launch = Launch(
             memory=memory,
             target=program.target,
-            parameters={
-                p.name: buffer.pointer for p, buffer in zip(program.parameters, buffers, strict=True)
-            },
+            symbols={name: buffer.pointer for name, buffer in buffers.items()},
             shared=shared,
             local=local,
             shared_bytes=static_bytes + shared_bytes,

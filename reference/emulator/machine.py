@@ -91,7 +91,7 @@ class Path:
 class Launch(NamedTuple):
     memory: GlobalMemory
     target: Target
-    parameters: dict[str, int]  # addresses, by name
+    symbols: dict[str, int]  # the addresses of parameters, and of variables in global memory
     shared: dict[str, int]  # offsets, by name
     local: dict[str, int]
     shared_bytes: int
@@ -247,7 +247,7 @@ class Warp:
             "%cluster_ctarank": block.rank,
             "%cluster_nctarank": len(block.cluster.blocks),
             "%dynamic_smem_size": launch.dynamic_bytes,
-            **launch.parameters,
+            **launch.symbols,
         }
         if name not in others:
             raise EmulationError(f"the operand {name} is not modelled")

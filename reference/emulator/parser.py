@@ -2,6 +2,7 @@
 
 import re
 from collections import ChainMap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ class Address(NamedTuple):
 
 
 class Variable(NamedTuple):
-    """A parameter, or an array in shared or local memory."""
+    """A parameter, or a variable in memory."""
 
     name: str
     nbytes: int  # 0 for the dynamic shared array
@@ -73,6 +74,7 @@ class Program:
     directives: dict[str, tuple[int, ...]]  # such as maxntid
     shared: list[Variable]
     local: list[Variable] = field(default_factory=list)
+    statics: dict[str, bytes] = field(default_factory=dict)  # variables in global and constant memory
     instructions: list[Instruction] = field(default_factory=list)
 
 
@@ -148,6 +150,19 @@ def _module_scope(ptx: str) -> str:
     return "".join(kept)
 
 
+def _statics(ptx: str, used: set[str]) -> Iterator[tuple[str, bytes]]:
+    """The initial bytes of each variable in global or constant memory."""
+    for match in re.finditer(r"(?<![\w:])\.(global|const)\s[^;=()]*(?:=([^;]*))?;", ptx):
+        for variable in _variables(match[1], match[0]):
+            if variable.name in used:
+                item, words = int(variable.kind[1:]) // 8, re.findall(r"[^\s,{}]+", match[2] or "")
+                values = [_operand(word, ChainMap()) for word in words]
+                if not all(isinstance(value, int) for value in values):
+                    raise EmulationError(f"only numbers are modelled as initial values of {variable.name}")
+                raw = b"".join((value % 256**item).to_bytes(item, "little") for value in values)
+                yield variable.name, raw.ljust(variable.nbytes, b"\0")
+
+
 def _header(ptx: str, entry: re.Match[str]) -> Program:
     target = re.search(r"\.target\s+sm_(\d+)([af]?)", ptx)
     if target is None:
@@ -183,7 +198,7 @@ def parse(ptx: str, name: str | None = None) -> Program:
         elif match["text"].startswith((".shared", ".local")):
             program.shared += _variables("shared", match["text"])
             program.local += _variables("local", match["text"])
-        elif not match["text"].startswith(".pragma"):
+        elif not match["text"].startswith((".pragma", ".param")):
             statements.append((" ".join(match["text"].split()), scope, start))
 
     for text, scope, start in statements:  # only now are forward labels known
@@ -194,6 +209,7 @@ def parse(ptx: str, name: str | None = None) -> Program:
         program.instructions.append(Instruction(parts[3], operands, guard, bool(parts[1]), start, text))
     words = set(re.findall(r"[\w$]+", ptx[entry.end() : position]))
     program.shared = [array for array in program.shared if array.name in words or not array.nbytes]
+    program.statics = dict(_statics(ptx, words))
     # Running off the end of a kernel is a return.
     program.instructions.append(Instruction("ret", [], None, False, line, "}"))
     return program

@@ -52,9 +52,7 @@ def copy(
         if sizes.max() > nbytes:
             raise EmulationError(f"a source size of {sizes.max()} exceeds the copy's {nbytes} bytes")
         wanted = np.arange(nbytes) < sizes[:, None]
-        data = read_global(warp, byte_addresses(starts * (sizes > 0), nbytes)[wanted]).placed(
-            wanted.shape, wanted
-        )
+        data = read_global(warp, byte_addresses(starts, nbytes)[wanted]).placed(wanted.shape, wanted)
     warp.block.shared.begin_async_write(warp, offsets, data, warp.agent)
     lanes = np.flatnonzero(warp.active)
     warp.copies.append((lanes, warp.copy_groups[lanes], offsets))

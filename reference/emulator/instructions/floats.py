@@ -35,6 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "tanh": np.tanh,
 }
 _BFLOAT16_BITS, _BFLOAT16_MIN_EXPONENT = 8, -125  # as frexp counts it
+_FLOAT64_OVERFLOW = 2**1024 - 2**970
 
 
 def _width(kind: str) -> int:
@@ -56,12 +57,26 @@ def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
     warp.set(d, round_result(values, dtype).view(f"u{_width(kind) // 8}"))
 
 
+def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """x * y + z in float64. An inexact sum is rounded to odd, so that a later rounding is still correct."""
+    product, addend = np.multiply(x, y, dtype=np.float64), z.astype(np.float64)  # both exact
+    total = product + addend
+    share = total - product
+    lost = (product - (total - share)) + (addend - share)  # Knuth's two-sum
+    if np.count_nonzero(inexact := np.abs(lost) > 0):
+        inexact &= total.view(np.uint64) & 1 == 0
+        total = np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return total
+
+
 def _flushed(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
 
 
-@instruction(f"<op=add|sub|mul>.rn.{_PAIR}", flow=Flow.HALVES)
-@instruction(f"<op=add|sub|mul>.rn.{_SCALAR}")
+@instruction("<op=add|sub|mul>.rn.<kind=f16x2>", flow=Flow.HALVES)
+@instruction("<op=add|sub|mul>.rn.<kind=bf16x2>", flow=Flow.HALVES, needs=since(90))
+@instruction("<op=add|sub|mul>.rn.<kind=f16|f32|f64>")
+@instruction("<op=add|sub|mul>.rn.<kind=bf16>", needs=since(90))
 @instruction("<op=div|rcp|sqrt>.rn.<kind=f32|f64>")
 @instruction(f"<op=add|sub|mul>.{_PAIR}", flow=Flow.HALVES, approximate=True)
 @instruction(f"<op=add|sub|mul>.{_SCALAR}", approximate=True)
@@ -78,6 +93,16 @@ def approximation(warp: Warp, d: Any, *operands: Any, op: str, flush: str) -> No
     set_float(warp, d, _flushed(result) if flush else result, "f32")
 
 
+@instruction("fma.r<mode=[zmp]>.f32")
+def fused_directed(warp: Warp, d: Any, a: Any, b: Any, c: Any, mode: str) -> None:
+    x, y, z = (warp.get(operand, "f32") for operand in (a, b, c))
+    total = -_fused_to_odd(-x, y, -z) if mode == "m" else _fused_to_odd(x, y, z)  # down, x - x is -0
+    nearest = total.astype(np.float32)
+    toward = {"z": 0, "m": -np.inf, "p": np.inf}[mode]
+    overshot = {"z": np.abs(nearest) > np.abs(total), "m": nearest > total, "p": nearest < total}[mode]
+    set_float(warp, d, np.where(overshot, np.nextafter(nearest, np.float32(toward)), nearest), "f32")
+
+
 @instruction("fma.rn.f32")
 @instruction("fma.rn<flush=.ftz>.f32", approximate=True)
 def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
@@ -88,24 +113,19 @@ def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
 @instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
 @instruction("fma.rn.<kind=b?f16>", needs=since(80))
 def fused_halves(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
-    product = np.multiply(get_float(warp, a, kind), get_float(warp, b, kind), dtype=np.float64)  # exact
-    addend = get_float(warp, c, kind).astype(np.float64)
-    total = product + addend
-    share = total - product
-    lost = (product - (total - share)) + (addend - share)  # Knuth's two-sum
-    # An inexact sum is rounded to odd, so that it cannot be mistaken for a tie.
-    if np.count_nonzero(inexact := np.abs(lost) > 0):
-        inexact &= total.view(np.uint64) & 1 == 0
-        total = np.where(inexact, np.nextafter(total, np.copysign(np.inf, lost)), total)
-    set_float(warp, d, total, kind)
+    set_float(warp, d, _fused_to_odd(*(get_float(warp, operand, kind) for operand in (a, b, c))), kind)
 
 
 @instruction("fma.rn.f64")
 def fused_doubles(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
     x, y, z = (warp.get(operand, "f64") for operand in (a, b, c))
     result = x * y + z
-    for lane in np.flatnonzero(np.isfinite(result) & (x * y != 0) & warp.active):
-        result[lane] = float(Fraction(x[lane]) * Fraction(y[lane]) + Fraction(z[lane]))
+    for lane in np.flatnonzero(np.isfinite([x, y, z]).all(0) & warp.active):
+        exact = Fraction(x[lane]) * Fraction(y[lane]) + Fraction(z[lane])
+        if abs(exact) >= _FLOAT64_OVERFLOW:
+            result[lane] = np.inf if exact > 0 else -np.inf
+        elif exact:  # a zero keeps the sign that NumPy gave it
+            result[lane] = float(exact)
     set_float(warp, d, result, "f64")
 
 

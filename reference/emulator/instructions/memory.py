@@ -23,13 +23,13 @@ from nvfp4.reference.emulator.machine import Warp, dtype_of
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import since
 
-_SPACE = "(.<space=param|global|local|shared|shared::cta|shared::cluster>)?"
+_SPACE = "(.<space=param|const|global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
 _MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
 _RELAXED = "(.relaxed)?(.(cta|cluster|gpu|sys))?"
 _ATOMIC = f"{_RELAXED}{_SPACE}{_RELAXED}.<op=add|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
-_COMBINE: dict[str, Callable[..., np.ndarray]] = {
+_COMBINE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,

@@ -1,6 +1,6 @@
 """State spaces: what an address points at, and the conversions between their addresses.
 
-Global, local and parameter memory share one range of addresses, which are their generic addresses too.
+Global, constant, local and parameter memory share one range of addresses, which are also generic.
 """
 
 from typing import Any
@@ -90,7 +90,7 @@ def write_global(warp: Warp, addresses: np.ndarray, data: Data) -> None:
     warp.launch.memory.write(addresses, data.bytes)
 
 
-@instruction("cvta(.to)?.(param|global|local).u64")
+@instruction("cvta(.to)?.(param|const|global|local).u64")
 def same_address(warp: Warp, d: Any, a: Any) -> None:
     warp.set(d, warp.bits(a, 64))
 

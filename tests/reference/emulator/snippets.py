@@ -16,7 +16,8 @@ _MODULE = """.version 9.0
 .extern .shared .align 1024 .b8 smem[];
 .visible .entry snippet(.param .u64 data, .param .align 64 .b8 map[128])
 {
-.reg .pred p, q, first; .reg .b8 b<4>; .reg .b16 h, g; .reg .b32 r<160>, tid, rank; .reg .b64 w<4>, base, mine, tensor;
+.reg .pred p, q, first; .reg .b8 b<4>; .reg .b16 h, g; .reg .b32 r<160>, tid, rank;\
+.reg .b64 w<4>, base, mine, tensor;
 ld.param.u64 base, [data]; mov.u32 tid, %tid.x; mov.u32 rank, %ctaid.x; mad.wide.u32 mine, tid, 4, base;
 mov.b64 tensor, map; cvta.param.u64 tensor, tensor; setp.eq.u32 first, tid, 0;
 BODY

@@ -21,7 +21,8 @@ shl.b32 r0, tid, 2; ld.shared.b32 r1, [r0+16]; st.global.b32 [mine], r1;"""
 STORE = """shl.b32 r0, tid, 2; st.shared.b32 [r0], 7; fence.proxy.async; bar.sync 0;
 @first cp.async.bulk.global.shared::cta.bulk_group [base], [0], 240;
 @first cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [tensor, {60}], [128];
-@first cp.async.bulk.commit_group; @first cp.async.bulk.wait_group.read 0; bar.sync 0; st.shared.b32 [r0], 0;"""
+@first cp.async.bulk.commit_group; @first cp.async.bulk.wait_group.read 0;
+bar.sync 0; st.shared.b32 [r0], 0;"""
 
 # Each block writes to the other's shared memory, and arrives on its mbarrier.
 REMOTE = """@first mbarrier.init.shared.b64 [1024], 64; @first fence.mbarrier_init.release.cluster;
@@ -33,14 +34,16 @@ mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [1024], 0;
 shl.b32 r1, tid, 2; ld.shared.b32 r2, [r1]; add.u32 r2, r2, 1; st.global.b32 [mine], r2;"""
 
 # Block 0 sends one box to both.
-MULTICAST = """@first mbarrier.init.shared.b64 [1024], 1; @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
+MULTICAST = """@first mbarrier.init.shared.b64 [1024], 1;
+@first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
 barrier.cluster.arrive; barrier.cluster.wait; setp.eq.and.u32 q, rank, 0, first;
 @q cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
 [0], [tensor, {100}], [1024], 3;
 mbarrier.try_wait.parity.shared.b64 p, [1024], 0; ld.shared.b32 r0, [4]; st.global.b32 [mine], r0;"""
 
-# Each block loads a box of its own, and both signal the even block, whose address is theirs with bit 24 clear.
-PAIR = """@first mbarrier.init.shared.b64 [1024], 1; @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 32;
+# Each block loads a box, and both signal the even block, whose address is theirs with bit 24 clear.
+PAIR = """@first mbarrier.init.shared.b64 [1024], 1;
+@first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 32;
 barrier.cluster.arrive; barrier.cluster.wait; mov.u32 r0, smem; and.b32 r1, r0, 0xFEFFFFFF;
 @first cp.async.bulk.tensor.1d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes
 [r0], [tensor, {100}], [r1+1024];
@@ -123,12 +126,19 @@ def test_faults_are_reported_under_every_schedule(body, old, new, message):
 )
 def test_a_source_size_fills_with_zeros_and_reads_nothing_beyond_it(opcode, policy):
     body = f"""shl.b32 r0, tid, 4; mad.wide.u32 w0, tid, 16, base; rem.u32 r1, tid, 17;
-    setp.eq.u32 p, r1, 0; selp.b64 w1, 1, w0, p;
+    setp.eq.u32 p, r1, 0; selp.b64 w1, 0, w0, p;
     cp.async.{opcode} [r0], [w1], 16, r1{policy}; cp.async.wait_all;
     ld.shared.v4.b32 {{r4, r5, r6, r7}}, [r0]; st.global.v4.b32 [w0], {{r4, r5, r6, r7}};"""
     source = np.full((32, 16), 9, np.uint8)
     expected = source * (np.arange(16) < np.arange(32)[:, None] % 17)
     assert np.array_equal(run(body, words=source).view(np.uint8), expected.ravel())
+
+
+def test_an_acquire_fence_completes_a_relaxed_wait():
+    body = REMOTE.replace("parity.acquire", "parity.relaxed").replace(
+        "p, [1024], 0;", "p, [1024], 0; fence.acquire.cluster;"
+    )
+    assert np.array_equal(run(body, threads=64, cluster=2)[:64], TID + 1)
 
 
 def test_a_predicate_may_stand_for_the_source_size():

@@ -2,8 +2,7 @@
 
 import pytest
 
-from nvfp4.reference.emulator import EmulationError
-from tests.reference.emulator.snippets import run
+from tests.reference.emulator.snippets import assert_fault, run
 
 EXCHANGE = """shl.b32 r0, tid, 2; st.shared.b32 [r0], tid;
 bar.sync 0;
@@ -80,17 +79,10 @@ def test_the_correct_forms_run(seed):
         ),
         (MULTIPLY, "0x80000", "0x400000080000", "illegal descriptor"),
         (CLUSTER, "fence.acq_rel.cluster;", "", "read with no barrier"),
+        (CLUSTER, "barrier.cluster.arrive; barrier.cluster.wait;", "", "has exited"),
+        (CLUSTER, "barrier.cluster.wait;\nxor", "barrier.cluster.arrive; xor", "twice without waiting"),
         (CLUSTER, "rank, 1", "rank, 2", "no block of rank"),
     ],
 )
 def test_faults_are_reported_under_every_schedule(body, old, new, message):
-    assert old in body
-    for seed in range(5):
-        with pytest.raises(EmulationError, match=message):
-            run(body.replace(old, new), **SHAPES[body], seed=seed)
-
-
-def test_reading_a_block_that_has_exited():
-    with pytest.raises(EmulationError, match="has exited"):
-        for seed in range(20):  # this one depends on the schedule
-            run(CLUSTER.replace("barrier.cluster.arrive; barrier.cluster.wait;", ""), cluster=2, seed=seed)
+    assert_fault(body, old, new, message, seeds=5, **SHAPES[body])

@@ -5,7 +5,7 @@ import pytest
 
 from nvfp4.reference.emulator import EmulationError
 from nvfp4.reference.emulator.tensor_maps import TensorMap
-from tests.reference.emulator.snippets import run
+from tests.reference.emulator.snippets import assert_fault, run
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,65 @@ from tests.reference.emulator.snippets import run
         ("setp.neu.f32 p, 0f7FC00000, 0f00000000; selp.b32 r0, 1, 2, p;", 1),
         ("cvt.rn.bf16x2.f32 r0, 0f3F808000, 0f3F818000;", 0x3F803F82),
         ("mul.rn.f16x2 r0, 0x02003C00, 0x74004000;", 0x38004000),
+        ("bfe.s32 r0, 0x1A34, 4, 8;", 0xFFFFFFA3),
+        ("bfe.s32 r0, 0x80000000, 28, 8;", 0xFFFFFFF8),
+        ("bfe.s32 r0, -1, 4, 0;", 0),
+        ("shf.r.clamp.b32 r0, 2, 1, 33;", 1),
+        ("abs.s32 r0, -3;", 3),
+        ("mul.hi.u32 r0, -1, -1;", 0xFFFFFFFE),
+        ("mad.hi.s32 r0, -2, 3, 8;", 7),
+        ("mul.hi.u64 w0, -1, 6; cvt.u32.u64 r0, w0;", 5),
+        ("mul.hi.s64 w0, -1, 6; cvt.u32.u64 r0, w0;", 0xFFFFFFFF),
+        ("popc.b64 r0, -2;", 63),
+        ("clz.b32 r0, 5;", 29),
+        ("brev.b32 r0, 6;", 0x60000000),
+        ("bfind.u32 r0, 0;", 0xFFFFFFFF),
+        ("prmt.b32 r0, 0x33221100, 0x77669544, 0x1D70;", 0x11FF7700),
+        ("mov.b32 {b0, b1, b2, b3}, 0x04030201; mov.b32 r0, {b3, b0, b0, b1};", 0x02010104),
+        ("setp.lo.u32 p|q, -1, 1; selp.b32 r0, 1, 2, q;", 1),
+        ("setp.eq.and.s32 p, 1, 1, !first; selp.b32 r0, 1, 2, p;", 2),
+        ("setp.nan.f32 p, 0f00000000, 0f7FC00000; selp.b32 r0, 1, 2, p;", 1),
+        ("setp.num.f32 p, 0f00000000, 0f7FC00000; selp.b32 r0, 1, 2, p;", 2),
+        ("copysign.f32 r0, 0f80000000, 0f3F800000;", 0xBF800000),
+        ("neg.bf16x2 r0, 0x80013F80;", 0x0001BF80),
+        ("max.f16x2 r0, 0x7E00BC00, 0x4000C000;", 0x4000BC00),
+        ("sqrt.rn.f32 r0, 0f40000000;", 0x3FB504F3),
+        ("rcp.rn.f32 r0, 0f40400000;", 0x3EAAAAAB),
+        ("fma.rn.bf16x2 r0, 0x7F800001, 0x00003F80, 0;", 0x7FFF0001),
+        (
+            "fma.rn.f64 w0, 0d3FF0000000000001, 0d3FEFFFFFFFFFFFFE, 0dBFF0000000000000; mov.b64 {_, r0}, w0;",
+            0xB9700000,
+        ),
+        ("fma.rm.f32 r0, 0f3F800000, 0f3F800000, 0f80000001;", 0x3F7FFFFF),
+        ("fma.rm.f32 r0, 0f3F800000, 0f3F800000, 0fBF800000;", 0x80000000),
+        ("fma.rp.f32 r0, 0f3F800000, 0f3F800000, 0f00000001;", 0x3F800001),
+        ("fma.rz.f32 r0, 0fFF000000, 0f7F000000, 0f00000000;", 0xFF7FFFFF),
+        ("cvt.rn.f32.s32 r0, -16777219;", 0xCB800002),
+        ("cvt.rzi.s32.f32 r0, 0fC0200000;", 0xFFFFFFFE),
+        ("cvt.rmi.s32.f32 r0, 0fC0200000;", 0xFFFFFFFD),
+        ("cvt.rni.s32.f32 r0, 0f7F800000;", 0x7FFFFFFF),
+        ("cvt.rni.u32.f32 r0, 0fC0200000;", 0),
+        ("cvt.rzi.s32.f32 r0, 0f7FC00000;", 0),
+        ("cvt.rpi.f32.f32 r0, 0f40200000;", 0x40400000),
+        ("cvt.sat.f32.f32 r0, 0f40200000;", 0x3F800000),
+        ("cvt.f32.bf16 r0, 0xC001;", 0xC0010000),
+        ("cvt.rn.satfinite.e4m3x2.f16x2 h, 0x7E003C00; cvt.u32.u16 r0, h;", 0x7F38),
+        ("setp.gt.u32 p, tid, 29; vote.sync.ballot.b32 r0, p, -1;", 0xC0000000),
+        (
+            "vote.sync.all.pred p, first, -1; vote.sync.any.pred q, first, -1;"
+            "selp.b32 r0, 1, 2, p; @q add.u32 r0, r0, 4;",
+            6,
+        ),
+        ("@first activemask.b32 r0;", 1),
+        ("atom.global.add.u32 r0, [base+256], 2; ld.global.b32 r0, [base+256];", 128),
+        ("atom.global.cas.b32 r0, [base+256], 64, tid;", 64),
+        ("cvta.shared.u64 w0, smem; st.b32 [w0+4], 9; ld.shared.b32 r0, [4];", 9),
+        (
+            "@first mbarrier.init.shared.b64 [0], 64; mbarrier.arrive.shared.b64 w0, [0], 2;"
+            "mbarrier.try_wait.shared.b64 p, [0], w0; selp.b32 r0, 1, 2, p;"
+            "@first mbarrier.inval.shared.b64 [0]; @first mbarrier.init.shared.b64 [0], 1;",
+            1,
+        ),
         ("redux.sync.max.u32 r0, tid, -1;", 31),
         ("shfl.sync.bfly.b32 r0, tid, 5, 31, -1;", 5),
     ],
@@ -55,6 +114,59 @@ def test_lanes_diverge_and_rejoin():
     assert run(body, threads=64)[:64].tolist() == (partner * (partner + 1) // 2).tolist()
 
 
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("down.b32 r0|p, tid, 3, 0x181F", [3, 4, 5, 6, 7, 5, 6, 7, 11]),
+        ("up.b32 r0, tid, 3, 0x1800", [0, 1, 2, 0, 1, 2, 3, 4, 8]),
+        ("idx.b32 r0, tid, 3, 0x1C1F", [3, 3, 3, 3, 7, 7, 7, 7, 11]),
+    ],
+)
+def test_shuffles_within_segments(form, expected):
+    assert run(f"shfl.sync.{form}, -1; st.global.b32 [mine], r0;")[:9].tolist() == expected
+
+
+def test_half_a_warp_may_exchange_while_the_rest_waits():
+    body = """setp.gt.u32 p, tid, 15; @p bra rest; shfl.sync.idx.b32 r0, tid, 9, 31, 0xFFFF;
+    st.shared.b32 [0], r0; bar.warp.sync -1; ret;
+    rest: bar.warp.sync -1; ld.shared.b32 r0, [0]; st.global.b32 [base], r0;"""
+    assert run(body)[0] == 9
+    assert_fault(body, "0xFFFF", "-1", "deadlock:\n.*its other lanes", seeds=1)
+    assert_fault(body, "0xFFFF", "0xFF", "without being in its member mask", seeds=1)
+
+
+def test_named_barriers_take_their_number_from_a_register():
+    body = """shl.b32 r0, tid, 2; st.shared.b32 [r0], tid; shr.u32 r1, tid, 6; add.u32 r1, r1, 1;
+    bar.sync r1, 64; xor.b32 r0, r0, 128; ld.shared.b32 r0, [r0]; st.global.b32 [mine], r0;"""
+    assert np.array_equal(run(body, threads=128), np.arange(128) ^ 32)
+    assert_fault(body, "r0, 128", "r0, 256", "no barrier since|uninitialised", threads=128)
+
+
+@pytest.mark.parametrize(
+    ("body", "target"),
+    [
+        ("wgmma.fence.sync.aligned;", "sm_100a"),
+        ("tcgen05.fence::after_thread_sync;", "sm_120a"),
+        ("tcgen05.fence::after_thread_sync;", "sm_100"),
+        ("cvt.rn.f16x2.e4m3x2 r0, h;", "sm_86"),
+        ("cvt.rn.f16x2.e2m1x2 r0, b0;", "sm_90a"),
+        ("mul.rn.bf16x2 r0, r0, r0;", "sm_89"),
+        ("elect.sync r0|p, -1;", "sm_89"),
+    ],
+)
+def test_an_instruction_that_the_target_lacks(body, target):
+    with pytest.raises(
+        EmulationError, match=f"{target} does not have {body.split()[0].rstrip(';')} .line 10"
+    ):
+        run(body, target=target)
+
+
+def test_approximate_instructions_run_only_on_request():
+    body = "ex2.approx.ftz.f32 r0, 0fC3020000; add.f32 r0, r0, 0f00000001; st.global.b32 [mine], r0;"
+    assert run(body, approximate=True)[0] == 1  # 2 ** -130 is flushed
+    assert run(body.replace(".ftz", ""), approximate=True)[0] == 2**19 + 1
+
+
 def test_the_seed_changes_the_order_of_warps():
     assert len({run("st.global.b32 [base], tid;", threads=128, seed=seed)[0] for seed in range(20)}) == 4
 
@@ -66,8 +178,10 @@ def test_an_instruction_that_is_not_modelled_is_named_with_its_line(opcode):
 
 
 def test_a_box_is_zero_beyond_the_tensor():
-    body = """@first mbarrier.init.shared.b64 [1024], 1; @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
-    @first cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes [0], [tensor, {-4}], [1024];
+    body = """@first mbarrier.init.shared.b64 [1024], 1;
+    @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
+    @first cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes
+    [0], [tensor, {-4}], [1024];
     mbarrier.try_wait.parity.shared.b64 p, [1024], 0; ld.shared.b32 r0, [12]; st.global.b32 [mine], r0;"""
     assert not run(body)[:32].any()
     addresses, inside = TensorMap(1024, 4, (6, 3), (32,), (4, 2)).box_addresses([4, 2])

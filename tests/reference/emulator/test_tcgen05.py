@@ -69,7 +69,8 @@ class Case:
             steps.append(
                 f"tcgen05.mma.{g}.kind::mxf4nvf4.block_scale.{size or f'block{block}'} [r0],"
                 f" {a_descriptors[step]:#x}, {b_descriptors[step] + B // 16:#x},"
-                f" {self.instruction | byte << 29 | byte << 4:#x}, [r0+{256 + 4 * held}], [r0+{272 + 8 * held}], {step};"
+                f" {self.instruction | byte << 29 | byte << 4:#x},"
+                f" [r0+{256 + 4 * held}], [r0+{272 + 8 * held}], {step};"
             )
         self.steps, signal = (
             steps,
@@ -85,7 +86,8 @@ class Case:
         ld.shared.b32 r0, [{SLOT}]; mad.wide.u32 w0, rank, {IMAGE}, base;
         @first mbarrier.arrive.expect_tx.shared.b64 _, [{FULL}], {IMAGE};
         @first cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [0], [w0], {IMAGE}, [{FULL}];
-        {WAIT_FULL} {SYNC} and.b32 r1, rank, {group - 1}; or.b32 r1, r1, tid; setp.ne.u32 p, r1, 0; @p bra read;
+        {WAIT_FULL} {SYNC}
+        and.b32 r1, rank, {group - 1}; or.b32 r1, r1, tid; setp.ne.u32 p, r1, 0; @p bra read;
         {newline.join(steps)}
         {self.commit}
         read: {WAIT_DONE} {AFTER}
@@ -96,7 +98,7 @@ class Case:
         add.u32 r1, r1, 8; add.u64 w1, w1, 32; add.u32 r2, r2, 8; setp.lt.u32 p, r2, {n}; @p bra next;
         {BEFORE} {SYNC} {self.dealloc}"""
         self.options = dict(
-            words=self.words, threads=128, cluster=group, target="sm_100a", shared_bytes=SLOT + 4
+            words=self.words, threads=128, cluster=group, target="sm_100a", shared_bytes=SLOT + 8
         )
 
     def product(self, body=None, **options):
@@ -149,10 +151,10 @@ def flipped(bits, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        *(flipped(1 << bit, "reserved") for bit in (0, 2, 6)),
+        *(flipped(1 << bit, "reserved") for bit in (0, 3, 6)),
         flipped(1 << 9, "e2m1"),
         flipped(1 << 15, "K-major"),
-        flipped(1 << 31, "K = 64"),
+        *((*flipped(1 << bit, "")[:2], "descriptor 0x.* is not modelled") for bit in (2, 31)),
         flipped(3 << 26, "M = 128 for cta_group::1, not 64"),
         flipped(1 << 22, "not 272"),
         flipped(1 << 18, "not 0"),
@@ -216,7 +218,7 @@ def test_faults_in_one_block(old, new, message):
         (f"{DONE}], 3", f"{DONE}], 7", "no block of rank 2"),
         (f"{BEFORE} {SYNC}", f"{BEFORE} bar.sync 0;", "freed"),
         ("and.b32 r1, rank, 1;", "xor.b32 r1, rank, 1;", "even rank"),
-        (f"{TWO.instruction:#x}", f"{ONE.instruction:#x}", "M = 256"),
+        (f"{TWO.instruction:#x}", f"{ONE.instruction:#x}", "not modelled.* M = 128 across a pair"),
         (f"{TWO.instruction:#x}", f"{TWO.instruction + (1 << 17):#x}", "steps of 16, not 24"),
         (
             "setp.lt.u32 q, tid, 32;",
@@ -250,6 +252,31 @@ def test_operands_may_be_overwritten_once_the_commit_was_awaited():
     assert np.array_equal(ONE.product(body), ONE.expected)
 
 
+def test_the_next_tile_waits_until_the_accumulator_has_been_read():
+    again = f"@first {MMA_0} @first {ONE.commit} {WAIT_DONE.replace(', 0;', ', 1;')}"
+    handover = f"{BEFORE} bar.sync 2; {AFTER}"
+    body = ONE.body.replace(f"{BEFORE} {SYNC}", f"{handover} {again} {SYNC}")
+    assert np.array_equal(ONE.product(body), ONE.expected)
+    for old, new, message in [
+        (WAIT_LOAD, "", "overwritten before the tcgen05.ld"),
+        (handover, f"bar.sync 2; {AFTER}", "overwritten with no tcgen05.fence::before_thread_sync"),
+        (handover, f"{BEFORE} bar.sync 2;", "overwritten with no tcgen05.fence::after_thread_sync"),
+        (again, f"@first {MMA_0}", "freed before the tcgen05.mma"),
+    ]:
+        assert_fault(body, old, new, message, **ONE.options)
+
+
+def test_a_thread_s_commits_arrive_in_order_and_before_its_block_exits():
+    commit = "@first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}];"
+    body = f"""@first mbarrier.init.shared.b64 [0], 1; @first mbarrier.init.shared.b64 [8], 1;
+    {commit.format(0)} {commit.format(8)} mbarrier.try_wait.parity.shared.b64 p, [8], 0;"""
+    for seed in range(20):
+        run(body, target="sm_100a", seed=seed)
+    with pytest.raises(EmulationError, match=r"exits while a tcgen05\.commit into it is in flight"):
+        for seed in range(20):  # this one depends on the schedule
+            run(body.replace("p, [8]", "p, [0]"), target="sm_100a", seed=seed)
+
+
 def test_a_cp_by_another_warp_queues_ahead_of_the_mma_through_both_fences():
     copy = f"setp.eq.u32 p, tid, 32; @p {ONE.steps[0]} {BEFORE} bar.sync 2; {AFTER}"
     body = ONE.body.replace(ONE.steps[0], "").replace(f"{WAIT_FULL} {SYNC}", f"{WAIT_FULL} {copy}")
@@ -267,8 +294,10 @@ def test_a_commit_covers_only_its_own_thread():
 
 
 def test_scales_written_by_st_need_four_equal_copies_and_wait_st():
-    store = f"""and.b32 r1, tid, 96; shl.b32 r1, r1, 16; add.u32 r1, r1, r0; and.b32 r3, tid, 31; shl.b32 r3, r3, 4;
-    ld.shared.v4.b32 {vector(8, 4)}, [r3+{SFA}]; tcgen05.st.sync.aligned.32x32b.x4.b32 [r1+256], {vector(8, 4)};
+    store = f"""and.b32 r1, tid, 96; shl.b32 r1, r1, 16; add.u32 r1, r1, r0;
+    and.b32 r3, tid, 31; shl.b32 r3, r3, 4;
+    ld.shared.v4.b32 {vector(8, 4)}, [r3+{SFA}];
+    tcgen05.st.sync.aligned.32x32b.x4.b32 [r1+256], {vector(8, 4)};
     tcgen05.wait::st.sync.aligned; {BEFORE} bar.sync 2; {AFTER}"""
     body = ONE.body.replace(ONE.steps[0], "").replace(f"{WAIT_FULL} {SYNC}", f"{WAIT_FULL} {store}")
     assert np.array_equal(ONE.product(body), ONE.expected)
@@ -295,7 +324,8 @@ def test_16x256b_is_the_layout_of_an_mma_accumulator(repeats):
     cells = np.arange(32 * columns, dtype=np.uint32).reshape(32, columns)
     body = f"""{ALLOCATE.format(128)}
     tcgen05.st.sync.aligned.32x32b.x{columns}.b32 [r150], {vector(0, columns)}; tcgen05.wait::st.sync.aligned;
-    tcgen05.ld.sync.aligned.16x256b.x{repeats}.b32 {vector(0, count)}, [r150+0x100000]; {WAIT_LOAD} {FREE.format(128)}"""
+    tcgen05.ld.sync.aligned.16x256b.x{repeats}.b32 {vector(0, count)}, [r150+0x100000];
+    {WAIT_LOAD} {FREE.format(128)}"""
     found = run_on_registers(body, cells.T, range(count), target="sm_100a")
     # Rows as (half, group) and columns as (repeat, thread, pair); registers as (repeat, half, pair).
     expected = cells[16:].reshape(2, 8, repeats, 4, 2).transpose(2, 0, 4, 1, 3).reshape(count, 32)
