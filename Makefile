@@ -32,7 +32,7 @@ lint: $(READY)
 memcheck: $(READY)
 	compute-sanitizer --tool memcheck --report-api-errors no --target-processes all --error-exitcode 1 \
 		env PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(RUN) -m pytest -m gpu \
-		tests/cuda_kernels/test_sm90.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
+		tests/cuda_kernels/test_kernels.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
 		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py $(ARGS)
 
 ifneq ($(VENV),)

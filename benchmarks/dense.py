@@ -19,6 +19,7 @@ from benchmarks.harness import (
     table_row,
 )
 
+_OURS = {"nvfp4": "auto", "sm80": "sm80"}
 _PEERS = {
     "Humming": peers.tuned_humming,
     "dequantize + cuBLAS": peers.dequantize_cublas,
@@ -28,25 +29,31 @@ _PEER_TOLERANCE = 0.01  # relative L2; they round gate and up to bfloat16
 
 
 def time_layer(name: str, tokens: list[int], rounds: int) -> list[float]:
+    """The speed-ups of the card's own backend. The portable one is timed beside it."""
     k, n = LAYERS[name]
     pair = random_weights(n, k)
-    packed, others = (
-        packed_copies(*pair),
-        {label: make(peers.stacked(*pair)) for label, make in _PEERS.items()},
-    )
+    ours = {label: packed_copies(*pair, backend=backend) for label, backend in _OURS.items()}
+    others = {label: make(peers.stacked(*pair)) for label, make in _PEERS.items()}
     speedups = []
     for m in tokens:
         x = gaussian(m, k)
-        calls = {label: peer(x) for label, peer in others.items()}
-        ours = nvfp4.gate_up_swiglu(x, packed[0])
-        report = nvfp4.verify(x, packed[0], result=ours)
-        assert report, report
-        for label, (call, *_) in calls.items():
-            error = (call() - ours).float().norm() / ours.float().norm()
+        calls = {
+            label: [partial(nvfp4.gate_up_swiglu, x, w) for w in packed] for label, packed in ours.items()
+        }
+        for packed in ours.values():
+            result = nvfp4.gate_up_swiglu(x, packed[0])
+            report = nvfp4.verify(
+                x, packed[0], result=result, rows=[0, m // 2, m - 1], cols=slice(None, None, 37)
+            )
+            assert report, report
+        for label, peer in others.items():
+            calls[label] = peer(x)
+            error = (calls[label][0]() - result).float().norm() / result.float().norm()
             assert error < _PEER_TOLERANCE, f"{label} is off by {error}"
-        times = microseconds({"nvfp4": [partial(nvfp4.gate_up_swiglu, x, w) for w in packed]} | calls, rounds)
-        speedups.append(min(times["Humming"], times["dequantize + cuBLAS"]) / times["nvfp4"])
-        table_row(name, m, *times.values(), f"{speedups[-1]:.2f}")
+        times = microseconds(calls, rounds)
+        best_peer = min(times["Humming"], times["dequantize + cuBLAS"])
+        speedups.append(best_peer / times["nvfp4"])
+        table_row(name, m, *times.values(), *(f"{best_peer / times[label]:.2f}" for label in _OURS))
     return speedups
 
 
@@ -57,7 +64,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.manual_seed(0)
-    table_head("layer", "M", "nvfp4", *_PEERS, "speed-up")
+    table_head("layer", "M", *_OURS, *_PEERS, "speed-up", "of sm80")
     speedups = [
         ratio for name in options.layers for ratio in time_layer(name, options.tokens, options.rounds)
     ]

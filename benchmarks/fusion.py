@@ -52,8 +52,7 @@ def build(spec: Activation, target: str) -> DeviceFunction:
     load, activate, store = block_loader(spec.dtype), static_map(16, _activate), block_storer("bfloat16")
 
     def kernel(args: Arguments) -> None:
-        threads.wait_for_previous_kernel()
-        threads.start_next_kernel()
+        threads.follow_previous_kernel()
         index = item_index()
         if index < args.blocks:
             store(args.out, index, activate(load(args.gate, index), load(args.up, index)))

@@ -32,8 +32,11 @@ def copies(nbytes: float) -> range:
     return range(math.ceil(_ROTATION_BYTES / nbytes))
 
 
-def packed_copies(*parts: nvfp4.QuantizedTensor) -> list[nvfp4.PackedWeights]:
-    return [nvfp4.pack(*parts) for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))]
+def packed_copies(*parts: nvfp4.QuantizedTensor, backend: str = "auto") -> list[nvfp4.PackedWeights]:
+    return [
+        nvfp4.pack(*parts, backend=backend)
+        for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))
+    ]
 
 
 def capture(calls: Sequence[Call]) -> Call:

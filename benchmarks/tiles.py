@@ -2,18 +2,12 @@
 
 import argparse
 from functools import partial
-from unittest import mock
-
-import torch
 
 import nvfp4
-from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
+from benchmarks.harness import copies, gaussian, microseconds, random_weights, table_head, table_row
+from nvfp4._gpu_weights import PinnedWeights
 from nvfp4.cuda_kernels import planner
-
-
-def run_with(schedule: planner.Schedule, x: torch.Tensor, w: nvfp4.PackedWeights) -> torch.Tensor:
-    with mock.patch.object(planner, "choose_schedule", return_value=schedule):
-        return nvfp4.gate_up_swiglu(x, w)
+from nvfp4.cuda_kernels.tiles import TILES
 
 
 def main() -> None:
@@ -21,16 +15,26 @@ def main() -> None:
     for size in ("k", "n"):
         parser.add_argument(size, type=int)
     parser.add_argument("tokens", type=int, nargs="+")
+    parser.add_argument("--backend", choices=["auto", *TILES], default="auto")
     parser.add_argument("--best", type=int, default=8, help="how many to time, by estimate (default: 8)")
     options = parser.parse_args()
-    packed = packed_copies(*random_weights(options.n, options.k))
+    pair = random_weights(options.n, options.k)
+    w = nvfp4.pack(*pair, backend=options.backend)
+    pinned = [PinnedWeights(w.backend, w._device, pair, TILES[w.backend][0]) for _ in copies(w.nbytes)]
+    native = w._panels.layout.native
     table_head("M", "tile", "split", "estimate, us", "measured, us")
     for m in options.tokens:
-        x, problem, card = gaussian(m, options.k), packed[0]._problem(m), packed[0]._card
-        estimate = partial(planner.nanoseconds, problem, card)
-        for schedule in sorted(planner.candidates(problem, card, None), key=estimate)[: options.best]:
-            (measured,) = microseconds({"": [partial(run_with, schedule, x, w) for w in packed]}, 1).values()
-            table_row(m, schedule.tile, schedule.split_k, estimate(schedule) / 1e3, measured)
+        x, problem = gaussian(m, options.k), w._problem(m)
+        fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if native else x, out_dtype="bfloat16")
+        estimate = partial(planner.nanoseconds, problem, w._card)
+        schedules = sorted(planner.candidates(problem, w._card, TILES[w.backend], None), key=estimate)
+        for schedule in schedules[: options.best]:
+            for copy in pinned:
+                copy.tile = schedule.tile
+            calls = [partial(fused, copy, split_k=schedule.split_k) for copy in pinned]
+            table_row(
+                m, schedule.tile, schedule.split_k, estimate(schedule) / 1e3, microseconds({"": calls}, 1)[""]
+            )
 
 
 if __name__ == "__main__":

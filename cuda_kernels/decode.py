@@ -1,21 +1,25 @@
-"""Packed weights to exact 16-bit tensor-core fragments, in registers. The layout is `reference.panels`.
+"""Packed weights to exact 16-bit tensor-core fragments, in registers, from any packed layout.
 
 Put at the bottom of a float's exponent and the top of its mantissa, an E2M1 code is its own value
 times a power of two, the subnormal 0.5 included. Multiplying pays that power back and applies the
 scale. A code times a scale has six significant bits, so nothing is rounded.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.ptx.arithmetic import (
+    add_bf16_pairs,
     mask_or,
     multiply_bits,
     multiply_pair,
+    pick_bytes,
     rotate_left,
-    subtract_bf16_pairs,
+    widen_e4m3_pair,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
-from nvfp4.reference.panels import SCALE_ROTATION
+from nvfp4.reference.panels import CHUNK_CODE_BYTES, SCALE_ROTATION
+from nvfp4.reference.slabs import MATRIX_BYTES, Layout
 
 Fragment = tuple[int, int, int, int]
 
@@ -23,20 +27,53 @@ Fragment = tuple[int, int, int, int]
 class Chunk(NamedTuple):
     """One lane's words of 64 k."""
 
-    codes: tuple[tuple[int, ...], ...]  # [strip][k16 step]
-    scales: tuple[int, ...]  # [2 * strip + k32 step]
+    codes: tuple[Any, ...]  # [strip][k16 step], or from a slab [strip][half, k32 step][4 words]
+    scales: tuple[int, ...]  # [strip, k32 step], or from a slab [strip, half]
+    lane: int
 
 
+_STRIP_CODE_BYTES = CHUNK_CODE_BYTES // 2
 _BF16_CODES = 0x81C0_81C0  # code * 2**-126
 _F16_CODES = 0x8E00_8E00  # code * 2**-14
+_SIGNS = 0x8000_8000
 _BF16_ZERO_SCALE = 0x7000_7000
 # 2**7. With the scales at the top of their type's range, this much of the power is still owed. Paying it
 # in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
 _REMAINDER = {"bfloat16": 0x4300, "float16": 0x5800}
 
 
+def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
+    """`f(a panel's chunk in shared memory, first strip, lane)` gives the lane's Chunk."""
+
+    @device
+    def load_words(strip: int, address: int, lane: int) -> tuple[int, ...]:
+        return memory.load_shared_4(address + strip * _STRIP_CODE_BYTES + 16 * lane)
+
+    @device
+    def load_row(i: int, address: int) -> tuple[int, ...]:
+        return memory.load_shared_4(address + i * MATRIX_BYTES)
+
+    load_rows = static_map(4, load_row)
+
+    @device
+    def load_both_rows(strip: int, address: int, lane: int) -> tuple[tuple[int, ...], ...]:
+        """A lane's codes are spread over all its rows' words, so the four lanes of a row read the same."""
+        return load_rows(address + strip * _STRIP_CODE_BYTES + 16 * (lane >> 2))
+
+    load_strips = static_map(strips, load_both_rows if layout.native else load_words)
+    load_scales = memory.load_shared_4 if strips == 2 else memory.load_shared_2
+
+    @device
+    def read_chunk(chunk: int, strip: int, lane: int) -> Chunk:
+        scales = chunk + CHUNK_CODE_BYTES + 16 * (lane >> 2) + 8 * strip
+        return Chunk(load_strips(chunk + strip * _STRIP_CODE_BYTES, lane), load_scales(scales), lane)
+
+    return read_chunk
+
+
 @device
-def _bf16_codes(word: int) -> Fragment:
+def _fragment_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    word = chunk.codes[strip][step]
     rotated = rotate_left(word, 6)
     # The last code has the bits that the others leave. One multiply adds three shifted copies of
     # them, which do not overlap.
@@ -50,47 +87,96 @@ def _bf16_codes(word: int) -> Fragment:
 
 
 @device
-def _narrow_exponent(codes: int) -> int:
+def _spread_byte(word: int, lane: int) -> int:
+    """The two codes in byte `lane % 4`, each in its half."""
+    spread = multiply_bits(pick_bytes(word, 0, 0x4440 | lane & 3), (1 << 6) + (1 << 18))
+    return mask_or(multiply_bits(spread, 1 << 6), _SIGNS, spread & (_BF16_CODES - _SIGNS))
+
+
+@device
+def _slab_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    upper, lower = chunk.codes[strip][step // 2], chunk.codes[strip][2 + step // 2]
+    first, lane = 2 * (step % 2), chunk.lane
+    return (
+        _spread_byte(upper[first], lane),
+        _spread_byte(lower[first], lane),
+        _spread_byte(upper[first + 1], lane),
+        _spread_byte(lower[first + 1], lane),
+    )
+
+
+@device
+def _as_bf16_codes(codes: int) -> int:
+    return codes
+
+
+@device
+def _as_f16_codes(codes: int) -> int:
     """Times 9 adds a copy three bits higher, where float16 has its exponent, and leaves the sign."""
     return u32(multiply_bits(codes, 9) & _F16_CODES)
 
 
 @device
-def _f16_codes(word: int) -> Fragment:
-    a, b, c, d = _bf16_codes(word)
-    return _narrow_exponent(a), _narrow_exponent(b), _narrow_exponent(c), _narrow_exponent(d)
-
-
-@device
-def _bf16_scales(word: int, odd_step: int) -> int:
+def _rebias(placed: int) -> int:
     """scale * 2**119. The subtraction makes byte 0 zero, and is rounded away from every real scale."""
-    placed = rotate_left(word, 24) if odd_step else word
-    return subtract_bf16_pairs(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ZERO_SCALE)
+    return add_bf16_pairs(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ZERO_SCALE | _SIGNS)
 
 
 @device
-def _f16_scales(word: int, odd_step: int) -> int:
+def _fragment_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    word = chunk.scales[2 * strip + step // 2]
+    return _rebias(rotate_left(word, 24) if step % 2 else word)
+
+
+@device
+def _fragment_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
     """scale * 2**7."""
-    return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * odd_step) % 32) & 0x7F80_7F80)
+    word = chunk.scales[2 * strip + step // 2]
+    return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * (step % 2)) % 32) & 0x7F80_7F80)
 
 
-def steps_decoder(dtype: str, strips: int, steps: int) -> DeviceFunction:
+_times_f16 = multiply_pair("float16", 0)
+_F16_REMAINDER = _REMAINDER["float16"]
+
+
+@device
+def _slab_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    pair = pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x40 + 0x11 * step)
+    return _times_f16(widen_e4m3_pair(pair), _F16_REMAINDER)
+
+
+@device
+def _slab_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    return _rebias(_slab_f16_scales(chunk, strip, step) >> 3)
+
+
+_SCALES = {
+    (False, "bfloat16"): _fragment_bf16_scales,
+    (False, "float16"): _fragment_f16_scales,
+    (True, "bfloat16"): _slab_bf16_scales,
+    (True, "float16"): _slab_f16_scales,
+}
+
+
+def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
     """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
     place_codes, place_scales = (
-        (_bf16_codes, _bf16_scales) if dtype == "bfloat16" else (_f16_codes, _f16_scales)
+        _slab_codes if layout.native else _fragment_codes,
+        _SCALES[layout.native, dtype],
     )
+    retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
     times_low, times_high, remainder = multiply_pair(dtype, 0), multiply_pair(dtype, 1), _REMAINDER[dtype]
 
     @device
     def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
         step, strip = first_step + i // strips, i % strips
-        a, b, c, d = place_codes(chunk.codes[strip][step])
-        scales = place_scales(chunk.scales[2 * strip + step // 2], step % 2)
+        a, b, c, d = place_codes(chunk, strip, step)
+        scales = place_scales(chunk, strip, step)
         return (
-            times_low(times_low(a, remainder), scales),
-            times_high(times_low(b, remainder), scales),
-            times_low(times_low(c, remainder), scales),
-            times_high(times_low(d, remainder), scales),
+            times_low(times_low(retype(a), remainder), scales),
+            times_high(times_low(retype(b), remainder), scales),
+            times_low(times_low(retype(c), remainder), scales),
+            times_high(times_low(retype(d), remainder), scales),
         )
 
     return static_map(steps * strips, decode_fragment)

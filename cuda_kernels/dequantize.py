@@ -54,8 +54,7 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
 
     def kernel(args: DequantizeArguments) -> None:
         if dependent:
-            threads.wait_for_previous_kernel()
-            threads.start_next_kernel()
+            threads.follow_previous_kernel()
         first = (
             u64(threads.block_index()) * u64(threads.block_threads() * per_thread) + threads.thread_index()
         )

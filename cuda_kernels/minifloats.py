@@ -1,7 +1,20 @@
-"""E2M1 and E4M3 conversions in ordinary instructions, since Hopper has no FP4 `cvt` and Ampere no FP8 one."""
+"""E2M1 and E4M3 conversions: Blackwell's own, and the same in ordinary instructions for older cards.
 
-from nvfp4.cuda_kernels.ptx.arithmetic import add, as_bits, as_float, maximum_number, minimum, multiply
-from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
+Where the hardware would make a code of NaN, both give 0.
+"""
+
+from nvfp4.cuda_kernels.ptx.arithmetic import (
+    add,
+    as_bits,
+    as_float,
+    magnitude,
+    maximum_number,
+    minimum,
+    multiply,
+    round_to_e2m1_word,
+    round_to_e4m3,
+)
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_fold, static_map, u32
 from nvfp4.reference.formats import E2M1_MAX, E4M3_MAX, E4M3_NAN
 
 SIGN = 0x8000_0000
@@ -25,13 +38,45 @@ def _encode(x: float, largest: float, mantissa_bits: int, min_exponent: int) -> 
 
 
 @device
-def encode_e2m1_magnitude(x: float) -> int:
-    return _encode(x, E2M1_MAX, 1, 0)
+def encode_e4m3_magnitude(x: float) -> int:
+    return _encode(x, E4M3_MAX, 3, -6)
 
 
 @device
-def encode_e4m3_magnitude(x: float) -> int:
-    return _encode(x, E4M3_MAX, 3, -6)
+def _convert_e4m3_magnitude(x: float) -> int:
+    return u32(round_to_e4m3(maximum_number(x, 0.0)) & E4M3_NAN)
+
+
+def scale_encoder(native: bool) -> DeviceFunction:
+    return _convert_e4m3_magnitude if native else encode_e4m3_magnitude
+
+
+def word_encoder(native: bool, keeps_negative_zero: bool) -> DeviceFunction:
+    """`f(eight values)` gives their codes, the first in the low nibble."""
+
+    @device
+    def add_code(i: int, word: int, values: tuple[float, ...]) -> int:
+        y = values[i]
+        negative = as_bits(y) >= SIGN if keeps_negative_zero else y < f32(0)  # a computed NaN has no sign
+        return u32(word | ((_encode(magnitude(y), E2M1_MAX, 1, 0) | (8 if negative else 0)) << (4 * i)))
+
+    @device
+    def convertible(i: int, values: tuple[float, ...]) -> float:
+        y = values[i]
+        kept = y == y if keeps_negative_zero else magnitude(y) > f32(0)
+        return y if kept else f32(0)
+
+    add_codes, all_convertible = static_fold(8, add_code), static_map(8, convertible)
+
+    @device
+    def encode_word(values: tuple[float, ...]) -> int:
+        return add_codes(u32(0), values)
+
+    @device
+    def convert_word(values: tuple[float, ...]) -> int:
+        return round_to_e2m1_word(all_convertible(values))
+
+    return convert_word if native else encode_word
 
 
 @device

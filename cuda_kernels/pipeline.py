@@ -1,13 +1,14 @@
-"""A ring of shared-memory stages between loaders and multipliers.
+"""A ring of buffers between producers and consumers.
 
-Each stage has a `full` barrier, which its copies complete, and an `empty` barrier, at which every
-multiplying warp arrives when it has finished with the stage.
+Each stage has a `full` barrier, which its producers complete, and an `empty` barrier, at which every
+consumer arrives when it has finished with the stage.
 """
 
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
+from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES
 
 
 class Ring(NamedTuple):
@@ -30,24 +31,23 @@ class Held(NamedTuple):
 
 
 @device
-def _full(ring: Ring, stage: int) -> int:
-    return u32(ring.barriers + 16 * stage)
+def full_barrier(ring: Ring, slot: Slot) -> int:
+    return u32(ring.barriers + STAGE_BARRIER_BYTES * slot.stage)
 
 
 @device
-def _empty(ring: Ring, stage: int) -> int:
-    return u32(ring.barriers + 16 * stage + 8)
+def empty_barrier(ring: Ring, slot: Slot) -> int:
+    return u32(full_barrier(ring, slot) + 8)
 
 
 @device
-def open_ring(barriers: int, stages: int, loaders: int, multiplier_warps: int) -> Ring:
-    """Called by the whole block."""
-    ring, stage = Ring(u32(barriers), u32(stages)), threads.thread_index()
-    if stage < stages:
-        threads.mbarrier_init(_full(ring, stage), loaders)
-        threads.mbarrier_init(_empty(ring, stage), multiplier_warps)
+def open_ring(barriers: int, stages: int, producers: int, consumers: int) -> Ring:
+    """Called by the whole block, which must synchronise before it uses the ring."""
+    ring, slot = Ring(u32(barriers), u32(stages)), Slot(threads.thread_index(), u32(0))
+    if slot.stage < stages:
+        threads.mbarrier_init(full_barrier(ring, slot), producers)
+        threads.mbarrier_init(empty_barrier(ring, slot), consumers)
         threads.mbarrier_init_fence()
-    threads.block_sync()
     return ring
 
 
@@ -65,21 +65,33 @@ def next_slot(ring: Ring, slot: Slot) -> Slot:
 
 
 @device
+def wait_empty(ring: Ring, slot: Slot) -> None:
+    """Until the lap before this slot's has been consumed."""
+    threads.mbarrier_wait(empty_barrier(ring, slot), slot.phase ^ 1)
+
+
+@device
+def wait_released(ring: Ring, slot: Slot) -> None:
+    """Until this slot's own lap has been consumed."""
+    threads.mbarrier_wait(empty_barrier(ring, slot), slot.phase)
+
+
+@device
 def acquire(ring: Ring, slot: Slot, nbytes: int) -> int:
     """Waits until the stage is free, and returns the barrier that copies of `nbytes` must complete."""
-    threads.mbarrier_wait(_empty(ring, slot.stage), slot.phase ^ 1)
-    threads.mbarrier_arrive_expect(_full(ring, slot.stage), nbytes)
-    return _full(ring, slot.stage)
+    wait_empty(ring, slot)
+    threads.mbarrier_arrive_expect(full_barrier(ring, slot), nbytes)
+    return full_barrier(ring, slot)
 
 
 @device
 def wait_full(ring: Ring, slot: Slot) -> None:
-    threads.mbarrier_wait(_full(ring, slot.stage), slot.phase)
+    threads.mbarrier_wait(full_barrier(ring, slot), slot.phase)
 
 
 @device
 def hold(ring: Ring, slot: Slot, arrives: bool) -> Held:
-    return Held(_empty(ring, slot.stage), arrives)
+    return Held(empty_barrier(ring, slot), arrives)
 
 
 @device

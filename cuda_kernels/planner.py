@@ -1,33 +1,16 @@
 """Chooses a tile and a K split from a cost model of the shape and the card. It needs no GPU."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, TILES, Tile
+from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, SpecialisedTile
 from nvfp4.reference.panels import CHUNK_BYTES, chunk_count
 
-# Most heights come in two widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
-# take half an SM, so that the next launch can move in beside them and start fetching its weights.
-TILES = (
-    Tile(16, warpgroups=2, strips=1, chunks=4, stages=4, group_steps=4, blocks_per_sm=2),
-    Tile(16, warpgroups=3, strips=1, chunks=4, stages=3, group_steps=2, blocks_per_sm=2),
-    Tile(32, warpgroups=2, strips=1, chunks=2, stages=6, group_steps=4, blocks_per_sm=2),
-    Tile(32, warpgroups=3, strips=1, chunks=2, stages=5, group_steps=2, blocks_per_sm=2),
-    Tile(64, warpgroups=2, strips=1, chunks=2, stages=4, group_steps=2, blocks_per_sm=2),
-    Tile(64, warpgroups=3, strips=1, chunks=2, stages=7, group_steps=4),
-    Tile(128, warpgroups=2, strips=1, chunks=2, stages=5, group_steps=4),
-    Tile(128, warpgroups=3, strips=1, chunks=2, stages=4, group_steps=4),
-    Tile(128, warpgroups=2, strips=2, chunks=2, stages=4, group_steps=2),
-    Tile(192, warpgroups=2, strips=2, chunks=1, stages=6, group_steps=1),
-    Tile(256, warpgroups=2, strips=1, chunks=1, stages=6, group_steps=2),
-)
-
-# Nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernel.md has the method.
-_DECODE = 18.0  # for one wgmma's weights
-_MULTIPLY_PER_TOKEN = 0.257
-_EXPOSED_LATENCY = 9.0  # shared among the wgmmas that an SM has under way
+# Nanoseconds, fitted on Hopper; docs/kernels.md has the method. Each kind of tile costs its own main loop.
 _EPILOGUE_PER_SUM = 0.088
 _ROUND = 1225.0  # to start and end a round of tiles
 _SPLIT, _SPLIT_PER_SUM = 600.0, 0.093
@@ -58,7 +41,8 @@ class Schedule:
     token_tiles: int
     row_tiles: int
     band: int
-    blocks: int  # for each part of K
+    blocks: int  # along the grid's x
+    cluster: int  # along its y, one for each part of K
 
     @property
     def split_k(self) -> int:
@@ -66,41 +50,50 @@ class Schedule:
 
 
 def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Schedule:
-    """`split_k` is lowered if K is too short to give every part some work."""
+    """`split_k` is lowered to what the tile allows, and so that every part has some work."""
     units = _ceil_div(problem.k, SPLIT_K_UNIT)
-    split_k = min(split_k, units)
+    split_k = min(split_k, units, tile.max_split)
     k_splits = tuple(rank * units // split_k * SPLIT_K_UNIT for rank in range(1, split_k))
     token_tiles, row_tiles = _ceil_div(problem.m, tile.tokens), _ceil_div(problem.panels, tile.panels)
-    tiles, bands = token_tiles * row_tiles, _ceil_div(2 * problem.m * problem.k, _X_BAND_BYTES)
-    blocks = tiles if k_splits else min(tiles, card.sms * tile.blocks_per_sm)
-    return Schedule(tile, k_splits, token_tiles, row_tiles, _ceil_div(token_tiles, max(bands, 1)), blocks)
+    x_bytes = problem.m * problem.k * (9 / 16 if isinstance(tile, BlockScaledTile) else 2)
+    band = _ceil_div(token_tiles, max(math.ceil(x_bytes / _X_BAND_BYTES), 1))
+
+    at_once, specialised = token_tiles * row_tiles, isinstance(tile, SpecialisedTile)
+    if specialised and not k_splits:
+        at_once = min(at_once, card.sms * tile.blocks_per_sm // tile.blocks)
+    cluster = split_k if specialised else 1
+    return Schedule(tile, k_splits, token_tiles, row_tiles, band, at_once * tile.blocks, cluster)
 
 
 def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
     """An estimate for the busiest SM."""
     tile, split_k = schedule.tile, schedule.split_k
-    sms = card.sms * (_CLUSTER_FILL if split_k > 2 else 1)
-    tiles = max(math.ceil(schedule.token_tiles * schedule.row_tiles * split_k / sms), 1)
+    sms = card.sms * (_CLUSTER_FILL if schedule.cluster > 2 else 1) / tile.blocks
+    tiles = max(math.ceil(schedule.token_tiles * schedule.row_tiles * schedule.cluster / sms), 1)
     longest_part = _ceil_div(problem.k, SPLIT_K_UNIT * split_k) * SPLIT_K_UNIT
     k = min(longest_part, _ceil_div(problem.k, tile.stage_k) * tile.stage_k)
 
-    abreast = tile.warpgroups * tile.strips
-    overlapped = math.hypot(_DECODE, _MULTIPLY_PER_TOKEN * tile.tokens)  # partly: between max and sum
-    per_wgmma = overlapped + _EXPOSED_LATENCY / (abreast * min(tiles, tile.blocks_per_sm))
-    multiplying = tiles * abreast * (k // 16) * per_wgmma
+    multiplying = tiles * (k // 16) * tile.step_nanoseconds(min(tiles, tile.blocks_per_sm))
     reading = problem.panels * chunk_count(problem.k) * CHUNK_BYTES / card.bytes_per_nanosecond
 
-    sums = tile.tokens * tile.rows
+    sums = tile.tokens * tile.rows / tile.blocks
     per_round = _ROUND + (_SPLIT + _SPLIT_PER_SUM * sums if split_k > 1 else 0)
     rounds = _ceil_div(tiles, tile.blocks_per_sm)
-    return max(multiplying, reading) + tiles * sums * _EPILOGUE_PER_SUM + rounds * per_round
+    overhead = tiles * sums * _EPILOGUE_PER_SUM + rounds * per_round
+    return max(multiplying, reading) + (overhead / rounds if tile.overlaps_rounds else overhead)
 
 
-def candidates(problem: Problem, card: Card, split_k: int | None) -> list[Schedule]:
-    splits = [split_k] if split_k else range(1, min(MAX_SPLIT_K, _ceil_div(problem.k, SPLIT_K_UNIT)) + 1)
-    return [make_schedule(problem, card, tile, split) for split in splits for tile in TILES]
+def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
+    splits = [split_k] if split_k else range(1, MAX_SPLIT_K + 1)
+    return list(
+        dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
+    )
 
 
 @lru_cache(maxsize=4096)
-def choose_schedule(problem: Problem, card: Card, split_k: int | None) -> Schedule:
-    return min(candidates(problem, card, split_k), key=lambda schedule: nanoseconds(problem, card, schedule))
+def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | None) -> Schedule:
+    schedules = candidates(problem, card, TILES[kernel], split_k)
+    if split_k:
+        nearest = max(schedule.split_k for schedule in schedules)
+        schedules = [schedule for schedule in schedules if schedule.split_k == nearest]
+    return min(schedules, key=lambda schedule: nanoseconds(problem, card, schedule))

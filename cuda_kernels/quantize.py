@@ -1,7 +1,7 @@
 """The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
 
 from nvfp4.cuda_kernels.elementwise import Block, block_loader, item_index, read_scalar
-from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, encode_e2m1_magnitude
+from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, scale_encoder, word_encoder
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
 from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     device,
     f32,
     static_fold,
+    static_map,
     u32,
     u64,
 )
@@ -59,18 +60,16 @@ def _positive_and_finite(x: float) -> bool:
     return u32(as_bits(x) - 1) < INFINITY - 1
 
 
-def block_quantizer(recipe: str, dtype: str) -> DeviceFunction:
+def block_quantizer(recipe: str, dtype: str, native: bool) -> DeviceFunction:
     """`f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
-    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype)
-    keeps_negative_zero = RECIPES[recipe].keeps_negative_zero
+    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native))
+    encode_word = word_encoder(native, RECIPES[recipe].keeps_negative_zero)
 
     @device
-    def add_code(i: int, word: int, first: int, block: Block, factor: float) -> int:
-        y = normalize(block[first + i], factor)
-        negative = as_bits(y) >= SIGN if keeps_negative_zero else y < f32(0)  # a computed NaN has no sign
-        return u32(word | ((encode_e2m1_magnitude(magnitude(y)) | (8 if negative else 0)) << (4 * i)))
+    def normalized(i: int, first: int, block: Block, factor: float) -> float:
+        return normalize(block[first + i], factor)
 
-    block_maximum, encode_word = static_fold(BLOCK, _larger), static_fold(8, add_code)
+    block_maximum, eight = static_fold(BLOCK, _larger), static_map(8, normalized)
 
     @device
     def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
@@ -80,15 +79,15 @@ def block_quantizer(recipe: str, dtype: str) -> DeviceFunction:
             return u32(0), u32(0), u32(E4M3_NAN)
         scale = block_scale(largest, global_scale)
         factor = block_factor(decode_e4m3(scale), global_scale)
-        return encode_word(u32(0), 0, block, factor), encode_word(u32(0), 8, block, factor), scale
+        return encode_word(eight(0, block, factor)), encode_word(eight(8, block, factor)), scale
 
     return quantize_block
 
 
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
     dtype = arithmetic_dtype(spec.dtype)
-    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, dtype)
-    global_from_amax = DEVICE_RECIPES[spec.recipe](dtype).global_scale
+    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, dtype, spec.native)
+    global_from_amax = DEVICE_RECIPES[spec.recipe](dtype, scale_encoder(spec.native)).global_scale
 
     @device
     def native_global(args: QuantizeArguments) -> float:

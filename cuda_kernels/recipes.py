@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.minifloats import encode_e4m3_magnitude as encode
 from nvfp4.cuda_kernels.ptx.arithmetic import divide, maximum, minimum, multiply, round_through
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, u32
 from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
@@ -26,7 +25,7 @@ def _dividing_global(amax: float) -> float:
     return divide(FULL_RANGE, amax)
 
 
-def _modelopt(dtype: str) -> DeviceRecipe:
+def _modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, g: float) -> int:
         ideal = divide(b, multiply(SIX, g))
@@ -35,7 +34,7 @@ def _modelopt(dtype: str) -> DeviceRecipe:
     return DeviceRecipe(_multiplying_global, block_scale, multiply, divide)
 
 
-def _compressed_tensors(dtype: str) -> DeviceRecipe:
+def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     to_dtype = round_through(dtype)
 
     @device
@@ -50,7 +49,7 @@ def _compressed_tensors(dtype: str) -> DeviceRecipe:
     return DeviceRecipe(global_scale, block_scale, divide, divide)
 
 
-def _torchao(dtype: str) -> DeviceRecipe:
+def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, g: float) -> int:
         return encode(maximum(divide(divide(b, SIX), g), 2.0**-6))
@@ -62,7 +61,7 @@ def _torchao(dtype: str) -> DeviceRecipe:
     return DeviceRecipe(_multiplying_global, block_scale, block_factor, multiply)
 
 
-def _transformer_engine(dtype: str) -> DeviceRecipe:
+def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, big_g: float) -> int:
         return encode(multiply(b, multiply(big_g, SIXTH)))
@@ -74,7 +73,7 @@ def _transformer_engine(dtype: str) -> DeviceRecipe:
     return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
 
 
-def _vllm(dtype: str) -> DeviceRecipe:
+def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, big_g: float) -> int:
         return encode(multiply(big_g, multiply(b, SIXTH)))
@@ -87,7 +86,8 @@ def _vllm(dtype: str) -> DeviceRecipe:
     return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
 
 
-DEVICE_RECIPES: dict[str, Callable[[str], DeviceRecipe]] = {
+# Each takes the dtype of x, and the conversion of a scale to its E4M3 byte.
+DEVICE_RECIPES: dict[str, Callable[[str, DeviceFunction], DeviceRecipe]] = {
     "modelopt": _modelopt,
     "compressed_tensors": _compressed_tensors,
     "torchao": _torchao,

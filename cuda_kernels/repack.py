@@ -52,15 +52,22 @@ def _find_place(args: RepackArguments) -> Place:
 
 
 @device
-def _source(args: RepackArguments, place: Place, half: int, k: int) -> tuple[int, int]:
-    """Addresses of the row-major code byte and scale byte at k in the chunk; zeros for padding."""
-    paired, k = args.codes1 != 0, place.k + k
-    row = 2 * place.g + place.strip + (16 * place.panel if paired else 32 * place.panel + 16 * half)
+def source_addresses(
+    args: RepackArguments, panel: int, strip: int, half: int, g: int, k: int
+) -> tuple[int, int]:
+    """Of the row-major code byte and scale byte at k, for a panel's row; zeros for padding."""
+    paired = args.codes1 != 0
+    row = 2 * g + strip + (16 * panel if paired else 32 * panel + 16 * half)
     if row >= args.n or k >= args.k:
         return u64(0), u64(0)
     codes, scales = (args.codes1, args.scales1) if paired and half == 1 else (args.codes0, args.scales0)
     position = row * args.k + k
     return codes + u64(position // 2), scales + u64(position // BLOCK)
+
+
+@device
+def _source(args: RepackArguments, place: Place, half: int, k: int) -> tuple[int, int]:
+    return source_addresses(args, place.panel, place.strip, half, place.g, place.k + k)
 
 
 @device

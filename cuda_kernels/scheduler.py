@@ -6,6 +6,7 @@ from nvfp4.cuda_kernels.ptx.threads import block_count, block_index, cluster_ran
 from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
 from nvfp4.cuda_kernels.specs import MatmulArguments
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT
+from nvfp4.reference.panels import CHUNK_K
 
 
 class Share(NamedTuple):
@@ -27,10 +28,17 @@ def k_range(k: int, rank: int, splits: int) -> tuple[int, int]:
 
 
 @device
-def block_share(args: MatmulArguments) -> Share:
-    """The blocks of a cluster take the same tiles and divide K."""
+def padded_chunks(k: int) -> int:
+    """In a row of arranged x, which is padded so that no stage is partial."""
+    return u32((k + SPLIT_K_UNIT - 1) // SPLIT_K_UNIT * (SPLIT_K_UNIT // CHUNK_K))
+
+
+@device
+def block_share(args: MatmulArguments, blocks: int) -> Share:
+    """`blocks` neighbours take the same tiles and divide their rows. So does a cluster, and divides K."""
     begin, end = k_range(args.k, cluster_rank(), cluster_size())
-    return Share(block_index(), block_count(), u32(args.token_tiles * args.row_tiles), begin, end)
+    tiles = u32(args.token_tiles * args.row_tiles)
+    return Share(u32(block_index() // blocks), u32(block_count() // blocks), tiles, begin, end)
 
 
 @device

@@ -1,15 +1,18 @@
 """Each kernel's compile-time choices and run-time arguments: the contract between host and device code."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
 from nvfp4.cuda_kernels.runtime.toolchain import capability
 from nvfp4.cuda_kernels.tiles import Tile
+from nvfp4.reference.slabs import FRAGMENTS, Layout
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
+@cache
 def has_dependent_launch(target: str) -> bool:
     return capability(target)[0] >= 9
 
@@ -32,8 +35,8 @@ class Epilogue:
 
 
 class MatmulArguments(NamedTuple):
-    x_map: TensorMap
-    weight_map: TensorMap
+    """What every architecture's kernel takes, after those that say where its operands are."""
+
     out0: Pointer
     out1: Pointer  # gate_up's second result
     bias: Pointer  # float32 [N], or [2, N] for a pair; 0 for none
@@ -51,18 +54,48 @@ class MatmulArguments(NamedTuple):
     band: U32  # token tiles that pass over the weights together
 
 
+class Sm80Arguments(NamedTuple):
+    x: Pointer
+    x_pitch: U64
+    weights: Pointer
+    panels: U32
+    split_k: U32
+    matmul: MatmulArguments
+
+
+class Sm90Arguments(NamedTuple):
+    x_map: TensorMap
+    weight_map: TensorMap
+    matmul: MatmulArguments
+
+
+class BlockScaledArguments(NamedTuple):
+    weight_map: TensorMap
+    x_codes: Pointer  # as `Arrange` leaves them
+    x_scales: Pointer
+    matmul: MatmulArguments
+
+
 @dataclass(frozen=True)
-class HopperMatmul(KernelSpec):
+class Matmul(KernelSpec):
+    """The kernel of the tile's architecture. Only the portable one reads more than one layout."""
+
     tile: Tile
     x_dtype: str
     epilogue: Epilogue
+    layout: Layout = FRAGMENTS
 
-    builder = "nvfp4.cuda_kernels.sm90:build"
-    arguments = MatmulArguments
+    @property
+    def builder(self) -> str:
+        return f"nvfp4.cuda_kernels.{self.tile.kernel}:build"
+
+    @property
+    def arguments(self) -> type:
+        return {"sm80": Sm80Arguments, "sm90": Sm90Arguments}.get(self.tile.kernel, BlockScaledArguments)
 
     @property
     def name(self) -> str:
-        return f"nvfp4_sm90_{self.epilogue.op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+        return f"nvfp4_{self.tile.kernel}_{self.epilogue.op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
 
     @property
     def threads(self) -> int:
@@ -120,6 +153,7 @@ FROM_AMAX, FROM_GLOBAL, FROM_RECIPROCAL = range(3)
 class Quantize(KernelSpec):
     dtype: str
     recipe: str
+    native: bool = False  # whether to round with Blackwell's own conversions
 
     builder = "nvfp4.cuda_kernels.quantize:build_quantize"
     arguments = QuantizeArguments
@@ -153,6 +187,37 @@ class Dequantize(KernelSpec):
         return f"nvfp4_dequantize_{self.dtype}"
 
 
+class ArrangeArguments(NamedTuple):
+    codes: Pointer
+    scales: Pointer
+    codes_out: Pointer  # [a block's tokens][chunk][slab codes]
+    scales_out: Pointer  # [token tile][chunk][slab scales]
+    global_pointer: Pointer
+    global_value: F32
+    divide: U32
+    multiplier_out: Pointer  # receives the global scale as a factor
+    m: U32
+    k: U32
+    token_tiles: U32
+    tokens: U32  # in a tile
+    block_tokens: U32  # whose codes one block takes
+    scale_rows: U32  # in a tile, padding included
+
+
+@dataclass(frozen=True)
+class Arrange(KernelSpec):
+    """Quantized x to slabs. K is padded to whole units of a split, and M to whole tiles."""
+
+    layout: Layout
+
+    builder = "nvfp4.cuda_kernels.slabs:build_arrange"
+    arguments = ArrangeArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_arrange_{self.layout.name}"
+
+
 class NarrowArguments(NamedTuple):
     x: Pointer
     out: Pointer
@@ -184,17 +249,21 @@ class RepackArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Repack(KernelSpec):
-    """A block of 64 threads converts one chunk, in either direction."""
+    """A block converts one chunk of one panel, in either direction."""
 
     direction: str  # "pack" or "unpack"
+    layout: Layout = FRAGMENTS
 
-    builder = "nvfp4.cuda_kernels.repack:build"
     arguments = RepackArguments
 
     @property
+    def builder(self) -> str:
+        return "nvfp4.cuda_kernels." + ("slabs:build_repack" if self.layout.native else "repack:build")
+
+    @property
     def name(self) -> str:
-        return f"nvfp4_{self.direction}"
+        return f"nvfp4_{self.direction}_{self.layout.name}"
 
     @property
     def threads(self) -> int:
-        return 64
+        return 32 if self.layout.native else 64

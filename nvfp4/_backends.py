@@ -6,7 +6,9 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nvfp4 import _selfcheck
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
+from nvfp4.reference.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, Layout
 from nvfp4.reference.tensor import check_choice
 
 if TYPE_CHECKING:
@@ -16,15 +18,33 @@ if TYPE_CHECKING:
 
 class Backend(NamedTuple):
     runs_on: str
-    adder: str
     evidence: str
-    capability: tuple[int, int] | None = None
+    targets: tuple[str, ...] = ()  # that are built in tests. The emulator is the first
+    layout: Layout = FRAGMENTS
+    has_run: bool = True  # on real hardware; if not, each card must pass a self-check first
 
 
+PORTABLE = "sm80"
 BACKENDS = {
-    "sm90": Backend("Hopper (H100, H200)", "hopper", "run on an H200, and emulated", (9, 0)),
-    "reference": Backend("any CPU", "exact", "run; this is the oracle"),
+    "sm80": Backend(
+        "Ampere, Ada and all later",
+        "emulated",
+        ("sm_90a", "sm_80", "sm_89", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"),
+    ),
+    "sm90": Backend("Hopper (H100, H200)", "run on an H200, and emulated", ("sm_90a",)),
+    "sm100": Backend(
+        "B200, B300, Thor",
+        "emulated, never run",
+        ("sm_100a", "sm_103a", "sm_110a"),
+        TENSOR_SLABS,
+        has_run=False,
+    ),
+    "sm120": Backend(
+        "RTX 50, RTX PRO, GB10", "emulated, never run", ("sm_120a", "sm_121a"), WARP_SLABS, has_run=False
+    ),
+    "reference": Backend("any CPU", "run; this is the oracle"),
 }
+GPU_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.targets)
 
 
 class NoGPUError(RuntimeError):
@@ -59,8 +79,29 @@ def gpus() -> list["Gpu"]:
         raise NoGPUError(f"the CUDA driver does not start ({error})", present=True) from error
 
 
-def backend_for(gpu: "Gpu") -> str | None:
-    return next((name for name, backend in BACKENDS.items() if backend.capability == gpu.capability), None)
+def backend_for(gpu: "Device") -> str | None:
+    """The card's own, before any self-check."""
+    own = [name for name in GPU_BACKENDS if name != PORTABLE and gpu.target in BACKENDS[name].targets]
+    return own[0] if own else PORTABLE if gpu.capability >= (8, 0) else None
+
+
+def _failure(backend: str, gpu: "Device") -> str | None:
+    """Why a backend that the card could run must not be used on it."""
+    reason = None if BACKENDS[backend].has_run else _selfcheck.first_failure(backend, gpu)
+    return reason and (
+        f"backend {backend!r} failed its self-check on the {gpu.name} ({reason}). "
+        "`nvfp4 selftest` checks again, and writes a report to send us"
+    )
+
+
+def trusts_conversions(gpu: "Device") -> bool:
+    """Whether to quantize with the card's own FP4 conversions, which its backend's self-check covers."""
+    backend = backend_for(gpu)
+    if backend is None or not BACKENDS[backend].layout.native:
+        return False
+    if failure := _failure(backend, gpu):
+        warnings.warn(f"{failure}. Ordinary instructions will make the same bytes", stacklevel=4)
+    return not failure
 
 
 def _device_index(device: Any) -> int | None:
@@ -72,31 +113,38 @@ def _device_index(device: Any) -> int | None:
     return None if match[1] is None else int(match[1])
 
 
-def _usable_gpu(index: int | None) -> tuple[str, "Gpu"]:
+def _gpu(index: int | None) -> "Device":
     gpus()
     from nvfp4.cuda_kernels.runtime.gpu import current_index, get_gpu
 
-    gpu = get_gpu(current_index() if index is None else index)
-    backend = backend_for(gpu)
-    if backend is None:
+    return get_gpu(current_index() if index is None else index)
+
+
+def _usable_gpu(backend: str, index: int | None) -> tuple[str, "Device"]:
+    gpu = _gpu(index)
+    own = backend_for(gpu)
+    if own is None:
         raise NoGPUError(f"nvfp4 has no kernel for the {gpu.name} ({gpu.target})", present=True)
-    return backend, gpu
+    if backend not in ("auto", own, PORTABLE):
+        raise NoGPUError(f"the {gpu.name} is {gpu.target}, whose backend is {own!r}", present=True)
+    return own if backend == "auto" else backend, gpu
 
 
 def _emulator(backend: str, device: Any) -> "Device":
-    if backend != "sm90":
-        raise ValueError(f"emulate=True needs a GPU backend by name, not {backend!r}; pass backend='sm90'")
+    if backend not in GPU_BACKENDS:
+        names = ", ".join(map(repr, GPU_BACKENDS))
+        raise ValueError(f"emulate=True needs a GPU backend by name, not {backend!r}; pass one of {names}")
     if str(device) not in ("cpu", "None"):
         raise ValueError(f"emulate=True runs on the CPU, not on device={device!r}; leave one of them out")
-    from nvfp4.cuda_kernels.runtime.emulated import EmulatedH100
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
-    return EmulatedH100()
+    return EmulatedGpu(BACKENDS[backend].targets[0])
 
 
-def select(
+def locate(
     backend: str, device: Any, weights_index: int | None, emulate: bool
 ) -> tuple[str, "Device | None"]:
-    """The backend and what runs it, for weights that are on GPU `weights_index` or the host."""
+    """The backend that is asked for and what runs it, for weights on GPU `weights_index` or the host."""
     check_choice("backend", backend, ("auto", *BACKENDS))
     if emulate:
         return backend, _emulator(backend, device)
@@ -105,11 +153,24 @@ def select(
             raise ValueError(f"backend={backend!r} does not run on device={device!r}; leave one of them out")
         return "reference", None
     try:
-        return _usable_gpu(weights_index if device is None else _device_index(device))
+        return _usable_gpu(backend, weights_index if device is None else _device_index(device))
     except NoGPUError as error:
         if backend != "auto" or device is not None:
             asked = f"backend={backend!r}" if backend != "auto" else f"device={device!r}"
             raise ValueError(f"{asked} cannot run here: {error}. backend='reference' needs no GPU") from None
         if error.present:
-            warnings.warn(f"{error}, so the slow 'reference' backend will run on the CPU", stacklevel=3)
+            warnings.warn(f"{error}, so the slow 'reference' backend will run on the CPU", stacklevel=4)
         return "reference", None
+
+
+def select(
+    backend: str, device: Any, weights_index: int | None, emulate: bool
+) -> tuple[str, "Device | None"]:
+    """As `locate`, once a real card has passed its self-check."""
+    chosen, runner = locate(backend, device, weights_index, emulate)
+    if runner is None or emulate or not (failure := _failure(chosen, runner)):
+        return chosen, runner
+    if backend != "auto":
+        raise RuntimeError(f"{failure}. Until then, pass backend={PORTABLE!r}")
+    warnings.warn(f"{failure}. The slower {PORTABLE!r} backend will run", stacklevel=3)
+    return PORTABLE, runner

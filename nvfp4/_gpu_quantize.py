@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4._backends import trusts_conversions
 from nvfp4._interop import Origin
 from nvfp4._memory import Memory, memory_for, synchronize
 from nvfp4.cuda_kernels import launch, specs
@@ -30,6 +31,17 @@ def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Sca
 
 def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
     memory = memory_for(origin, stream)
+    return quantize_in(memory, x, origin, request, check_finite, trusts_conversions(memory.queue.device))
+
+
+def quantize_in(
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, native: bool
+) -> QuantizedTensor:
+    """`native` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
+
+    def result(array: Array) -> Array:
+        return memory.download(array) if origin.device is None else origin.export(array)
+
     queue, blocks, (*leading, k) = memory.queue, math.prod(x.shape) // BLOCK, x.shape
     if check_finite:
         synchronize(origin, queue.stream, "check_finite=True")
@@ -48,11 +60,9 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
         outputs = memory.pointer(codes), memory.pointer(scales)
         global_out = 0 if found is None else memory.pointer(found)
         arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out)
-        launch.quantize(queue, dtype, request.recipe, arguments)
-        stored = stored if found is None else origin.export(found)
-        return QuantizedTensor(
-            origin.export(codes), origin.export(scales), stored, global_kind=request.global_kind
-        )
+        launch.quantize(queue, dtype, request.recipe, native, arguments)
+        stored = stored if found is None else result(found)
+        return QuantizedTensor(result(codes), result(scales), stored, global_kind=request.global_kind)
 
 
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> None:

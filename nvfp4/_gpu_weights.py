@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4._backends import BACKENDS
 from nvfp4._call import Call
 from nvfp4._gpu_quantize import decode
 from nvfp4._interop import Origin, adopt, byte_strides, origin_of, pointer
 from nvfp4._memory import ALIGNMENT, Memory, check_device, is_contiguous, memory_for
 from nvfp4._weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels import launch, planner
-from nvfp4.cuda_kernels.launch import Panels, Tokens
+from nvfp4.cuda_kernels.launch import Panels, Slabs, Tokens
 from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
+from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, dtype_name, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
@@ -30,8 +33,8 @@ class DeviceWeights(PackedWeights):
         parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
         multipliers = [float(multiplier(*stored)) for stored in self._globals]
         n, k = self.shape
-        layout = Panels(0, n, k, self.paired, (multipliers[0], multipliers[-1]))
-        self.nbytes = layout.nbytes
+        panels = Panels(0, n, k, self.paired, BACKENDS[backend].layout, (multipliers[0], multipliers[-1]))
+        self.nbytes = panels.nbytes
 
         memory = self._memory(self._origin)
         with memory.scope():
@@ -39,8 +42,8 @@ class DeviceWeights(PackedWeights):
             if any(bias is not None for bias in biases):
                 absent = np.full(n, -0.0, np.float32)  # adding it changes no bit
                 self._bias = memory.upload(np.stack([absent if b is None else b for b in biases]))
-                layout = layout._replace(bias=memory.pointer(self._bias))
-            self._panels = layout._replace(pointer=memory.pointer(self._packed))
+                panels = panels._replace(bias=memory.pointer(self._bias))
+            self._panels = panels._replace(pointer=memory.pointer(self._packed))
             sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
             signed = memory.upload(np.zeros(1, np.int32))
             launch.repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
@@ -76,8 +79,17 @@ class DeviceWeights(PackedWeights):
     def _problem(self, m: int) -> planner.Problem:
         return planner.Problem(m, self._panels.total, self.shape[1])
 
-    def _schedule(self, m: int, split_k: int | None) -> planner.Schedule:
-        return planner.choose_schedule(self._problem(m), self._card, split_k)
+    def _schedule(self, call: Call) -> planner.Schedule:
+        # Block-scaled tensor cores take no 16-bit operand.
+        portable = self._panels.layout.native and not isinstance(call.x, QuantizedTensor)
+        kernel = "sm80" if portable else self.backend
+        return planner.choose_schedule(self._problem(call.m), self._card, kernel, call.split_k)
+
+    def _summation(self, call: Call) -> Summation:
+        schedule, generation = self._schedule(call), self._device.capability[0]
+        decodes_x = isinstance(call.x, QuantizedTensor) and not isinstance(schedule.tile, BlockScaledTile)
+        adder = "ampere" if generation < 9 else "hopper" if generation == 9 or decodes_x else "blackwell"
+        return Summation(adder, schedule.k_splits)
 
     def _run(self, call: Call) -> list[Array]:
         memory, on_host = memory_for(call.origin, call.stream, self._device), call.origin.device is None
@@ -89,7 +101,9 @@ class DeviceWeights(PackedWeights):
             else:
                 outs = _writable_in_place(memory, call)
             if math.prod(call.out_shape):
-                schedule, x = self._schedule(call.m, call.split_k), _tokens(memory, call)
+                schedule = self._schedule(call)
+                native = isinstance(schedule.tile, BlockScaledTile)
+                x = _slabs(memory, call, schedule) if native else _tokens(memory, call)
                 addresses = [memory.pointer(out) for out in outs]
                 launch.matmul(
                     memory.queue, call.op, schedule, x, self._panels, addresses, call.out_dtype, call.gating
@@ -99,8 +113,40 @@ class DeviceWeights(PackedWeights):
             return call.outs or [call.origin.export(out) for out in outs]
 
 
+class PinnedWeights(DeviceWeights):
+    """For checks and tuning: every call takes this tile, on a card of `sms` SMs if that is given."""
+
+    def __init__(
+        self,
+        backend: str,
+        device: Device,
+        parts: Sequence[QuantizedTensor],
+        tile: Tile,
+        biases: list[Any] | None = None,
+        sms: int | None = None,
+    ) -> None:
+        super().__init__(backend, device, parts, biases or [None] * len(parts))
+        self.tile, self._card = tile, self._card._replace(sms=sms or device.sms)
+
+    def _schedule(self, call: Call) -> planner.Schedule:
+        return planner.make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)
+
+
+def _slabs(memory: Memory, call: Call, schedule: planner.Schedule) -> Slabs:
+    """Quantized x as a block-scaled tensor core reads it."""
+    q, k = call.x, call.x.shape[-1]
+    code_bytes, scale_bytes = launch.arranged_bytes(schedule, k)
+    codes = memory.scratch(code_bytes + scale_bytes + 4)
+    x = Slabs(codes, codes + code_bytes, call.m, multiplier=codes + code_bytes + scale_bytes)
+    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    launch.arrange(
+        memory.queue, schedule, source, k, memory.scalar(q.global_scale, "global_scale"), q.global_kind, x
+    )
+    return x
+
+
 def _tokens(memory: Memory, call: Call) -> Tokens:
-    """x as 16-bit rows that TMA can read."""
+    """x as 16-bit rows that 16-byte copies can read."""
     x, m, k = call.x, call.m, call.x.shape[-1]
     if isinstance(x, QuantizedTensor):
         workspace = memory.scratch(2 * m * k + 4)
@@ -130,7 +176,7 @@ def _extent(array: Array) -> range:
 
 def _writable_in_place(memory: Memory, call: Call) -> list[Array]:
     outs: list[Array] = []
-    # Quantized x is decoded before the first result is written, so it may share their memory.
+    # Quantized x is copied before the first result is written, so it may share their memory.
     others = [] if isinstance(call.x, QuantizedTensor) else [call.x]
     for given in call.outs or ():
         out, origin = adopt(given, "out")

@@ -80,7 +80,7 @@ class Memory(ABC):
 
 def check_device(origin: Origin, device: Device, argument: str) -> None:
     if origin.device != device.index:
-        place = device.name if device.index is None else f"GPU {device.index}"
+        place = "the emulator" if device.index is None else f"GPU {device.index}"
         raise ValueError(f"{argument} is on GPU {origin.device}, but the call runs on {place}; move it")
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nvfp4._backends import BACKENDS
 from nvfp4._call import Call, check_call
 from nvfp4._weights import PackedWeights
 from nvfp4.reference import Summation
@@ -16,14 +15,16 @@ class Plan:
     Attributes:
         op: the operation.
         backend: that runs it.
+        kernel: the backend's own, or "sm80", which reads every backend's weights; None on the CPU.
         emulated: whether that backend's kernel runs on the CPU.
-        tile: a block's (tokens, weight rows, k for each pipeline stage); None on the CPU.
+        tile: the (tokens, weight rows, k for each pipeline stage); None on the CPU.
         split_k: how many parts K is summed in.
         summation: with which the oracle gives this call's bits.
     """
 
     op: str
     backend: str
+    kernel: str | None
     emulated: bool
     tile: tuple[int, int, int] | None
     split_k: int
@@ -31,12 +32,12 @@ class Plan:
 
 
 def plan_of(call: Call, w: PackedWeights) -> Plan:
-    schedule = w._schedule(call.m, call.split_k)
+    schedule, summation = w._schedule(call), w._summation(call)
     tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
-    summation = Summation(BACKENDS[w.backend].adder, schedule.k_splits if schedule else ())
     return Plan(
         op=call.op,
         backend=w.backend,
+        kernel=schedule.tile.kernel if schedule else None,
         emulated=w.emulated,
         tile=tile,
         split_k=len(summation.k_splits) + 1,

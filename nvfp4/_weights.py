@@ -56,8 +56,11 @@ class PackedWeights(ABC):
     def _run(self, call: "Call") -> list[Array]:
         """The call's results in x's library. They are `call.outs` if it has them."""
 
-    def _schedule(self, m: int, split_k: int | None) -> Schedule | None:
+    def _schedule(self, call: "Call") -> Schedule | None:
         return None
+
+    def _summation(self, call: "Call") -> reference.Summation:
+        return reference.Summation("exact")
 
     def _host_parts(self) -> list[QuantizedTensor]:
         """The weights for a check, with two rows as the caller gave them.
@@ -153,7 +156,7 @@ def pack(
         weight: [N, K]; the gate if `up` is given.
         up: [N, K]. The two keep their own global scales.
         bias: [N], or for a pair `(gate_bias, up_bias)`, either of which may be None.
-        backend: "sm90", "reference", or "auto" for the GPU's if there is one.
+        backend: "sm80", "sm90", "sm100", "sm120", "reference", or "auto" for the GPU's own, if any.
         device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
             current GPU.
         emulate: whether to run the named backend's own PTX on the CPU, for host arrays. It is slow, and
@@ -166,7 +169,9 @@ def pack(
     else:
         parts, biases = [weight, up], list(check_pair(weight, up, bias))
     if len(weight.shape) != 2:
-        raise ValueError(f"the weight has shape {weight.shape}, but must be a matrix [N, K]")
+        raise ValueError(
+            f"the weight has shape {weight.shape}, but must be a matrix [N, K]; for an expert, pass q[e]"
+        )
     origins, handle = [origin_of(part) for part in parts], stream_handle(stream)
     for origin in origins:
         wait_for(origin, handle, "pack")

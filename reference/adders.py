@@ -15,7 +15,7 @@ from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import truncate
 from nvfp4.reference.tensor import check_choice
 
-ADDERS = ("exact", "hopper", "blackwell")
+ADDERS = ("exact", "ampere", "hopper", "blackwell")
 
 # The exponent that a format's subnormals are counted at.
 MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e8m0": -127}
@@ -27,7 +27,7 @@ class Summation:
     """The order and rounding of a sum over K.
 
     Attributes:
-        adder: "exact" (float64), "hopper" or "blackwell".
+        adder: "exact" (float64), "ampere" (Ada too), "hopper" or "blackwell".
         k_splits: the values of k at which a new partial sum starts. Partial sums are rounded to
             float32 and added in ascending order, to nearest.
     """
@@ -77,6 +77,7 @@ class Adder(NamedTuple):
 
 
 ADDER_16BIT = Adder(terms=16, aligned_bits=25, min_exponent=-133)  # Hopper and Blackwell alike
+ADDER_16BIT_AMPERE = Adder(terms=8, aligned_bits=24, min_exponent=-132)  # Ada too
 ADDER_FP8_HOPPER = Adder(terms=32, aligned_bits=13, min_exponent=-133, fraction_bits=13)
 ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # a term is 16 products
 

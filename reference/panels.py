@@ -41,7 +41,7 @@ def chunk_count(k: int) -> int:
     return -(-k // CHUNK_K)
 
 
-def _by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
+def by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
     """One or two [N, C] arrays, padded and arranged as [panel, half, g, strip, columns]."""
     panels = panel_count(len(parts[0]), len(parts) == 2)
     rows = panels * PANEL_ROWS // len(parts)
@@ -54,7 +54,7 @@ def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> n
     parts = [weight] if up is None else [weight, up]
     chunks = chunk_count(weight.shape[1])
 
-    codes = _by_strip([unpack_nibbles(part.codes) for part in parts], chunks * CHUNK_K)
+    codes = by_strip([unpack_nibbles(part.codes) for part in parts], chunks * CHUNK_K)
     codes = codes.reshape(-1, 2, 8, 2, chunks, 4, 2, 4, 2)  # k = 64 chunk + 16 step + 8 side + 2 t + odd
     codes = codes.transpose(6, 1, 8, 0, 4, 3, 2, 7, 5)  # side, half, odd, panel, chunk, strip, g, t, step
     words = np.zeros(codes.shape[3:], "<u4")
@@ -64,7 +64,7 @@ def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> n
 
     finite = (E4M3_VALUES[:E4M3_NAN] * 2**SCALE_OFFSET).astype(np.float16).view(np.uint16) >> 7
     recode = np.append(finite, SCALE_NAN).astype(np.uint8)
-    scales = _by_strip([recode[part.scales] for part in parts], chunks * CHUNK_K // BLOCK)
+    scales = by_strip([recode[part.scales] for part in parts], chunks * CHUNK_K // BLOCK)
     scales = scales.reshape(-1, 2, 8, 2, chunks, 2, 2).transpose(0, 4, 2, 3, 5, 1, 6)
     pairs = np.ascontiguousarray(scales).reshape(len(words), chunks, -1).view("<u4")
     rotated = (pairs << SCALE_ROTATION) | (pairs >> (32 - SCALE_ROTATION))

@@ -5,12 +5,22 @@ of the two global scales. `rows` (tokens, counted over all leading axes of x) an
 pick a part of the result, which then has shape [rows, cols].
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nvfp4.reference.activation import apply_gating, check_gating
-from nvfp4.reference.adders import MIN_EXPONENT, Summation, Terms, as_summation, sum_blocks, sum_products
+from nvfp4.reference.adders import (
+    ADDER_16BIT,
+    ADDER_16BIT_AMPERE,
+    MIN_EXPONENT,
+    Summation,
+    Terms,
+    as_summation,
+    sum_blocks,
+    sum_products,
+)
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype, to_numpy
 from nvfp4.reference.chunks import map_chunks, slices
 from nvfp4.reference.formats import BLOCK
@@ -79,9 +89,12 @@ def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
     return sums
 
 
-def _adder_sums(a: Operand, b: Operand, ranges: list[slice], block_scaled: bool) -> np.ndarray:
+def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.ndarray:
     sums = np.zeros((len(a), len(b)), np.float32)
-    add, per_exponent = (sum_blocks, BLOCK) if block_scaled else (sum_products, 1)
+    block_scaled = adder == "blackwell" and a.scales is not None and b.scales is not None
+    add_16bit = partial(sum_products, adder=ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT)
+    add: Any = sum_blocks if block_scaled else add_16bit
+    per_exponent = BLOCK if block_scaled else 1
 
     def within(terms: Terms, k: slice) -> Terms:
         return Terms(terms.values[k], terms.exponents[k.start // per_exponent : k.stop // per_exponent])
@@ -121,8 +134,7 @@ def _project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: An
         if summation.adder == "exact":
             result = _exact_sums(a, b, ranges)
         else:
-            both_quantized = a.scales is not None and b.scales is not None
-            result = _adder_sums(a, b, ranges, summation.adder == "blackwell" and both_quantized)
+            result = _adder_sums(a, b, ranges, summation.adder)
         result *= a.multiplier * b.multiplier
         if bias is not None:
             result += bias

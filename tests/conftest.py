@@ -8,18 +8,19 @@ import pytest
 from hypothesis import settings
 
 from nvfp4 import _backends
-from tests.support import LIBRARIES, Library, needs_toolchain
+from tests.support import EMULATED, LIBRARIES, Library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
 
 @cache
-def has_hopper():
+def own_backend():
+    """Of this machine's GPU; None if it has none that we can use."""
     try:
-        return _backends.backend_for(_backends.gpus()[0]) == "sm90"
+        return _backends.backend_for(_backends.gpus()[0])
     except _backends.NoGPUError:
-        return False
+        return None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,13 +28,10 @@ def pytest_collection_modifyitems(items):
     """The emulator takes NumPy arrays, and leaves big cases to the slow tier or to a GPU."""
     kept = []
     for item in items:
-        values = [
-            v
-            for v in getattr(item, "callspec", SimpleNamespace(params={})).params.values()
-            if isinstance(v, str)
-        ]
-        if "emulated" in values:
-            if item.get_closest_marker("too_big_to_emulate") or set(values) & (set(LIBRARIES) - {"numpy"}):
+        params = getattr(item, "callspec", SimpleNamespace(params={})).params
+        if item.get_closest_marker("emulated"):
+            libraries = {value for value in params.values() if isinstance(value, str)} & set(LIBRARIES)
+            if item.get_closest_marker("too_big_to_emulate") or libraries - {"numpy"}:
                 continue
             if item.get_closest_marker("slow_to_emulate"):
                 item.add_marker(pytest.mark.slow)
@@ -42,8 +40,10 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper():
-        pytest.skip("needs a Hopper GPU")
+    for mark in item.iter_markers("gpu"):
+        needed = set(mark.args) - {_backends.PORTABLE}
+        if own_backend() is None or (needed and own_backend() not in needed):
+            pytest.skip(f"needs a GPU for {' or '.join(mark.args) or 'any backend'}")
 
 
 @pytest.fixture
@@ -60,28 +60,33 @@ def golden():
     return folder
 
 
-_HOPPERS = [pytest.param("sm90", marks=pytest.mark.gpu), pytest.param("emulated", marks=needs_toolchain)]
+_ON_GPUS = [pytest.param(name, marks=pytest.mark.gpu(name)) for name in _backends.GPU_BACKENDS]
+_EMULATED = [pytest.param(f"emulated-{name}", marks=EMULATED) for name in _backends.GPU_BACKENDS]
 
 
 def _backend_name(request, monkeypatch):
-    """Under "emulated", a test that asks for sm90 gets the emulator, and otherwise runs unchanged."""
-    if request.param != "emulated":
-        return request.param
-    select = _backends.select
-    monkeypatch.setattr(
-        _backends, "select", lambda name, device, index, emulate: select(name, device, index, name == "sm90")
-    )
-    return "sm90"
+    """An emulated test gets the emulator when it asks for its backend, and otherwise runs unchanged."""
+    name, select = request.param.removeprefix("emulated-"), _backends.select
+    if name != request.param:
+        monkeypatch.setattr(
+            _backends, "select", lambda asked, device, index, _: select(asked, device, index, asked == name)
+        )
+    return name
 
 
-@pytest.fixture(params=["reference", *_HOPPERS])
+@pytest.fixture(params=["reference", *_ON_GPUS, *_EMULATED])
 def backend(request, monkeypatch):
     return _backend_name(request, monkeypatch)
 
 
-@pytest.fixture(params=_HOPPERS)
-def hopper(request, monkeypatch):
+@pytest.fixture(params=[*_ON_GPUS, *_EMULATED])
+def kernel_backend(request, monkeypatch):
     return _backend_name(request, monkeypatch)
+
+
+@pytest.fixture(params=_ON_GPUS)
+def gpu_backend(request):
+    return request.param
 
 
 def _libraries(*names):

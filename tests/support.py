@@ -23,6 +23,7 @@ LIBRARIES = {"numpy": False, "torch-cpu": False, "cupy": True, "torch-cuda": Tru
 needs_toolchain = pytest.mark.skipif(
     not importlib.util.find_spec("numba_cuda"), reason="needs the cuda extra"
 )
+EMULATED = [pytest.mark.emulated, needs_toolchain]
 
 
 class Library:
@@ -95,8 +96,12 @@ def exact_tensor(values, scale=SCALE_ONE, global_scale=1.0, kind="multiply"):
 
 
 def run_and_compare(op, x, parts, backend, bias=None, split_k=None, **options):
-    """Runs an operation, and requires the oracle's bits."""
-    w = nvfp4.pack(*parts, bias=bias, backend=backend)
+    """Runs an operation, and requires the oracle's bits. `backend` is a name or a Rig."""
+    w = (
+        nvfp4.pack(*parts, bias=bias, backend=backend)
+        if isinstance(backend, str)
+        else backend.pack(parts, bias)
+    )
     actual = getattr(nvfp4, op)(x, w, split_k=split_k, **options)
     summation = nvfp4.plan(x, w, op=op, split_k=split_k).summation
     expected = getattr(reference, op)(x, *parts, bias=bias, summation=summation, **options)

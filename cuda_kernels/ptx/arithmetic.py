@@ -18,12 +18,18 @@ as_bits = asm("mov.b32 $0, $1;", "r", "f", pure=True)
 narrow_double = asm("{.reg .f64 d; mov.b64 d, {$1, $2}; cvt.rn.f32.f64 $0, d;}", "f", "rr", pure=True)
 rotate_left = asm("shf.l.wrap.b32 $0, $1, $1, $2;", "r", "rr", pure=True)
 mask_or = asm("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "rrr", pure=True)  # (a & b) | c
+pick_bytes = asm("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)  # a nibble of the last picks each
 # Opaque to LLVM, which would move masks across it and lose the cheapest form.
 multiply_bits = asm("mul.lo.u32 $0, $1, $2;", "r", "rr", pure=True)
+# Likewise: LLVM unrolls any loop whose trips it can count, and a main loop is unrolled enough.
+advance = asm("add.u32 $0, $1, $2;", "r", "rr", pure=True)
 
 _SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
 
-subtract_bf16_pairs = asm("sub.rn.bf16x2 $0, $1, $2;", "r", "rr", pure=True)
+# Ampere's only bfloat16 arithmetic is `fma`. Later cards assemble these two as a plain add and multiply.
+add_bf16_pairs = asm(
+    "{.reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2;}", "r", "rr", pure=True
+)
 
 
 def multiply_pair(dtype: str, half: int) -> DeviceFunction:
@@ -31,7 +37,7 @@ def multiply_pair(dtype: str, half: int) -> DeviceFunction:
     chosen = "hi" if half else "lo"
     return asm(
         f"{{.reg .b16 lo, hi; .reg .b32 both; mov.b32 {{lo, hi}}, $2; mov.b32 both, {{{chosen}, {chosen}}}; "
-        f"mul.rn.{_SUFFIX[dtype]}x2 $0, $1, both;}}",
+        f".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.{_SUFFIX[dtype]}x2 $0, $1, both, zero;}}",
         "r",
         "rr",
         pure=True,
@@ -55,3 +61,23 @@ def round_through(dtype: str) -> DeviceFunction:
         "float32": "mov.f32 $0, $1;",
     }[dtype]
     return asm(text, "f", "f", pure=True)
+
+
+# "cvt" for the minifloats: to nearest even and saturating. Its first source goes in the high half.
+widen_e4m3_pair = asm(
+    "{.reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.e4m3x2 $0, pair;}", "r", "r", pure=True
+)
+round_to_e4m3 = asm(
+    "{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $1; cvt.u32.u16 $0, pair;}",
+    "r",
+    "f",
+    pure=True,
+)
+round_to_e2m1_word = asm(
+    "{.reg .b8 b0, b1, b2, b3; "
+    + "".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1}; " for i in range(4))
+    + "mov.b32 $0, {b0, b1, b2, b3};}",
+    "r",
+    "f" * 8,
+    pure=True,
+)

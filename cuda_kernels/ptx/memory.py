@@ -4,8 +4,10 @@ from nvfp4.cuda_kernels.runtime.numba_glue import SHARED_SYMBOL, DeviceFunction,
 
 shared_base = asm(f"mov.u32 $0, {SHARED_SYMBOL};", "r", pure=True)
 
+load_shared_word = asm("ld.shared.b32 $0, [$1];", "r", "r")
 load_shared_2 = asm("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
 load_shared_4 = asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
+load_shared_4f = asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "r")
 store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
 # (address, rank): from the same place in another block of the cluster.
 load_cluster_4f = asm(
@@ -17,11 +19,13 @@ load_cluster_4f = asm(
 load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
 load_word = asm("ld.global.b32 $0, [$1];", "r", "l")
 load_float = asm("ld.global.f32 $0, [$1];", "f", "l")
+load_2 = asm("ld.global.v2.b32 {$0, $1}, [$2];", "rr", "l")
 load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
 store_byte = asm("st.global.u8 [$0], $1;", "", "lr")
 store_word = asm("st.global.b32 [$0], $1;", "", "lr")
 store_float = asm("st.global.f32 [$0], $1;", "", "lf")
 store_2 = asm("st.global.v2.b32 [$0], {$1, $2};", "", "lrr")
+store_4 = asm("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 atomic_max = asm("red.global.max.u32 [$0], $1;", "", "lr")
 
 _SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
@@ -57,6 +61,21 @@ copy_tile_2d = asm(_TENSOR_COPY.format(2) + " [$0], [$1, {$2, $3}], [$4];", "", 
 copy_tile_3d = asm(
     _TENSOR_COPY.format(3) + ".L2::cache_hint [$0], [$1, {$2, $3, $4}], [$5], $6;", "", "rlrrrrl"
 )
+# (destination, source, bytes, barrier). With a `.shared::cluster` destination sm_120 would use a slow path.
+copy_bytes = asm(
+    "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", "", "rlrr"
+)
 prefetch_tensor_map = asm("prefetch.tensormap [$0];", "", "l")
 evict_first_policy = asm("createpolicy.fractional.L2::evict_first.b64 $0;", "l", pure=True)
 evict_normal_policy = asm("createpolicy.fractional.L2::evict_normal.b64 $0;", "l", pure=True)
+
+# "cp.async": each thread copies (destination, source, whether the source exists), or else writes zeros.
+_COPY = "{{.reg .pred p; .reg .b32 n; setp.ne.u32 p, $2, 0; selp.u32 n, {1}, 0, p; {0} [$0], [$1], {1}, n;}}"
+copy_16 = asm(_COPY.format("cp.async.cg.shared.global", 16), "", "rlr")
+copy_4 = asm(_COPY.format("cp.async.ca.shared.global", 4), "", "rlr")
+commit_copies = asm("cp.async.commit_group;")
+
+
+def wait_for_copies(pending: int) -> DeviceFunction:
+    """Until at most this many of the thread's latest groups are unfinished."""
+    return asm(f"cp.async.wait_group {pending};")

@@ -6,7 +6,7 @@ thread_index = asm("mov.u32 $0, %tid.x;", "r", pure=True)
 block_threads = asm("mov.u32 $0, %ntid.x;", "r", pure=True)
 block_index = asm("mov.u32 $0, %ctaid.x;", "r", pure=True)
 block_count = asm("mov.u32 $0, %nctaid.x;", "r", pure=True)
-# Clusters span the whole y axis of the grid.
+# The clusters that split K span the whole y axis of the grid.
 cluster_rank = asm("mov.u32 $0, %ctaid.y;", "r", pure=True)
 cluster_size = asm("mov.u32 $0, %nctaid.y;", "r", pure=True)
 
@@ -18,10 +18,13 @@ elect_one = asm("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p
 
 block_sync = asm("bar.sync 0;")
 partial_sync = asm("bar.sync 1, $0;", "", "r")  # among this many of the block's threads
+team_sync = asm("bar.sync $0, $1;", "", "rr")  # (barrier, threads)
+warp_sync = asm("bar.warp.sync 0xffffffff;")
 # Among the cluster's threads that have not exited. A releasing arrival would flush global stores too,
 # so it is relaxed, and shared-memory stores that others will read need the fence first.
 cluster_sync = asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;")
 shared_release_fence = asm("fence.release.sync_restrict::shared::cta.cluster;")
+proxy_fence = asm("fence.proxy.async.shared::cta;")  # between ordinary accesses and TMA's
 
 # "mbarrier": a phase ends when its arrivals and its expected bytes are all in.
 mbarrier_init = asm("mbarrier.init.shared::cta.b64 [$0], $1;", "", "rr")
@@ -30,18 +33,27 @@ mbarrier_arrive_expect = asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0],
 mbarrier_arrive_if = asm(
     "{.reg .pred p; setp.ne.u32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0];}", "", "rr"
 )
+# The same, at that barrier's place in the cluster's first block.
+mbarrier_arrive_at_leader_if = asm(
+    "{.reg .pred p; .reg .b32 a; setp.ne.u32 p, $1, 0; mapa.shared::cluster.u32 a, $0, 0; "
+    "@p mbarrier.arrive.shared::cluster.b64 _, [a];}",
+    "",
+    "rr",
+)
 # Returns once the phase of this parity is over. A new barrier counts parity 1 as over.
 mbarrier_wait = asm(
     "{.reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra retry;}", "", "rr"
 )
 
-# "griddepcontrol": wait until the stream's previous kernel has ended and its writes are visible,
-# and let the next kernel's blocks start early.
+# "griddepcontrol": wait until the stream's previous kernel has ended and its writes are visible.
 wait_for_previous_kernel = asm("griddepcontrol.wait;")
-start_next_kernel = asm("griddepcontrol.launch_dependents;")
+# And then let the next kernel's blocks start early. Any sooner, and a whole chain could pile up.
+follow_previous_kernel = asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 no_instruction = asm("")
 
 
-def set_registers(count: int | None, direction: str) -> DeviceFunction:
-    """For a whole warpgroup: "dec" hands registers back and "inc" waits for them."""
-    return no_instruction if count is None else asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+def register_exchange(fewer: int | None, more: int | None) -> tuple[DeviceFunction, DeviceFunction]:
+    """For whole warpgroups: the first hands registers back, and the second waits for them."""
+    if fewer is None:
+        return no_instruction, no_instruction
+    return asm(f"setmaxnreg.dec.sync.aligned.u32 {fewer};"), asm(f"setmaxnreg.inc.sync.aligned.u32 {more};")

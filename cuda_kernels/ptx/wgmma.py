@@ -1,9 +1,9 @@
 """Warpgroup matrix multiplication ("wgmma"), with A in registers and B in shared memory.
 
-Accumulators are a tuple of quads, one for each strip and each group j of 8 tokens. Lane 4g + t has
-row g at tokens 8j + 2t and 8j + 2t + 1, then row g + 8 at the same two.
+Its accumulators are those of `mma`.
 """
 
+from nvfp4.cuda_kernels.ptx.mma import TYPES, registers
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 
 # The high word of a matrix descriptor for rows of 128 bytes: 128-byte swizzle, 8 rows every 1024 bytes.
@@ -13,10 +13,6 @@ DESCRIPTOR_UNIT = 16
 STEP_UNITS = 32 // DESCRIPTOR_UNIT  # 16 values of k
 
 wait_all_but_one = asm("wgmma.wait_group.sync.aligned 1;")
-
-
-def zeros(count: int) -> DeviceFunction:
-    return asm(" ".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count)), "f" * count, nest=4)
 
 
 def wait_all(count: int) -> DeviceFunction:
@@ -30,11 +26,8 @@ def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFu
     `fragments` is [step][strip][4 registers] and `descriptor` the low word for the first step. The
     fence is in the same snippet, so that every register is written before it.
     """
-    kind = {"bfloat16": "bf16", "float16": "f16"}[dtype]
+    kind = TYPES[dtype]
     per_strip, sums, words = tokens // 2, strips * tokens // 2, 4 * strips * steps
-
-    def registers(first: int, count: int) -> str:
-        return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
     lines = [
         f".reg .b32 low, high; .reg .b64 b; mov.b32 high, {_DESCRIPTOR_HIGH};",

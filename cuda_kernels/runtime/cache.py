@@ -31,27 +31,31 @@ def load(key: str) -> Binary | None:
         return None
 
 
-def store(key: str, binary: Binary) -> None:
-    """Warns if the cache cannot be written: the kernel still runs, but the next process compiles again."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as entry:
-        entry.writestr(f"{key}.ptx", binary.ptx)
-        entry.writestr(f"{key}.cubin", binary.cubin)
-        entry.writestr(f"{key}.registers", str(binary.registers))
+def write(name: str, content: bytes, loss: str) -> None:
+    """Warns of the `loss` if the cache cannot be written."""
     try:
         folder = directory()
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{uuid.uuid4().hex}.part"
         try:
-            draft.write_bytes(content.getvalue())
-            draft.replace(folder / f"{key}.zip")
+            draft.write_bytes(content)
+            draft.replace(folder / name)
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
     except (OSError, RuntimeError) as error:  # RuntimeError: there is no home directory
         reason = getattr(error, "strerror", None) or error
         warnings.warn(
-            f"nvfp4 cannot write its kernel cache ({reason}), so each process compiles anew; "
+            f"nvfp4 cannot write its kernel cache ({reason}), so {loss}; "
             "set NVFP4_CACHE_DIR to a writable folder",
             stacklevel=1,
         )
+
+
+def store(key: str, binary: Binary) -> None:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as entry:
+        entry.writestr(f"{key}.ptx", binary.ptx)
+        entry.writestr(f"{key}.cubin", binary.cubin)
+        entry.writestr(f"{key}.registers", str(binary.registers))
+    write(f"{key}.zip", content.getvalue(), "each process compiles anew")

@@ -21,16 +21,17 @@ def source_digest(folders: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for folder in folders:
         for path in sorted(folder.rglob("*.py")):
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+            if path.relative_to(folder).parts[0] != "emulator":  # it only reads PTX
+                digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 
 # The kernels take constants from the oracle, so its source counts too. Read at import, with the code.
-_SOURCES = source_digest(Path(package.__path__[0]) for package in (cuda_kernels, reference))
+SOURCES = source_digest(Path(package.__path__[0]) for package in (cuda_kernels, reference))
 
 
 def cache_key(spec: KernelSpec, target: str) -> str:
-    identity = repr((spec, target, _SOURCES, toolchain.versions()))
+    identity = repr((spec, target, SOURCES, toolchain.versions()))
     return f"{spec.name}-{target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 

@@ -26,17 +26,24 @@ class TiledTensor(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """`blocks` by `cluster` blocks, clustered along y."""
+    """`blocks` by `cluster` blocks. A cluster spans the whole y axis, and `together` blocks along x."""
 
     blocks: int
     cluster: int = 1
     dependent: bool = False  # may start before the stream's previous kernel ends, and must itself wait
+    together: int = 1
+
+    @property
+    def cluster_shape(self) -> tuple[int, int, int]:
+        return self.together, self.cluster, 1
 
 
 class Device(ABC):
     index: int | None  # of the GPU
     name: str
     target: str
+    capability: tuple[int, ...]
+    driver: str  # its version
     sms: int
     bytes_per_nanosecond: float
 

@@ -8,19 +8,34 @@ import numpy as np
 
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device, Grid, TiledTensor
-from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes, field_values
+from nvfp4.cuda_kernels.runtime.toolchain import capability
 from nvfp4.reference.emulator import GlobalMemory, Kernel, TensorMap
 
 _parsed = lru_cache(maxsize=32)(Kernel)
 
 
-class EmulatedH100(Device):
-    """It has an H100's size and bandwidth, so calls get that card's plans, and with them its bits."""
+# Name, SMs, and bytes a nanosecond at 92% of the data sheet's bandwidth. They shape only the plans.
+CARDS = {
+    "sm_80": ("A100", 108, 1876.0),
+    "sm_89": ("RTX 4090", 128, 927.0),
+    "sm_90a": ("H100", 132, 3084.0),
+    "sm_100a": ("B200", 148, 7084.0),
+    "sm_103a": ("B300", 148, 7084.0),
+    "sm_110a": ("Thor", 20, 251.0),
+    "sm_120a": ("RTX 5090", 170, 1649.0),
+    "sm_121a": ("GB10", 48, 251.0),
+}
 
-    index, name, target = None, "the emulator", "sm_90a"
-    sms, bytes_per_nanosecond = 132, 3084.0
 
-    def __init__(self, seed: int = 0) -> None:
+class EmulatedGpu(Device):
+    """It has a real card's size and bandwidth, so calls get that card's plans, and with them its bits."""
+
+    index, driver = None, "none"
+
+    def __init__(self, target: str, seed: int = 0) -> None:
+        card, self.sms, self.bytes_per_nanosecond = CARDS[target]
+        self.name, self.target, self.capability = f"emulated {card}", target, capability(target)[:2]
         self.seed, self._memory = seed, GlobalMemory()
 
     def ptx(self, spec: KernelSpec) -> str:
@@ -43,13 +58,13 @@ class EmulatedH100(Device):
         return bytes(TensorMap(*tensor))
 
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
-        codes = field_codes(spec.arguments)
+        fields = zip(field_codes(spec.arguments), field_values(arguments), strict=True)
         _parsed(self.ptx(spec)).launch(
             self._memory,
-            [struct.pack(f"<{code}", value) for code, value in zip(codes, arguments, strict=True)],
+            [struct.pack(f"<{code}", value) for code, value in fields],
             (grid.blocks, grid.cluster, 1),
             spec.threads,
-            cluster=(1, grid.cluster, 1),
+            cluster=grid.cluster_shape,
             shared_bytes=spec.shared_bytes,
             seed=self.seed,
         )

@@ -39,6 +39,7 @@ class Gpu(Device):
         self._context: Any = None
         self._kernels: dict[KernelSpec, Kernel] = {}
         self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
+        self.driver = "CUDA {}.{}".format(*divmod(check(cu.cuDriverGetVersion()) // 10, 100))
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
         # Kilohertz and bits, twice a cycle. Streaming reaches about 92% of that.

@@ -10,17 +10,17 @@ from typing import Any
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
-from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes, field_values
 
 
 @lru_cache(maxsize=1024)
 def _configuration(grid: Grid, threads: int, shared_bytes: int, stream: int) -> Any:
     attributes = []
-    if grid.cluster > 1:
+    if grid.cluster_shape != (1, 1, 1):
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = attribute.value.clusterDim
-        shape.x, shape.y, shape.z = 1, grid.cluster, 1
+        shape.x, shape.y, shape.z = grid.cluster_shape
     if grid.dependent:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -57,5 +57,5 @@ class Kernel:
     def launch(self, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
         config = _configuration(grid, self._threads, self._shared_bytes, stream)
         with self._lock:
-            self._layout.pack_into(self._values, 0, *arguments)
+            self._layout.pack_into(self._values, 0, *field_values(arguments))
             check(cu.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))

@@ -12,7 +12,7 @@ from numba import cuda
 from numba.cuda import dispatcher, types
 from numba.cuda.extending import intrinsic
 
-from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes
+from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_types
 
 DeviceFunction = Callable[..., Any]
 
@@ -158,13 +158,16 @@ def _pass_by_value(ptx: str, parameter: str) -> str:
     return ptx
 
 
+def _record_type(arguments: type) -> Any:
+    fields = [_ARGUMENT_TYPES.get(field) or _record_type(field) for field in field_types(arguments)]
+    return types.BaseTuple.from_types(fields, arguments)
+
+
 def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any, ...]) -> str:
-    codes = field_codes(spec.arguments)
-    record = types.BaseTuple.from_types([_ARGUMENT_TYPES[code] for code in codes], spec.arguments)
     with _workarounds(capability):
         ptx, _ = cuda.compile(
             kernel,
-            (record,),
+            (_record_type(spec.arguments),),
             device=False,
             cc=capability,
             abi="numba",
@@ -173,7 +176,7 @@ def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any,
         )
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], spec.name)
     ptx = re.sub(r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # an unused global for each function
-    for index, code in enumerate(codes):
+    for index, code in enumerate(field_codes(spec.arguments)):
         if code == TENSOR_MAP_CODE:
             ptx = _pass_by_value(ptx, f"{spec.name}_param_{index}")
     if spec.shared_bytes:  # 1024 is the period of the 128-byte swizzle

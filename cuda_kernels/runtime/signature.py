@@ -1,9 +1,9 @@
 """What the runtime knows of a kernel without importing it."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-# A kernel takes one NamedTuple of these. Each carries its `struct` code.
+# A kernel takes one NamedTuple of these, whose last field may be another. Each carries its `struct` code.
 Pointer = Annotated[int, "Q"]
 U64 = Annotated[int, "Q"]
 U32 = Annotated[int, "I"]
@@ -12,15 +12,32 @@ TENSOR_MAP_CODE = "128s"
 TensorMap = Annotated[Any, TENSOR_MAP_CODE]  # bytes on the host; in the kernel, the address of a copy
 
 
+def field_types(arguments: type) -> list[Any]:
+    """A `struct` code for each field, or the class of a nested record."""
+    hints = get_type_hints(arguments, include_extras=True).values()
+    return [hint if isinstance(hint, type) else hint.__metadata__[0] for hint in hints]
+
+
 def field_codes(arguments: type) -> list[str]:
-    return [hint.__metadata__[0] for hint in get_type_hints(arguments, include_extras=True).values()]
+    *codes, last = field_types(arguments)
+    return [*codes, last] if isinstance(last, str) else codes + field_codes(last)
+
+
+def field_values(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return arguments[:-1] + field_values(arguments[-1]) if isinstance(arguments[-1], tuple) else arguments
 
 
 class KernelSpec(ABC):
     """A frozen record of all that is fixed when a kernel is compiled. Its repr is part of the cache key."""
 
-    builder: ClassVar[str]  # "module:function"; function(spec, target) returns the kernel's Python function
-    arguments: ClassVar[type]
+    @property
+    @abstractmethod
+    def builder(self) -> str:
+        """As "module:function", where function(spec, target) returns the kernel's Python function."""
+
+    @property
+    @abstractmethod
+    def arguments(self) -> type: ...
 
     @property
     @abstractmethod

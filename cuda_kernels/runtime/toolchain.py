@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from functools import cache
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,13 @@ def ptxas() -> str:
     if path is None:
         raise BuildError(f"ptxas was not found; {INSTALL_HINT}")
     return str(path)
+
+
+def is_installed() -> bool:
+    try:
+        return bool(ptxas()) and util.find_spec("numba_cuda") is not None
+    except BuildError:
+        return False
 
 
 @cache

@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import nvfp4
-from nvfp4._backends import BACKENDS
-from nvfp4.cli import bench, demo, info
+from nvfp4._backends import BACKENDS, GPU_BACKENDS
+from nvfp4.cli import bench, demo, info, selftest
 
 
 def _positive(text: str) -> int:
@@ -34,13 +35,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     for sub in (run_demo, run_bench):
         sub.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+    test = command("selftest", selftest)
+    test.add_argument("--backend", choices=["auto", *GPU_BACKENDS], default="auto")
+    test.add_argument("--device", type=int, help="the GPU's index (default: 0)")
+    test.add_argument("--emulate", action="store_true", help="run the backend's kernels on the CPU")
+    test.add_argument("--short", action="store_true", help="only the cases that a first use runs")
+    test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 if a result was wrong, or 2 if the command could not run."""
     options = vars(_parser().parse_args(argv))
-    run = {"demo": demo.run, "info": info.run, "bench": bench.run}[options.pop("command")]
+    commands = {"demo": demo.run, "info": info.run, "bench": bench.run, "selftest": selftest.run}
+    run = commands[options.pop("command")]
     try:
         return run(**options)  # type: ignore[operator]
     except BrokenPipeError:  # as under `| head`

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 import nvfp4
+from nvfp4 import _backends
 from nvfp4.cli.models import Layer, mlp_layers
+from nvfp4.cuda_kernels.runtime import toolchain
 
 _N, _K = 1536, 576  # SmolLM2-135M's
 _ROWS, _COLS = slice(8), slice(512)  # the corner that a fingerprint covers
+_EMULATED_TOKENS, _EMULATED_N, _EMULATED_K = 16, 64, 512
 _TOLERANCE = 2.0**-8  # the unit roundoff of a bfloat16 result
 
 
@@ -35,8 +38,9 @@ def _run_layer(layer: Layer, tokens: int, backend: str) -> bool:
     h = nvfp4.gate_up_swiglu(x, w, split_k=1)
 
     report = nvfp4.verify(x, w, result=h, split_k=1)
+    quantized = nvfp4.verify(nvfp4.quantize(x), w)
     arithmetic = _distance(h, x, nvfp4.dequantize(gate), nvfp4.dequantize(up))
-    if w.backend == "sm90":
+    if report.plan.summation.adder in ("hopper", "blackwell"):  # which add 16-bit products alike
         source, corner = "computed by the GPU", h[_ROWS, _COLS]
     else:
         source = "predicted for Hopper"
@@ -47,13 +51,47 @@ def _run_layer(layer: Layer, tokens: int, backend: str) -> bool:
     print(f"  quantization {_distance(h, x, layer.gate, layer.up):.1e} from float64 on the original weights")
     print(f"  arithmetic   {arithmetic:.1e} from float64 on the quantized weights (at most {_TOLERANCE:.1e})")
     print(f"  bits         {report}")
+    print(f"  NVFP4 x      {quantized}")
     print(f"  fingerprint  {hashlib.sha256(corner.tobytes()).hexdigest()[:16]}, {source}\n")
-    return report.ok and arithmetic <= _TOLERANCE
+    return report.ok and quantized.ok and arithmetic <= _TOLERANCE
+
+
+def _run_blackwell(layer: Layer) -> bool:
+    """A corner of the layer, through the PTX of both Blackwell kernels."""
+    if not toolchain.is_installed():
+        print(f"The Blackwell kernels are not emulated. To see them, {toolchain.INSTALL_HINT}.\n")
+        return True
+    gate, up = (nvfp4.quantize(weight[:_EMULATED_N, :_EMULATED_K]) for weight in (layer.gate, layer.up))
+    n, k = gate.shape
+    x = nvfp4.quantize(np.random.default_rng(0).standard_normal((_EMULATED_TOKENS, k)))
+    print(
+        f"{layer.name}, a corner: {_EMULATED_TOKENS} NVFP4 tokens, K={k}, N={n}, on emulated Blackwell cards"
+    )
+    passed = True
+    for backend in ("sm100", "sm120"):
+        w = nvfp4.pack(gate, up, backend=backend, emulate=True)
+        h = nvfp4.gate_up_swiglu(x, w, split_k=1)
+        report = nvfp4.verify(x, w, result=h, split_k=1)
+        print(f"  {report}; SHA-256 {hashlib.sha256(h.tobytes()).hexdigest()[:16]}", flush=True)
+        passed &= report.ok
+    print()
+    return passed
+
+
+def _has_gpu() -> bool:
+    try:
+        return bool(_backends.gpus())
+    except _backends.NoGPUError:
+        return False
 
 
 def run(model: str | None, layers: int, tokens: int, backend: str) -> int:
     chosen = _random_layers(layers) if model is None else mlp_layers(model, layers)
-    passed = [_run_layer(layer, tokens, backend) for layer in chosen]
+    passed = []
+    for layer in chosen:
+        passed.append(_run_layer(layer, tokens, backend))
+    if backend == "auto" and not _has_gpu():
+        passed.append(_run_blackwell(layer))
     if not all(passed):
         print(f"FAILED: {passed.count(False)} of {len(passed)} layers are wrong.")
         return 1

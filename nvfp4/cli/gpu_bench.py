@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import nvfp4
+from nvfp4._call import check_call
 from nvfp4._gpu_weights import DeviceWeights
 from nvfp4._interop import Origin
 from nvfp4._memory import HostMemory
@@ -35,7 +36,7 @@ class GpuTimer:
         self._origin = Origin("torch", self._gpu.index)
         parts = nvfp4.unpack(w)
         self._copies: list[Any] = [
-            nvfp4.pack(*parts, device=w.device) for _ in range(self._rotation(w.nbytes))
+            nvfp4.pack(*parts, backend=w.backend, device=w.device) for _ in range(self._rotation(w.nbytes))
         ]
         if self._torch:
             dense = self._origin.from_numpy(weights.reshape(-1, w.shape[1]))
@@ -65,7 +66,10 @@ class GpuTimer:
     def __call__(self, x: np.ndarray) -> tuple[float, float | None]:
         memory, (m, k) = HostMemory(self._gpu, self._stream), x.shape
         tokens = launch.Tokens(memory.stage(x, "x"), m, 2 * k, "bfloat16")
-        outs, schedule = [memory.scratch(2 * m * self._w.shape[0])], self._w._schedule(m, None)
+        outs, schedule = (
+            [memory.scratch(2 * m * self._w.shape[0])],
+            self._w._schedule(check_call(None, x, self._w)),
+        )
         run = partial(launch.matmul, memory.queue, "gate_up_swiglu", schedule, tokens)
         copies = self._copies * math.ceil(_MIN_CALLS / len(self._copies))
         calls = [partial(run, w._panels, outs, "bfloat16", PLAIN_GATING) for w in copies]

@@ -1,6 +1,7 @@
 """Show the backends, the GPUs and the toolchain."""
 
 import platform
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,21 +10,28 @@ from nvfp4 import _backends
 from nvfp4.cuda_kernels.runtime import cache, toolchain
 
 
-def run() -> int:
-    print(f"nvfp4 {nvfp4.__version__}, Python {platform.python_version()}, NumPy {np.__version__}\n")
-    print(f"{'backend':<11}{'runs on':<22}evidence")
-    for name, backend in _backends.BACKENDS.items():
-        print(f"{name:<11}{backend.runs_on:<22}{backend.evidence}")
-    print()
+def machine() -> Iterator[str]:
+    """What a bug report needs. It names no path or host."""
+    yield (
+        f"nvfp4 {nvfp4.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
+        f"{platform.system()} {platform.machine()}"
+    )
     try:
         for gpu in _backends.gpus():
-            chosen = _backends.backend_for(gpu) or "reference, for want of a kernel"
-            print(f"GPU {gpu.index}: {gpu.name}, {gpu.target}, {gpu.sms} SMs; backend 'auto' is {chosen}")
+            own = _backends.backend_for(gpu) or "reference, for want of a kernel"
+            card = f"{gpu.name}, {gpu.target}, {gpu.sms} SMs, driver for {gpu.driver}"
+            yield f"GPU {gpu.index}: {card}; its backend is {own}"
     except _backends.NoGPUError as error:
-        print(f"GPU: {error}; backend 'auto' is reference")
+        yield f"GPU: {error}; backend 'auto' is reference"
     try:
-        print("toolchain:", ", ".join(f"{name} {version}" for name, version in toolchain.versions().items()))
+        yield "toolchain: " + ", ".join(f"{name} {version}" for name, version in toolchain.versions().items())
     except toolchain.BuildError as error:
-        print("toolchain:", error)
-    print("kernel cache:", cache.directory())
+        yield f"toolchain: {error}"
+
+
+def run() -> int:
+    print(*machine(), f"kernel cache: {cache.directory()}", "", sep="\n")
+    print(f"{'backend':<11}{'runs on':<28}evidence")
+    for name, backend in _backends.BACKENDS.items():
+        print(f"{name:<11}{backend.runs_on:<28}{backend.evidence}")
     return 0

@@ -1,64 +1,117 @@
 """Every kernel assembles with no GPU. The build itself refuses spills and serialised wgmma."""
 
 import itertools
+import re
 
 import pytest
 
-from nvfp4.cuda_kernels import planner, specs
+from benchmarks.machine_code import disassemble
+from nvfp4._backends import BACKENDS
+from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.cuda_kernels.specs import Epilogue, HopperMatmul
+from nvfp4.cuda_kernels.specs import Epilogue, Matmul
+from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.reference.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
 pytestmark = needs_toolchain
 
-TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"]
+# The most that a block may have, in KB, from the CUDA programming guide's table of compute capabilities.
+SHARED_KB = {
+    "sm_80": 163,
+    "sm_89": 99,
+    "sm_90a": 227,
+    "sm_100a": 227,
+    "sm_103a": 227,
+    "sm_110a": 227,
+    "sm_120a": 99,
+    "sm_121a": 99,
+}
 EPILOGUES = [
     Epilogue(*choice)
     for choice in itertools.product(
         ["gemm", "gate_up", "gate_up_swiglu"], DTYPES, [True, False], [True, False]
     )
 ]
+PRODUCTS = {  # in machine code, and how many there are in one stage
+    "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
+    "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
+    "sm100": (r"UTCOMMA(\.2CTA)?\.(4X|BLOCK16)", lambda tile: tile.chunks),
+    "sm120": (r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", lambda tile: tile.chunks * tile.tokens // 4),
+}
 
 
-@pytest.mark.parametrize("index", range(len(planner.TILES)), ids=lambda index: str(planner.TILES[index]))
-@pytest.mark.parametrize("x_dtype", ["bfloat16", "float16"])
-def test_hopper_tiles(index, x_dtype):
-    tile = planner.TILES[index]
-    epilogue = (
-        Epilogue("gate_up_swiglu", x_dtype)
-        if x_dtype == "bfloat16"
-        else EPILOGUES[7 * index % len(EPILOGUES)]
-    )
-    ptx = compile_kernel(HopperMatmul(tile, x_dtype, epilogue), "sm_90a").ptx
-    assert ptx.count(f"wgmma.mma_async.sync.aligned.m64n{tile.tokens}k16") == tile.strips * tile.stage_k // 16
-    assert "cp.async.bulk.tensor" in ptx
+def own_layout(target):
+    return next((b.layout for b in BACKENDS.values() if b.layout.native and target in b.targets), FRAGMENTS)
+
+
+def x_dtypes(tile):
+    return ["nvfp4"] if tile.kernel in ("sm100", "sm120") else ["bfloat16", "float16"]
+
+
+def check(spec, target):
+    binary = compile_kernel(spec, target)
+    assert f".target {target}" in binary.ptx
+    assert spec.shared_bytes <= 1024 * SHARED_KB[target]
     # Anything approximate, fused by the compiler or atomic would make bits unpredictable.
     for forbidden in (".approx", ".ftz", "mul.f32", "add.f32", "atom.", "red.", ".f64"):
-        assert forbidden not in ptx.replace(".pred", "").replace("shared.", "")
+        assert forbidden not in binary.ptx.replace(".pred", "").replace("shared.", "")
+    machine_code, (product, count) = disassemble(binary.cubin), PRODUCTS[spec.tile.kernel]
+    assert len(re.findall(product, machine_code)) == count(spec.tile)
+    assert "syscall" not in machine_code  # the software path of some bulk copies
+
+
+def on_each_target(kernel):
+    return [
+        pytest.param(tile, target, id=f"{kernel}-{tile}-{target}")
+        for tile in TILES[kernel]
+        for target in BACKENDS[kernel].targets
+    ]
+
+
+@pytest.mark.parametrize(("tile", "target"), [case for kernel in TILES for case in on_each_target(kernel)])
+def test_every_tile_on_each_of_its_targets(tile, target):
+    """A backend's first target has the kernel that other tests run. The rest take turns at the variants."""
+    turn = BACKENDS[tile.kernel].targets.index(target) * (1 + TILES[tile.kernel].index(tile))
+    epilogue = EPILOGUES[7 * turn % len(EPILOGUES)] if turn else Epilogue("gate_up_swiglu", "float32")
+    x_dtype = x_dtypes(tile)[turn % len(x_dtypes(tile))]
+    check(Matmul(tile, x_dtype, epilogue, own_layout(target)), target)
+
+
+@pytest.mark.parametrize("target", [target for target in SHARED_KB if own_layout(target).native])
+def test_the_fallback_builds_for_blackwell(target):
+    tile = TILES["sm80"][-1 - list(SHARED_KB).index(target) % 3]
+    check(Matmul(tile, "bfloat16", Epilogue("gate_up_swiglu", "bfloat16")), target)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", planner.TILES, ids=str)
-@pytest.mark.parametrize("x_dtype", ["bfloat16", "float16"])
-def test_every_hopper_variant(tile, x_dtype):
-    for epilogue in EPILOGUES:
+@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.kernel}-{tile}")
+def test_every_variant(tile):
+    """A variant takes the next of its kernel's targets."""
+    targets = itertools.cycle(BACKENDS[tile.kernel].targets)
+    for x_dtype, epilogue in itertools.product(x_dtypes(tile), EPILOGUES):
         if epilogue.aligned or tile.strips == 2:
-            assert compile_kernel(HopperMatmul(tile, x_dtype, epilogue), "sm_90a").cubin.startswith(
-                b"\x7fELF"
-            )
+            target = next(targets)
+            check(Matmul(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_portable_kernels_build_for_any_target(target):
-    index = TARGETS.index(target)
+@pytest.mark.parametrize("target", SHARED_KB)
+def test_the_small_kernels_build_for_any_target(target):
+    index, layout = list(SHARED_KB).index(target), own_layout(target)
     dtype = [*DTYPES, "float64"][index % 4]
+    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native)
     for spec in (
         specs.Amax(dtype),
-        specs.Quantize(dtype, RECIPES[index % 5]),
+        quantizer,
         specs.Dequantize(DTYPES[index % 3]),
         specs.Narrow(["float32", "float64"][index % 2]),
-        specs.Repack(["pack", "unpack"][index % 2]),
+        *(specs.Repack(direction, layout) for direction in ("pack", "unpack")),
+        *([specs.Arrange(layout)] if layout in (TENSOR_SLABS, WARP_SLABS) else []),
     ):
         binary = compile_kernel(spec, target)
         assert f".target {target}" in binary.ptx and binary.cubin.startswith(b"\x7fELF")
         assert (".f64" in binary.ptx) == ("float64" in spec.name)  # Numba mixes int64 and uint64 in floats
+    conversions = re.findall(
+        r"F2FP\.SATFINITE\.(E2M1|E4M3)", disassemble(compile_kernel(quantizer, target).cubin)
+    )
+    assert sorted(conversions) == (["E2M1"] * 8 + ["E4M3"] if layout.native else [])

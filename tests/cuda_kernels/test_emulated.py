@@ -1,4 +1,4 @@
-"""What only the emulator can show with no GPU: planted faults, many schedules, and the quantizer kernels."""
+"""What only the emulator can show with no GPU: planted faults, many schedules, and cards that we lack."""
 
 import re
 
@@ -7,29 +7,44 @@ import pytest
 
 import nvfp4
 from nvfp4 import reference
-from nvfp4.cuda_kernels import planner, specs
+from nvfp4._backends import BACKENDS
+from nvfp4._interop import Origin
+from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles.sm100 import Sm100Tile
+from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
 from nvfp4.reference.emulator import EmulationError
-from tests.support import RECIPES, assert_bits, needs_toolchain, random_pair, random_x
+from nvfp4.reference.quantization import check_request
+from tests.cuda_kernels.rigs import Rig
+from tests.support import (
+    EMULATED,
+    RECIPES,
+    assert_bits,
+    assert_same_tensor,
+    random_pair,
+    random_x,
+    run_and_compare,
+)
 
-pytestmark = needs_toolchain
+pytestmark = EMULATED
 
-TILE = planner.TILES[2]
+# A backend, a tile, the split, and a shape in which its ring wraps.
+CALLS = {
+    "sm80": ("sm80", TILES["sm80"][3], 2, (9, 16, 1024)),
+    "sm90": ("sm90", TILES["sm90"][2], 2, (20, 16, 2048)),
+    "sm120": ("sm120", TILES["sm120"][1], 2, (20, 16, 1280)),
+    "sm100": ("sm100", TILES["sm100"][0], 2, (9, 16, 3072)),
+    "sm100 pair": ("sm100", TILES["sm100"][-1], 1, (140, 260, 512)),
+}
 
 
-@pytest.fixture
-def check(rng, monkeypatch):
-    """Runs a call whose ring wraps and whose K is split, after `edit` has changed the kernel's PTX."""
-    k = 2 * (TILE.stages + 2) * TILE.stage_k
-    x, w = random_x(rng, 20, k), nvfp4.pack(*random_pair(rng, 16, k), backend="sm90", emulate=True)
-    monkeypatch.setattr(planner, "choose_schedule", lambda *args: planner.make_schedule(*args[:2], TILE, 2))
+def call(name, edit=lambda ptx: ptx, seed=0, tile=None):
+    """Its report, after `edit` has changed the kernel's PTX."""
+    backend, usual_tile, split_k, (m, n, k) = CALLS[name]
+    rig, rng = Rig(backend, tile or usual_tile, seed=seed), np.random.default_rng(0)
+    w = rig.pack(random_pair(rng, n, k))
     original = w._device.ptx
-
-    def run(edit=lambda ptx: ptx, seed=0):
-        w._device.seed = seed
-        w._device.ptx = lambda spec: edit(original(spec)) if "swiglu" in spec.name else original(spec)
-        return nvfp4.verify(x, w, out_dtype="float32")
-
-    return run
+    w._device.ptx = lambda spec: edit(original(spec)) if "swiglu" in spec.name else original(spec)
+    return nvfp4.verify(random_x(rng, m, k, rig.x_dtypes[0]), w, split_k=split_k, out_dtype="float32")
 
 
 def replacing(pattern, replacement):
@@ -41,86 +56,164 @@ def replacing(pattern, replacement):
     return edit
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_any_schedule_gives_the_oracle_s_bits(check, seed):
-    report = check(seed=seed)
-    assert report.ok and "on sm90 (emulated)" in str(report)
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 10))]
+)
+def test_any_schedule_gives_the_oracle_s_bits(name, seed):
+    report = call(name, seed=seed)
+    assert report.ok and f"on {CALLS[name][0]} (emulated)" in str(report)
+
+
+EARLY = "awaited|no barrier since|uninitialised|arrivals"
 
 
 @pytest.mark.parametrize(
-    ("pattern", "replacement", "message"),
+    ("name", "pattern", "replacement", "message"),
     [
-        (r"@p mbarrier\.arrive[^;]*;", "", "deadlock"),
-        (
-            r"wait_group\.sync\.aligned 1",
-            "wait_group.sync.aligned 2",
-            "before its wgmma was awaited|no barrier since",
-        ),
-        (r"wgmma\.wait_group\.sync\.aligned 0;", "", "before its wgmma was awaited"),
-        (r"wgmma\.fence\.sync\.aligned;", "", "no wgmma.fence"),
-        (r"retry: [^}]*", "", "before its copy was awaited|uninitialised|arrivals"),
-        (r"bar\.sync 1, [^;]*;", "", "overwritten"),
-        (r"fence\.release\.sync_restrict[^;]*;", "", "no barrier since"),
+        ("sm80", r"cp\.async\.wait_group 1;", "cp.async.wait_group 2;", "awaited"),
+        ("sm80", r"bar\.sync %r\d+, %r\d+;", "", EARLY),
+        ("sm80", r"bar\.sync 0;", "", EARLY),
+        ("sm90", r"@p mbarrier\.arrive[^;]*;", "", "deadlock"),
+        ("sm90", r"wait_group\.sync\.aligned 1", "wait_group.sync.aligned 2", "awaited|no barrier since"),
+        ("sm90", r"wgmma\.wait_group\.sync\.aligned 0;", "", "before its wgmma was awaited"),
+        ("sm90", r"wgmma\.fence\.sync\.aligned;", "", "no wgmma.fence"),
+        ("sm90", r"retry: [^}]*", "", EARLY),
+        ("sm90", r"bar\.sync 1, [^;]*;", "", "overwritten"),
+        ("sm90", r"fence\.release\.sync_restrict[^;]*;", "", "no barrier since"),
+        ("sm120", r"retry: [^}]*", "", EARLY),
+        ("sm120", r"@p mbarrier\.arrive[^;]*;", "", "deadlock"),
+        ("sm100", r"retry: [^}]*", "", EARLY),
+        ("sm100", r"tcgen05\.wait::ld[^;]*;", "", "awaited|wait::ld"),
+        ("sm100", r"tcgen05\.fence::after_thread_sync;", "", "fence"),
+        ("sm100", r"tcgen05\.dealloc[^;]*;", "", "leak|allocat"),
+        ("sm100", r"below, (%r\d+), 1048576", r"below, \1, 2097152", "outside its tensor-memory lanes"),
+        ("sm100", r"mov\.b32 (\w+_high), 16400", r"mov.b32 \1, 16", "descriptor"),  # Hopper's, without bit 46
+        ("sm100", r"mov\.b32 shape, (\d+)", lambda m: f"mov.b32 shape, {int(m[1]) | 4 << 7}", "descriptor"),
+        ("sm100 pair", r"both, 3", "both, 1", "deadlock"),
+        ("sm100 pair", r"tcgen05\.fence::before_thread_sync;", "", "fence"),
     ],
 )
-def test_a_dropped_wait_or_fence_is_reported(check, pattern, replacement, message):
+def test_a_dropped_wait_or_an_illegal_operand_is_reported(name, pattern, replacement, message):
     with pytest.raises(EmulationError, match=message):
-        check(replacing(pattern, replacement))
+        call(name, replacing(pattern, replacement))
+
+
+def swap_nibbles(r):
+    return f"shl.b32 t, {r}, 4; shr.u32 {r}, {r}, 4; lop3.b32 {r}, {r}, t, 0x0F0F0F0F, 0xE4;"
+
+
+def stuck_scales(ptx):
+    """Every chunk's product reads the scale columns of its stage's first."""
+    first = re.search(r"shape, (\[%r\d+\], \[%r\d+\])", ptx)[1]
+    return replacing(r"shape, \[%r\d+\], \[%r\d+\]", f"shape, {first}")(ptx)
 
 
 @pytest.mark.parametrize(
-    ("pattern", "replacement"),
+    ("name", "edit"),
     [
-        (r"(add\.u32 low, %r\d+), 2;", r"\1, 0;"),  # x does not advance along K
-        (r"mov\.b32 high, 1073741888", "mov.b32 high, 1073741824"),  # the descriptor's stride is 0
-        (r"both, \{hi, hi\}", "both, {lo, lo}"),  # up takes gate's scales
+        pytest.param(
+            "sm80", replacing(r"both, \{hi, hi\}", "both, {lo, lo}"), id="sm80: up takes gate's scales"
+        ),
+        pytest.param("sm80", replacing(r"\{b2, b3\}, \{", "{b0, b1}, {"), id="sm80: tokens repeat"),
+        pytest.param(
+            "sm90", replacing(r"(add\.u32 low, %r\d+), 2;", r"\1, 0;"), id="sm90: x does not advance"
+        ),
+        pytest.param("sm90", replacing("high, 1073741888", "high, 1073741824"), id="sm90: a stride of 0"),
+        pytest.param("sm120", replacing(r"\{0, 1\}", "{0, 0}"), id="sm120: a wrong thread selector"),
+        pytest.param(
+            "sm120",
+            replacing(
+                r"(ldmatrix[^;]*\{b0[^;]*;)",
+                r"\1 {.reg .b32 t; " + swap_nibbles("b0") + swap_nibbles("b1") + "}",
+            ),
+            id="sm120: swapped nibbles",
+        ),
+        pytest.param("sm100", stuck_scales, id="sm100: scales do not advance"),
+        pytest.param(
+            "sm100", replacing(r"(a_low, %r\d+), 524288", r"\1, 0"), id="sm100: a leading offset of 0"
+        ),
     ],
 )
-def test_a_wrong_address_changes_the_bits(check, pattern, replacement):
-    assert not check(replacing(pattern, replacement))
+def test_a_wrong_address_changes_the_bits(name, edit):
+    assert not call(name, edit)
 
 
+class SquareSm100(Sm100Tile):
+    """It takes x to have as many scales as a block's weights."""
+
+    x_scale_bytes = 128 * 4
+
+
+class SquareSm120(Sm120Tile):
+    x_scale_bytes = 32 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "tile"),
+    [
+        ("sm100 pair", SquareSm100(**vars(TILES["sm100"][-1]))),
+        ("sm120", SquareSm120(**vars(TILES["sm120"][2]))),
+    ],
+    ids=["sm100", "sm120"],
+)
+def test_a_tile_s_scale_size_taken_from_its_other_side_is_caught(name, tile):
+    with pytest.raises(EmulationError, match=r"out of bounds|uninitialised"):
+        call(name, tile=tile)
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"),
+    [
+        ("sm80", "sm_80"),
+        ("sm80", "sm_89"),
+        ("sm80", "sm_120a"),
+        ("sm100", "sm_103a"),
+        ("sm100", "sm_110a"),
+        ("sm120", "sm_121a"),
+    ],
+)
+def test_the_other_cards_of_a_backend(rng, backend, target):
+    assert target in BACKENDS[backend].targets
+    rig, x, pair = (
+        Rig(backend, TILES[backend][0], target=target),
+        random_x(rng, 5, 336, "nvfp4"),
+        random_pair(rng, 24, 336),
+    )
+    adder = "blackwell" if backend != "sm80" else "ampere" if target in ("sm_80", "sm_89") else "hopper"
+    got = run_and_compare("gate_up_swiglu", x, pair, rig)
+    assert_bits(got, reference.gate_up_swiglu(x, *pair, summation=adder))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize(
     ("recipe", "dtype"),
     list(zip(RECIPES, ["bfloat16", "float16", "float32", "float64", "bfloat16"], strict=True)),
 )
-def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, recipe, dtype):
+def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, target, recipe, dtype):
+    from nvfp4._gpu_quantize import decode, quantize_in
     from nvfp4._memory import HostMemory
-    from nvfp4.cuda_kernels import launch
-    from nvfp4.cuda_kernels.runtime.emulated import EmulatedH100
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
     x = np.ldexp(rng.standard_normal((300, 16)), rng.integers(-22, 4, (300, 1))).astype(dtype)
     x[3], x[4, 5], x[5, 6], x[6, 7] = 0, np.nan, -np.inf, -0.0
-    expected, memory = (
-        reference.quantize(x, recipe=recipe, check_finite=False),
-        HostMemory(EmulatedH100(), None),
-    )
-    codes, scales, found = (
-        memory.empty((300, 8), "uint8"),
-        memory.empty((300, 1), "uint8"),
-        memory.empty((), "float32"),
-    )
-    values, maxima = memory.stage(x, "x"), memory.scratch(8)
-    launch.amax(memory.queue, dtype, values, 300, maxima)
-    outputs = memory.pointer(codes), memory.pointer(scales)
-    arguments = specs.QuantizeArguments(
-        values, *outputs, 300, maxima, 0, specs.FROM_AMAX, memory.pointer(found)
-    )
-    launch.quantize(memory.queue, dtype, recipe, arguments)
-    assert_bits(memory.download(found), expected.global_scale)
-    assert_bits(memory.download(scales), expected.scales)
-    assert_bits(memory.download(codes), expected.codes)
+    x[7] = np.append(np.arange(-7, 8) * 0.75, 6)
+    memory = HostMemory(EmulatedGpu(target), None)
+    for scale in (None, 1.0, 1e-38, 3e37):
+        expected = reference.quantize(x, recipe=recipe, global_scale=scale, check_finite=False)
+        request = check_request(x, "nvfp4", recipe, None, scale, "multiply")
+        assert_same_tensor(
+            quantize_in(memory, x, Origin("numpy"), request, False, target != "sm_90a"), expected
+        )
 
-    back, scale = memory.empty((300, 16), "float32"), specs.Scalar(memory.pointer(found), 0)
-    launch.dequantize(
-        memory.queue, "float32", outputs, x.size, scale, expected.global_kind, memory.pointer(back)
-    )
-    assert_bits(memory.download(back), reference.dequantize(expected))
+    back, q = memory.empty(x.shape, "float32"), reference.quantize(x, recipe=recipe, check_finite=False)
+    decode(memory, q, "float32", memory.pointer(back))
+    assert_bits(memory.download(back), reference.dequantize(q))
 
 
 def test_emulation_needs_a_named_backend_and_no_device(rng):
     pair = random_pair(rng, 2, 16)
-    with pytest.raises(ValueError, match="pass backend='sm90'"):
+    with pytest.raises(ValueError, match="pass one of 'sm80', 'sm90', 'sm100', 'sm120'"):
         nvfp4.pack(*pair, emulate=True)
     with pytest.raises(ValueError, match="runs on the CPU"):
         nvfp4.pack(*pair, backend="sm90", device=0, emulate=True)

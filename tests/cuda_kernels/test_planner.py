@@ -7,23 +7,32 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4._backends import BACKENDS
 from nvfp4.cuda_kernels import planner
-from nvfp4.cuda_kernels.tiles import Tile
+from nvfp4.cuda_kernels.runtime.emulated import CARDS
+from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
+from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
+from nvfp4.cuda_kernels.tiles.sm100 import Sm100Tile
+from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
 from tests.support import needs_toolchain
 
+each_kernel = pytest.mark.parametrize("kernel", TILES)
 
-def choose(m, panels, k, split_k=None):
-    h100 = planner.Card(sms=132, bytes_per_nanosecond=3080)
-    return planner.choose_schedule(planner.Problem(m, panels, k), h100, split_k)
+
+def choose(kernel, m, panels, k, split_k=None):
+    card = planner.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
+    return planner.choose_schedule(planner.Problem(m, panels, k), card, kernel, split_k)
 
 
 @needs_toolchain
+@each_kernel
 @given(st.integers(1, 9000), st.integers(1, 300), st.integers(1, 1800), st.none() | st.integers(1, 8))
-def test_blocks_cover_every_tile_and_all_of_k_once(m, panels, blocks, split_k):
+def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, split_k):
     from nvfp4.cuda_kernels import scheduler
 
     k = 16 * blocks
-    plan = choose(m, panels, k, split_k)
+    plan = choose(kernel, m, panels, k, split_k)
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
     assert 0 <= plan.row_tiles * plan.tile.panels - panels < plan.tile.panels
@@ -38,25 +47,36 @@ def test_blocks_cover_every_tile_and_all_of_k_once(m, panels, blocks, split_k):
     assert all(begin < end for begin, end in ranges)
 
 
+@each_kernel
 @pytest.mark.parametrize(("k", "n"), [(576, 1536), (1536, 8960), (4096, 14336), (8192, 28672), (14336, 2048)])
-def test_a_layer_needs_only_a_handful_of_kernels(k, n):
-    assert len({choose(m, n // 16, k).tile for m in range(1, 301)}) <= 7
+def test_a_layer_needs_only_a_handful_of_kernels(kernel, k, n):
+    assert len({choose(kernel, m, n // 16, k).tile for m in range(1, 301)}) <= 7
 
 
-def test_a_narrow_layer_is_split_to_fill_the_card():
-    assert choose(1, 4096 // 32, 14336).split_k > 1
-    assert choose(8192, 4096 // 32, 14336).split_k == 1
+@each_kernel
+def test_a_narrow_layer_is_split_to_fill_the_card(kernel):
+    assert choose(kernel, 1, 4096 // 32, 14336).split_k > 1
+    assert choose(kernel, 8192, 4096 // 32, 14336).split_k == 1
+
+
+@each_kernel
+def test_every_tile_is_chosen_for_some_layer(kernel):
+    layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
+    tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
+    assert {choose(kernel, m, *layer).tile for m in tokens for layer in layers} == set(TILES[kernel])
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"),
+    ("kind", "fields", "message"),
     [
-        ((12, 2, 2, 1, 4, 2), "multiple of 16"),
-        ((128, 2, 2, 1, 10, 2), r"10 stages of 16384 \+ 9216 \+ 16 bytes exceed 232448"),
-        ((128, 2, 2, 1, 4, 2), "must hold a split"),
-        ((16, 2, 2, 1, 4, 4), "two groups"),
+        (Sm90Tile, (12, 256, 2, 2, 4), "multiple of 16"),
+        (Sm90Tile, (128, 256, 2, 2, 5), r"5 stages of 32768 \+ 18432 bytes exceed 232448"),
+        (Sm90Tile, (16, 256, 2, 1, 4), "two groups"),
+        (Sm80Tile, (128, 256, 2, 1, 4), "exceed 101376"),
+        (Sm120Tile, (128, 256, 2, 1, 8), "exceed 101376"),
+        (Sm100Tile, (128, 128, 2, 4, 2, 2), "more tensor memory"),
     ],
 )
-def test_impossible_tiles_say_why(fields, message):
+def test_impossible_tiles_say_why(kind, fields, message):
     with pytest.raises(ValueError, match=message):
-        Tile(*fields)
+        kind(*fields)

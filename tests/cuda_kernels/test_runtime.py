@@ -6,7 +6,7 @@ import pytest
 from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
-from nvfp4.cuda_kernels.tiles import Tile
+from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
 from tests.support import needs_toolchain, output_of, python
 
 pytestmark = needs_toolchain
@@ -70,17 +70,15 @@ def test_an_unwritable_home_warns_and_still_builds(tmp_path, monkeypatch):
 
 def test_the_key_covers_spec_target_sources_and_toolchain(tmp_path, monkeypatch):
     keys = [compiler.cache_key(SPEC, target) for target in ("sm_90a", "sm_80")]
-    tile = Tile(16, 2, 1, 2, 4, 2)
+    tile = Sm90Tile(16, 128, 1, 2, 4, group_steps=2)
     for variant in (tile, dataclasses.replace(tile, stages=5)):  # these two have the same name
         keys.append(
-            compiler.cache_key(
-                specs.HopperMatmul(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a"
-            )
+            compiler.cache_key(specs.Matmul(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a")
         )
     (tmp_path / "ptx").mkdir()
     for text in ("a = 1", "a = 2"):
         (tmp_path / "ptx/helper.py").write_text(text)
-        monkeypatch.setattr(compiler, "_SOURCES", compiler.source_digest([tmp_path]))
+        monkeypatch.setattr(compiler, "SOURCES", compiler.source_digest([tmp_path]))
         keys.append(compiler.cache_key(SPEC, "sm_90a"))
     monkeypatch.setattr(toolchain, "versions", lambda: {"ptxas": "99"})
     keys.append(compiler.cache_key(SPEC, "sm_90a"))
@@ -98,7 +96,9 @@ def test_spills_fail_the_build():
 
 
 def test_serialised_wgmma_fails_the_build():
-    spec = specs.HopperMatmul(Tile(16, 2, 1, 2, 4, 2), "bfloat16", specs.Epilogue("gemm", "float32"))
+    spec = specs.Matmul(
+        Sm90Tile(16, 128, 1, 2, 4, group_steps=2), "bfloat16", specs.Epilogue("gemm", "float32")
+    )
     ptx = compiler.compile_kernel(spec, "sm_90a").ptx
     assert "wgmma.wait_group.sync.aligned 0;" in ptx
     with pytest.raises(BuildError, match="serialised"):  # the sums are then read while in flight

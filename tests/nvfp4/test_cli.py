@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import nvfp4
+from nvfp4 import _backends
 from nvfp4.cli import main, models
 from tests.support import ROOT, assert_bits, needs_toolchain, output_of, python
 
@@ -32,6 +33,16 @@ def test_every_backend_has_the_same_fingerprints(backend, capsys):
     assert f"backend {backend}" in here and len(set(fingerprints(here))) == 2
     assert main(["demo", "--backend", "reference", "--layers", "2", "--tokens", "9"]) == 0
     assert fingerprints(capsys.readouterr().out) == fingerprints(here)
+
+
+@needs_toolchain
+def test_with_no_gpu_the_demo_emulates_both_blackwell_kernels(monkeypatch, capsys):
+    monkeypatch.setattr(_backends, "_gpu_present", lambda: False)
+    assert main(["demo", "--layers", "1"]) == 0
+    runs = re.findall(
+        r"on (\w+) \(emulated\): all 1,024 values equal .* SHA-256 (\w+)", capsys.readouterr().out
+    )
+    assert [backend for backend, _ in runs] == ["sm100", "sm120"] and runs[0][1] == runs[1][1]
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
@@ -90,8 +101,10 @@ def test_bad_models_get_one_clear_line(tmp_path, weights, capsys, monkeypatch):
 
 def test_info_and_the_readme_give_the_same_evidence(capsys):
     assert main(["info"]) == 0
-    evidence = re.search(r"sm90 .*  +(run on .*)", capsys.readouterr().out)[1]
-    assert evidence in (ROOT / "README.md").read_text()
+    rows = re.findall(r"^(sm\d+) +(.*?)  +(.*)", capsys.readouterr().out, re.MULTILINE)
+    assert len(rows) == 4
+    for row in rows:
+        assert "| `{}` | {} | {} |".format(*row) in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.too_big_to_emulate

@@ -55,8 +55,14 @@ def test_wide_floats_are_rounded_to_bfloat16(rng, backend, library):
     assert_bits(nvfp4.gemm(library(x.astype(np.float32)), w), expected)
 
 
-def test_fused_equals_separate(rng, backend):
-    x, pair, biases = random_x(rng, 40, 528), random_pair(rng, 72, 528), tuple(rng.standard_normal((2, 72)))
+@pytest.mark.parametrize("x_dtype", ["bfloat16", "nvfp4"])
+@pytest.mark.slow_to_emulate
+def test_fused_equals_separate(rng, backend, x_dtype):
+    x, pair, biases = (
+        random_x(rng, 40, 528, x_dtype),
+        random_pair(rng, 72, 528),
+        tuple(rng.standard_normal((2, 72))),
+    )
     options, gating = {"out_dtype": "float32", "split_k": 1}, {"limit": 1.5, "alpha": 1.702, "beta": 1}
     apart = [
         nvfp4.gemm(x, nvfp4.pack(q, bias=b, backend=backend), **options)
@@ -117,10 +123,14 @@ def test_out_is_filled_and_returned(rng, w, library):
 
 
 @pytest.mark.parametrize("m", [5, 40])
-def test_out_at_an_odd_address(rng, w, library, m):
-    x, buffer = library(random_x(rng, m, 64)), library(np.full(m * 24 + 2, 7, "bfloat16"))
+@pytest.mark.parametrize("x_dtype", ["bfloat16", "nvfp4"])
+def test_out_at_an_odd_address(rng, w, library, m, x_dtype):
+    x, buffer = library(random_x(rng, m, 64, x_dtype)), library(np.full(m * 24 + 2, 7, "bfloat16"))
     nvfp4.gate_up_swiglu(x, w, out=buffer[1:-1].reshape(m, 24))
-    assert_bits(buffer, np.pad(to_numpy(nvfp4.gate_up_swiglu(x, w)).ravel(), 1, constant_values=7))
+    assert_bits(
+        buffer,
+        np.pad(to_numpy(nvfp4.gate_up_swiglu(x, w, out_dtype="bfloat16")).ravel(), 1, constant_values=7),
+    )
 
 
 def test_a_strided_out_is_filled_or_refused(rng, w, library):
@@ -195,12 +205,18 @@ def test_the_operation_must_fit_the_weights(rng, backend, w):
 
 def test_plan(rng, backend):
     w, x = nvfp4.pack(*random_pair(rng, 8, 1296), backend=backend), random_x(rng, 3, 1296)
-    adder = "exact" if backend == "reference" else "hopper"
-    plan = nvfp4.plan(x, w, split_k=1)
+    plan, quantized = (nvfp4.plan(given, w, split_k=1) for given in (x, nvfp4.quantize(x)))
     assert (plan.op, plan.backend, plan.split_k) == ("gate_up_swiglu", backend, 1)
-    assert plan.summation == reference.Summation(adder)
-    if backend == "sm90":
+    assert (plan.kernel, quantized.kernel) == {
+        "reference": (None, None),
+        "sm100": ("sm80", "sm100"),
+        "sm120": ("sm80", "sm120"),
+    }.get(backend, (backend, backend))
+    if backend != "sm80":  # whose adder is its card's
+        adder = {"reference": "exact", "sm90": "hopper"}.get(backend, "blackwell")
+        assert plan.summation == quantized.summation == reference.Summation(adder)
+    if backend != "reference":
         assert nvfp4.plan(x, w, split_k=4).summation.k_splits == (256, 768, 1024)
-        assert nvfp4.plan(x, w, split_k=8).split_k == 6
+        assert nvfp4.plan(nvfp4.quantize(x), w, split_k=8).split_k == (4 if backend == "sm80" else 6)
     with pytest.raises(ValueError, match="op='mlp' is unknown"):
         nvfp4.plan(x, w, op="mlp")

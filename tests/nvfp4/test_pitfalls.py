@@ -1,5 +1,7 @@
 """Faults met in other NVFP4 libraries, each with a result that is known without the oracle."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -24,12 +26,21 @@ def hot(value, n=1, **scales):
     return exact_tensor(np.tile(value * np.eye(1, 64), (n, 1)), **scales)
 
 
+def either_x(op, x, w, **options):
+    """Blackwell has a kernel for each kind of x, so where NVFP4 holds x exactly, both must agree."""
+    result = op(x, w, **options)
+    if isinstance(x, np.ndarray) and np.isin(x, E2M1).all():
+        assert_bits(op(exact_tensor(x), w, **options), result)
+    return result
+
+
 def swiglu(backend, gate, up, x=ONE_HOT, **options):
-    return nvfp4.gate_up_swiglu(x, nvfp4.pack(gate, up, backend=backend), out_dtype="float32", **options)
+    w = nvfp4.pack(gate, up, backend=backend)
+    return either_x(nvfp4.gate_up_swiglu, x, w, out_dtype="float32", **options)
 
 
 def gemm(backend, x, weight, out_dtype="float32"):
-    return nvfp4.gemm(x, nvfp4.pack(weight, backend=backend), out_dtype=out_dtype)
+    return either_x(nvfp4.gemm, x, nvfp4.pack(weight, backend=backend), out_dtype=out_dtype)
 
 
 def test_gate_and_up_keep_their_own_globals(backend):
@@ -39,7 +50,8 @@ def test_gate_and_up_keep_their_own_globals(backend):
 
 def test_a_global_is_not_folded_into_block_scales(backend):
     w = nvfp4.pack(hot(1), hot(1, scale=0x39, global_scale=0.75), backend=backend)
-    assert [half.item() for half in nvfp4.gate_up(ONE_HOT, w, out_dtype="float32")] == [1, 0.84375]
+    for x in (ONE_HOT, hot(1)):
+        assert [half.item() for half in nvfp4.gate_up(x, w, out_dtype="float32")] == [1, 0.84375]
 
 
 @pytest.mark.parametrize(("stored", "kind"), [(2688, "divide"), (1 / 2688, "multiply")])
@@ -70,7 +82,12 @@ def test_nan_stays_in_its_row(rng, backend, library, bad, quantized):
     assert np.isnan(results[1][spoiled]).all()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_negative_scale_in_x_negates_its_block(backend):
+    x = exact_tensor(np.ones((1, 32)), scale=[[0xC0, 0x38]])
+    assert gemm(backend, x, exact_tensor(np.ones((1, 32)))).item() == -2 * 16 + 16
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "nvfp4"])
 def test_a_nan_scale_spoils_only_its_column(rng, backend, dtype):
     weight = random_tensor(rng, 70, 144)
     weight.scales[[3, 69], [0, 8]] = 0x7F
@@ -146,18 +163,22 @@ def test_the_type_of_x_chooses_the_arithmetic(backend):
     assert gemm(backend, nvfp4.quantize(x, global_scale=1), second_column).item() == 1
 
 
+@pytest.mark.parametrize("prepare", [np.asarray, partial(nvfp4.quantize, amax=6)], ids=["float", "nvfp4"])
 @pytest.mark.slow_to_emulate
-def test_a_token_s_bits_do_not_depend_on_its_batch(rng, backend):
+def test_a_token_s_bits_do_not_depend_on_its_batch(rng, backend, prepare):
     x, w = random_x(rng, 257, 2048), nvfp4.pack(*random_pair(rng, 96, 2048), backend=backend)
-    together = nvfp4.gate_up_swiglu(x, w, split_k=1, out_dtype="float32")
+    together = nvfp4.gate_up_swiglu(prepare(x), w, split_k=1, out_dtype="float32")
     for token in (0, 100, 256):
-        assert_bits(nvfp4.gate_up_swiglu(x[token], w, split_k=1, out_dtype="float32"), together[token])
+        assert_bits(
+            nvfp4.gate_up_swiglu(prepare(x[token]), w, split_k=1, out_dtype="float32"), together[token]
+        )
 
 
 @pytest.mark.parametrize("split_k", [None, 1, 5])
+@pytest.mark.parametrize("dtype", ["bfloat16", "nvfp4"])
 @pytest.mark.too_big_to_emulate
-def test_twenty_runs_give_the_same_bits(rng, backend, split_k):
-    x, w = random_x(rng, 33, 2048), nvfp4.pack(*random_pair(rng, 200, 2048), backend=backend)
+def test_twenty_runs_give_the_same_bits(rng, backend, split_k, dtype):
+    x, w = random_x(rng, 33, 2048, dtype), nvfp4.pack(*random_pair(rng, 200, 2048), backend=backend)
     assert (
         len({nvfp4.gate_up_swiglu(x, w, split_k=split_k, out_dtype="float32").tobytes() for _ in range(20)})
         == 1

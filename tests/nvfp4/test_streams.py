@@ -1,6 +1,7 @@
 """Streams, graphs, allocators, foreign arrays and sizes beyond 32 bits. All need a GPU."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,8 +62,13 @@ def two_layers(x, w_gate_up, w_down, quantized, stream=None):
 
 
 @pytest.fixture
-def layers(rng):
-    return nvfp4.pack(*random_pair(rng, 1024, 256)), nvfp4.pack(random_tensor(rng, 256, 1024))
+def pack(gpu_backend):
+    return partial(nvfp4.pack, backend=gpu_backend)
+
+
+@pytest.fixture
+def layers(rng, pack):
+    return pack(*random_pair(rng, 1024, 256)), pack(random_tensor(rng, 256, 1024))
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -121,10 +127,10 @@ def test_a_kernel_can_first_be_loaded_during_capture(rng, gpu_library, layers):
 
 
 @pytest.mark.parametrize("m", [4, 200])
-def test_overlapping_launches_see_each_other_s_results(rng, gpu_library, m):
+def test_overlapping_launches_see_each_other_s_results(rng, gpu_library, pack, m):
     """Each kernel starts before the last has ended, reads its output, and overwrites its input."""
     w, host, streams = (
-        nvfp4.pack(random_tensor(rng, 2048, 2048)),
+        pack(random_tensor(rng, 2048, 2048)),
         random_x(rng, m, 2048),
         Streams(gpu_library),
     )
@@ -142,10 +148,11 @@ def test_overlapping_launches_see_each_other_s_results(rng, gpu_library, m):
 
 
 @pytest.mark.parametrize("m", [1, 8, 33])
-def test_stale_memory_does_not_matter(rng, m):
+def test_stale_memory_does_not_matter(rng, pack, m):
     library = Library("cupy")
     cupy, host, pair = library.module, random_x(rng, m, 80, "float32"), random_pair(rng, 21, 80)
-    expected = reference.gate_up_swiglu(reference.quantize(host), *pair, summation="hopper")
+    x = reference.quantize(host)
+    expected = reference.gate_up_swiglu(x, *pair, summation=nvfp4.plan(x, pack(*pair)).summation)
     for byte in (0x00, 0x7E, 0x7F, 0xFF):
 
         def dirty(size, byte=byte):
@@ -154,7 +161,7 @@ def test_stale_memory_does_not_matter(rng, m):
             return memory
 
         with cupy.cuda.using_allocator(dirty):
-            got = nvfp4.gate_up_swiglu(nvfp4.quantize(library(host)), nvfp4.pack(*map(library, pair)))
+            got = nvfp4.gate_up_swiglu(nvfp4.quantize(library(host)), pack(*map(library, pair)))
         assert_bits(got, expected)
 
 
@@ -169,10 +176,10 @@ def test_other_dlpack_arrays(rng, layers, monkeypatch):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_offsets_beyond_32_bits(rng, quantized):
+def test_offsets_beyond_32_bits(rng, pack, quantized):
     torch = Library("torch-cuda").module
     m, k, n = 299_600, 7168, 7200
-    w = nvfp4.pack(*random_pair(rng, n, k))
+    w = pack(*random_pair(rng, n, k))
     x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
     x[-1] = x[0]
     ends = x[[0, -1]]
@@ -203,7 +210,7 @@ def test_calls_that_wait_refuse_capture(rng, gpu_library, layers):
     streams.synchronize()
 
 
-def test_no_wide_copy_of_the_weights_or_of_gate_and_up_is_made(rng):
+def test_no_wide_copy_of_the_weights_or_of_gate_and_up_is_made(rng, pack):
     library = Library("torch-cuda")
     cuda, pair, x = (
         library.module.cuda,
@@ -212,7 +219,7 @@ def test_no_wide_copy_of_the_weights_or_of_gate_and_up_is_made(rng):
     )
     cuda.reset_peak_memory_stats()
     before = cuda.memory_stats()["requested_bytes.all.current"]
-    w = nvfp4.pack(*pair)
+    w = pack(*pair)
     h = nvfp4.gate_up_swiglu(x, w, split_k=2)
     peak = cuda.memory_stats()["requested_bytes.all.peak"] - before
     assert w.nbytes <= peak <= w.nbytes + h.nbytes + 4096

@@ -88,4 +88,5 @@ def test_an_unsupported_gpu_is_not_passed_over_silently(rng, monkeypatch):
 @pytest.mark.parametrize("device", [None, 0, "cuda", "cuda:0"])
 def test_auto_uses_the_gpu(rng, device):
     w = nvfp4.pack(random_tensor(rng, 8, 32), device=device)
-    assert (w.backend, w.device) == ("sm90", 0)
+    major = _backends.gpus()[0].capability[0]
+    assert (w.backend, w.device) == ({8: "sm80", 9: "sm90", 10: "sm100", 11: "sm100", 12: "sm120"}[major], 0)

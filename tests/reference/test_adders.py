@@ -31,21 +31,24 @@ def unscaled(q):
     ("dtype", "least", "exponents"),
     [("bfloat16", -126, (-12, 12)), ("bfloat16", -126, (-140, -120)), ("float16", -14, (-26, 4))],
 )
-def test_hopper_sum_against_fractions(rng, dtype, least, exponents):
+@pytest.mark.parametrize(
+    ("adder", "at_once", "bits", "floor"),
+    [("ampere", 8, 24, -132), ("hopper", 16, 25, -133), ("blackwell", 16, 25, -133)],
+)
+def test_16_bit_sums_against_fractions(rng, dtype, least, exponents, adder, at_once, bits, floor):
     x = np.ldexp(rng.standard_normal((5, 80)), rng.integers(*exponents, (5, 80))).astype(dtype)
     w = random_tensor(rng, 6, 80, 1.0)
     expected = np.zeros((5, 6), np.float32)
     for i, j in np.ndindex(5, 6):
         pairs = list(zip(x[i].astype(float), unscaled(w)[j], strict=True))
-        for k in range(0, 80, 16):
+        for k in range(0, 80, at_once):
             live = [
                 (Fraction(a * b), exponent(a, least) + exponent(b, least))
-                for a, b in pairs[k : k + 16]
+                for a, b in pairs[k : k + at_once]
                 if a * b
             ]
-            expected[i, j] = instruction(expected[i, j], live, 25, -133)
-    assert_bits(reference.matmul(x, w, summation="hopper"), expected)
-    assert_bits(reference.matmul(x, w, summation="blackwell"), expected)
+            expected[i, j] = instruction(expected[i, j], live, bits, floor)
+    assert_bits(reference.matmul(x, w, summation=adder), expected)
     assert (reference.matmul(x, w) != expected).any()
 
 

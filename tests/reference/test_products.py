@@ -8,7 +8,7 @@ from nvfp4 import QuantizedTensor, reference
 from nvfp4.reference import Summation, products
 from tests.support import E2M1, assert_bits, random_pair, random_tensor, random_x
 
-ADDERS = ["exact", "hopper", "blackwell"]
+ADDERS = ["exact", "ampere", "hopper", "blackwell"]
 
 
 def values(q):
@@ -80,7 +80,7 @@ def test_adders_stay_within_the_bound(seed, blocks, dtype, exponent):
     if dtype != "nvfp4":
         x = np.ldexp(x.astype(float), exponent // (1 if dtype == "bfloat16" else 6)).astype(dtype)
     exact, bound = reference.matmul(x, w).astype(float), reference.error_bound(x, w)
-    for adder in ("hopper", "blackwell"):
+    for adder in ("ampere", "hopper", "blackwell"):
         assert (np.abs(reference.matmul(x, w, summation=adder) - exact) <= bound).all()
 
 
@@ -100,7 +100,7 @@ def test_infinity_and_nan(summation):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"summation": "ampere"}, "summation='ampere' is unknown"),
+        ({"summation": "volta"}, "summation='volta' is unknown"),
         ({"summation": Summation("hopper", (64,))}, "do not fit K=64"),
         ({"rows": [2]}, "rows must select from 0 to 1"),
         ({"cols": [0.5]}, "cols must select"),

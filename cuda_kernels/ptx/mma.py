@@ -1,0 +1,71 @@
+"""Warp-level matrix multiplication ("mma.sync"), with A in registers and B read by "ldmatrix".
+
+Accumulators are a tuple of quads, one for each strip and each group j of 8 tokens. Lane 4g + t has
+row g at tokens 8j + 2t and 8j + 2t + 1, then row g + 8 at the same two.
+"""
+
+from collections.abc import Callable
+
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
+
+TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+_LOAD = "ldmatrix.sync.aligned.m8n8.x{}.shared.b16"
+_BLOCK_SCALED = (
+    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
+)
+
+# Lane 8r + i names row i of matrix r. Lane 4g + t receives word t of row g of each.
+load_matrices = asm(_LOAD.format(4) + " {$0, $1, $2, $3}, [$4];", "rrrr", "r")
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def zeros(count: int) -> DeviceFunction:
+    text = " ".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count))
+    return asm(text, "f" * count, nest=4)
+
+
+def _step(
+    tokens: int, strips: int, stride: int, extra: int, instruction: Callable[[str, int, int], str]
+) -> DeviceFunction:
+    """`sums = f(sums, fragments, address, *extra)`. B is read 16 tokens at a time, `stride` bytes apart.
+
+    `instruction(its four matrix operands, strip, group)` spells one product.
+    """
+    groups, sums = tokens // 8, strips * tokens // 2
+    address, lines = 2 * sums + 4 * strips, [".reg .b32 b0, b1, b2, b3;"]
+    for group in range(groups):
+        if group % 2 == 0:
+            load = _LOAD.format(4) + " {b0, b1, b2, b3}" if groups > 1 else _LOAD.format(2) + " {b0, b1}"
+            lines.append(f"{load}, [${address}+{group // 2 * stride}];")
+        for strip in range(strips):
+            d, a = registers(4 * (strip * groups + group), 4), registers(2 * sums + 4 * strip, 4)
+            b = "{b2, b3}" if group % 2 else "{b0, b1}"
+            lines.append(instruction(f"{d}, {a}, {b}, {d}", strip, group))
+    return asm("{" + "\n\t".join(lines) + "}", "f" * sums, "r" * (4 * strips + 1 + extra), tied=True, nest=4)
+
+
+def multiply_16_bit(dtype: str, tokens: int, strips: int, token_bytes: int) -> DeviceFunction:
+    """`sums = f(sums, fragments, this lane's address in x)`, for 16 k."""
+    name = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(TYPES[dtype])
+    return _step(tokens, strips, 16 * token_bytes, 0, lambda matrices, *_: f"{name} {matrices};")
+
+
+def multiply_block_scaled(tokens: int, token_bytes: int) -> DeviceFunction:
+    """`sums = f(sums, fragments, this lane's address in x, weight scales, x scales)`, for a panel and 64 k.
+
+    A scale register serves 32 rows, lane 4g + t holding row 8t + g. The selectors pick a strip's or a
+    group's lanes from it.
+    """
+    weight_scales = 2 * tokens + 9
+
+    def instruction(matrices: str, strip: int, group: int) -> str:
+        x_scales = weight_scales + 1 + group // 4
+        return (
+            f"{_BLOCK_SCALED} {matrices}, ${weight_scales}, {{0, {strip}}}, ${x_scales}, {{0, {group % 4}}};"
+        )
+
+    return _step(tokens, 2, 16 * token_bytes, 1 + -(-tokens // 32), instruction)

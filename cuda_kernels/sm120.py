@@ -1,0 +1,113 @@
+"""The sm_120 kernel: persistent, with one warp loading weights, one loading x, and the rest multiplying.
+
+Codes go from shared memory to a block-scaled `mma.sync` undecoded, and scales go in registers. A warp
+takes one panel and all the tokens, so it ends with gate and up for the same outputs.
+"""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels import pipeline
+from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
+from nvfp4.cuda_kernels.loaders import slab_token_loader, weight_loader
+from nvfp4.cuda_kernels.pipeline import Ring, Slot
+from nvfp4.cuda_kernels.ptx import memory, mma, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import advance
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
+from nvfp4.cuda_kernels.scheduler import Share, block_share
+from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
+from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
+from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, PANEL_ROWS
+from nvfp4.reference.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
+
+
+class Stage(NamedTuple):
+    """Shared addresses in one stage: of x, and of this warp's panel."""
+
+    x: int
+    panel: int
+
+
+def stage_multiplier(tile: Sm120Tile) -> DeviceFunction:
+    """`sums = f(sums, stage, lane)`. Every read is of 32 neighbouring words or rows, so no banks conflict."""
+    code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
+    multiply = mma.multiply_block_scaled(tile.tokens, ROW_CODE_BYTES)
+
+    @device
+    def load_scale_word(i: int, address: int) -> int:
+        return memory.load_shared_word(address + i * PANEL_ROWS * ROW_SCALE_BYTES)
+
+    load_x_scales = static_map(tile.x_scale_rows // PANEL_ROWS, load_scale_word)
+
+    @device
+    def load_strip(strip: int, slab: int, lane: int) -> tuple[int, ...]:
+        """A fragment takes both halves of its first 32 k first, so the middle two matrices change places."""
+        matrix = 4 * strip + (lane >> 4) + 2 * ((lane >> 3) & 1)
+        return mma.load_matrices(slab + matrix * MATRIX_BYTES + 16 * (lane & 7))
+
+    load_strips = static_map(tile.strips, load_strip)
+
+    @device
+    def multiply_chunk(i: int, sums: Sums, stage: Stage, lane: int) -> Sums:
+        slab = stage.panel + i * CHUNK_BYTES
+        return multiply(
+            sums,
+            load_strips(slab, lane),
+            stage.x + i * code_bytes + 16 * lane,
+            memory.load_shared_word(slab + CHUNK_CODE_BYTES + 4 * lane),
+            load_x_scales(stage.x + x_scales + i * scale_bytes + 4 * lane),
+        )
+
+    return static_fold(tile.chunks, multiply_chunk)
+
+
+def tile_multiplier(tile: Sm120Tile) -> DeviceFunction:
+    """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
+    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
+    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(tile)
+
+    @device
+    def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
+        sums, k = zeros(), share.k_begin
+        while True:
+            stage = Stage(u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes))
+            pipeline.wait_full(ring, slot)
+            sums = multiply_stage(sums, stage, lane)
+            threads.proxy_fence()  # or the arrival may be issued while reads are still under way
+            threads.warp_sync()  # one lane arrives for all
+            pipeline.release(pipeline.hold(ring, slot, lane == 0))
+            slot, k = pipeline.next_slot(ring, slot), advance(k, stage_k)
+            if k >= share.k_end:
+                return sums, slot
+
+    return multiply_tile
+
+
+def build(spec: Matmul, target: str) -> DeviceFunction:
+    tile = spec.tile
+    assert isinstance(tile, Sm120Tile)
+    load_weights, load_tokens = weight_loader(tile, tile.layout), slab_token_loader(tile)
+    multiply = tile_walker(spec, tile_multiplier(tile))
+    give_registers, take_registers = threads.register_exchange(*tile.register_split)
+    stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
+    loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, tile.chunks * CHUNK_BYTES
+
+    def kernel(arguments: BlockScaledArguments) -> None:
+        x = memory.shared_base()
+        weights = u32(x + x_ring_bytes)
+        ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
+        threads.block_sync()
+        share = block_share(arguments.matmul, 1)
+        warp = threads.warp_uniform(threads.thread_index() >> 5)
+        if warp < multipliers:
+            take_registers()
+            first = Stage(x, u32(weights + warp * panel_bytes))
+            multiply(arguments.matmul, share, ring, Place(u32(0), warp, u32(0)), first)
+        else:
+            give_registers()
+            if warp == multipliers and threads.elect_one():
+                load_weights(arguments, share, ring, weights)
+            elif warp == multipliers + 1 and threads.elect_one():
+                threads.follow_previous_kernel()
+                load_tokens(arguments, share, ring, x)
+
+    return kernel

@@ -1,0 +1,137 @@
+"""The portable kernel: a block takes one tile, and every warp both copies and multiplies.
+
+Weights are decoded in registers into the A operand of a 16-bit `mma.sync`, from any packed layout.
+Copies run `stages - 1` ahead, and one barrier for each stage both publishes it and frees the one before.
+"""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.copiers import TOKEN_BYTES, swizzled, token_copier, weight_copier
+from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
+from nvfp4.cuda_kernels.epilogue import column_finder
+from nvfp4.cuda_kernels.finish import Sums, lone_finisher, team_finisher
+from nvfp4.cuda_kernels.ptx import memory, mma, threads
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
+from nvfp4.cuda_kernels.scheduler import k_range, tile_position
+from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, has_dependent_launch
+from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
+from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
+
+
+class Work(NamedTuple):
+    """One thread's place in the result."""
+
+    token: int  # the tile's first
+    row_tile: int
+    team: int
+    k_begin: int  # the team's part of K; empty for a team that the split leaves over
+    k_end: int
+    thread: int  # in the team
+    panel: int  # in the tile
+    strip: int
+
+
+def work_finder(tile: Sm80Tile) -> DeviceFunction:
+    tokens, strips, team_threads, alone = tile.tokens, tile.strips, tile.sum_threads, tile.teams == 1
+
+    @device
+    def find_work(arguments: Sm80Arguments) -> Work:
+        args, thread = arguments.matmul, u32(threads.thread_index() % team_threads)
+        token_tile, row_tile = tile_position(
+            threads.block_index(), args.token_tiles, args.row_tiles, args.band
+        )
+        team = u32(0) if alone else threads.warp_uniform(threads.thread_index() // team_threads)
+        k_begin, k_end = k_range(args.k, team, u32(1) if alone else arguments.split_k)
+        panel, strip = divmod(u32((thread >> 5) * strips), u32(2))
+        return Work(u32(token_tile * tokens), row_tile, team, k_begin, k_end, thread, panel, strip)
+
+    return find_work
+
+
+def stage_multiplier(spec: Matmul) -> DeviceFunction:
+    """`sums = f(sums, the stage's x, this warp's panel in it, strip, lane)`."""
+    tile = spec.tile
+    read_chunk, chunk_bytes = chunk_reader(spec.layout, tile.strips), tile.x_chunk_bytes
+    decode = steps_decoder(spec.layout, spec.x_dtype, tile.strips, 1)
+    multiply = mma.multiply_16_bit(spec.x_dtype, tile.tokens, tile.strips, TOKEN_BYTES)
+
+    @device
+    def multiply_step(step: int, sums: Sums, chunk: Chunk, x: int, lane: int) -> Sums:
+        row = swizzled((lane & 7) + 8 * (lane >> 4), 2 * step + ((lane >> 3) & 1))
+        return multiply(sums, decode(chunk, step), x + row)
+
+    multiply_steps = static_fold(CHUNK_K // 16, multiply_step)
+
+    @device
+    def multiply_chunk(i: int, sums: Sums, x: int, panel: int, strip: int, lane: int) -> Sums:
+        return multiply_steps(
+            sums, read_chunk(panel + i * CHUNK_BYTES, strip, lane), x + i * chunk_bytes, lane
+        )
+
+    return static_fold(tile.chunks, multiply_chunk)
+
+
+def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> DeviceFunction:
+    """`sums = f(arguments, work)`: the main loop. A stage is x and then the weights."""
+    tile = spec.tile
+    stage_k, stage_bytes, ahead = tile.stage_k, tile.x_bytes + tile.weight_bytes, tile.stages - 1
+    ring_bytes, x_bytes, panel_bytes = tile.ring_bytes, tile.x_bytes, tile.chunks * CHUNK_BYTES
+    find_weights, copy_weights = weight_copier(tile, spec.layout)
+    find_tokens, copy_tokens = token_copier(tile)
+    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec)
+    wait_for_oldest, team_threads = memory.wait_for_copies(ahead - 1), tile.sum_threads
+
+    @device
+    def multiply_tile(arguments: Sm80Arguments, work: Work) -> Sums:
+        weights = find_weights(arguments, work.row_tile, work.thread, work.k_end)
+        tokens = find_tokens(arguments, work.token, work.thread, work.k_end)
+        x = u32(memory.shared_base() + work.team * ring_bytes)
+        panel, k = u32(x + x_bytes + work.panel * panel_bytes), work.k_begin
+
+        for i in range(ahead):  # `pack` has finished, so weights need not wait for the previous kernel
+            if k + i * stage_k < work.k_end:
+                copy_weights(weights, u32(panel + i * stage_bytes), u32(k + i * stage_k))
+        follow_previous_kernel()
+        for i in range(ahead):
+            if k + i * stage_k < work.k_end:
+                copy_tokens(tokens, u32(x + i * stage_bytes), u32(k + i * stage_k))
+            memory.commit_copies()
+
+        sums, ready, free = zeros(), u32(0), u32(ahead * stage_bytes)
+        while k < work.k_end:
+            wait_for_oldest()
+            threads.team_sync(1 + work.team, team_threads)
+            later = u32(k + ahead * stage_k)
+            if later < work.k_end:
+                copy_weights(weights, u32(panel + free), later)
+                copy_tokens(tokens, u32(x + free), later)
+            memory.commit_copies()  # even if empty, so that the oldest group is always as far back
+            sums = multiply_stage(sums, u32(x + ready), u32(panel + ready), work.strip, u32(work.thread & 31))
+            free, ready = ready, u32(0 if ready == ahead * stage_bytes else ready + stage_bytes)
+            k = u32(k + stage_k)
+        return sums
+
+    return multiply_tile
+
+
+def build(spec: Matmul, target: str) -> DeviceFunction:
+    tile = spec.tile
+    assert isinstance(tile, Sm80Tile)
+    follow = threads.follow_previous_kernel if has_dependent_launch(target) else threads.no_instruction
+    find_work, multiply_tile = work_finder(tile), tile_multiplier(spec, follow)
+    find_columns = column_finder(spec.epilogue, tile.strips)
+    finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
+    panels, alone = tile.panels, tile.teams == 1
+
+    def kernel(arguments: Sm80Arguments) -> None:
+        args, work = arguments.matmul, find_work(arguments)
+        sums = multiply_tile(arguments, work)
+        columns = find_columns(
+            args, work.token, work.row_tile * panels + work.panel, work.strip, work.thread & 31
+        )
+        if alone:
+            finish_alone(args, columns, sums, i32(args.m - work.token))
+        else:
+            finish_together(args, columns, sums, work.team, arguments.split_k)
+
+    return kernel

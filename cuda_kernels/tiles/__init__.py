@@ -1,0 +1,13 @@
+"""The shapes that each kernel is compiled in, all that follows from a shape, and what it costs."""
+
+from nvfp4.cuda_kernels.tiles import sm80, sm90, sm100, sm120
+from nvfp4.cuda_kernels.tiles.base import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
+
+TILES: dict[str, tuple[Tile, ...]] = {
+    "sm80": sm80.TILES,
+    "sm90": sm90.TILES,
+    "sm100": sm100.TILES,
+    "sm120": sm120.TILES,
+}
+
+__all__ = ["MAX_SPLIT_K", "SPLIT_K_UNIT", "TILES", "Tile"]

@@ -1,0 +1,99 @@
+"""What the self-check runs. Each case returns None, or what was wrong."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from nvfp4 import reference
+from nvfp4._backends import BACKENDS, PORTABLE
+from nvfp4._gpu_quantize import quantize_in
+from nvfp4._gpu_weights import PinnedWeights
+from nvfp4._interop import Origin
+from nvfp4._memory import HostMemory
+from nvfp4._verify import verify
+from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.tiles import TILES, Tile
+from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
+from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.quantization import check_request
+from nvfp4.reference.recipes import RECIPES
+from nvfp4.reference.tensor import QuantizedTensor
+
+Case = tuple[str, Callable[[], str | None]]
+
+_K = 592  # ends within a chunk, and over a block's tiles wraps every ring
+_SMS = 2  # so that blocks take several tiles
+
+
+def _any_bytes(rng: np.random.Generator, rows: int, global_scale: float) -> QuantizedTensor:
+    codes = rng.integers(0, 256, (rows, _K // 2), np.uint8)
+    return QuantizedTensor(codes, rng.integers(0, E4M3_NAN, (rows, _K // BLOCK), np.uint8), global_scale)
+
+
+def _product(backend: str, device: Device, tile: Tile, op: str, x_dtype: str, extras: bool) -> str | None:
+    """Two ragged tiles each way, with K whole and split. `extras` are a bias, gating and an odd N."""
+    rng, paired = np.random.default_rng(0), op != "gemm"
+    m, n = tile.tokens + 3, tile.rows // (1 + paired) + 18 + extras
+    parts = [_any_bytes(rng, n, scale) for scale in (2e-4, 3e-4)[: 1 + paired]]
+    x = _any_bytes(rng, m, 0.0043) if x_dtype == "nvfp4" else rng.standard_normal((m, _K)).astype(x_dtype)
+    biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
+    options: dict[str, Any] = (
+        {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op == "gate_up_swiglu" else {}
+    )
+    w = PinnedWeights(backend, device, parts, tile, biases, _SMS)
+    for split_k in {1, min(3, tile.max_split)}:
+        report = verify(x, w, op=op, split_k=split_k, **options)
+        if not report:
+            return f"with split_k={split_k}, {report}"
+    unpacked = w._unpack(Origin("numpy"))
+    same = all(_same_bytes(got, given) for got, given in zip(unpacked, parts, strict=True))
+    return None if same else "unpack does not return the bytes that were packed"
+
+
+def _same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
+    return np.array_equal(a.codes, b.codes) and np.array_equal(a.scales, b.scales)
+
+
+def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
+    """Blocks of every size, and blocks with a scale of 1 that hold every tie and both zeros."""
+    rng = np.random.default_rng(0)
+    x = np.ldexp(rng.standard_normal((256, BLOCK)), rng.integers(-14, 13, (256, 1)))
+    x[:8] = np.append(
+        np.arange(-60, 60).reshape(8, -1) % 25 * 0.25 * rng.choice([-1, 1], (8, 15)), [[6]] * 8, 1
+    )
+    x[8], x[9, 3] = 0, np.nan
+    x = x.astype("bfloat16")
+    request, native = (
+        check_request(x, "nvfp4", recipe, None, 1.0, "multiply"),
+        BACKENDS[backend].layout.native,
+    )
+    got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, native)
+    expected = reference.quantize(x, recipe=recipe, global_scale=1.0, check_finite=False)
+    return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
+
+
+def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
+    """The short list has every tile of the backend's own kernel, and the full one starts with it."""
+
+    def product(
+        tile: Tile, op: str = "gate_up_swiglu", x_dtype: str = "bfloat16", extras: bool = False
+    ) -> Case:
+        x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else x_dtype
+        name = f"{op}, {tile.kernel} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
+        return name, partial(_product, backend, device, tile, op, x_dtype, extras)
+
+    quantizers: list[Case] = [
+        (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
+    ]
+    own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.native else ()
+    yield from (quantizers[0], *map(product, own + borrowed[:1]))
+    if full:
+        yield from (*quantizers[1:], *map(product, borrowed[1:]))
+        ops, x_dtypes = (
+            cycle(["gemm", "gate_up", "gate_up_swiglu"]),
+            cycle(["float16"] if borrowed else ["float16", "nvfp4"]),
+        )
+        yield from (product(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)

@@ -1,0 +1,35 @@
+"""The child process: it prints each case's name, then its outcome, and None at the end."""
+
+import json
+import sys
+from itertools import islice
+from typing import Any
+
+from nvfp4._selfcheck.cases import cases
+from nvfp4._selfcheck.process import MARK, Outcome
+from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+from nvfp4.cuda_kernels.runtime.gpu import get_gpu
+
+
+def _say(message: Any) -> None:
+    print(MARK + json.dumps(message), flush=True)
+
+
+def main(backend: str, index: int | None, target: str, full: bool, first: int) -> None:
+    device = EmulatedGpu(target) if index is None else get_gpu(index)
+    device.allocate(1)  # a card that cannot be opened at all is no fault of any case
+    for name, run in islice(cases(backend, device, full), first, None):
+        _say(name)
+        try:
+            _say(Outcome(name, run()))
+        except Exception as error:
+            _say(
+                Outcome(
+                    name, f"{type(error).__name__}: {error}", not isinstance(error, MemoryError | OSError)
+                )
+            )
+    _say(None)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

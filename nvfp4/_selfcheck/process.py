@@ -1,0 +1,103 @@
+"""Runs the cases in child processes, each case within a time limit."""
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+from nvfp4.cuda_kernels.runtime.device import Device
+
+CASE_SECONDS = 120.0  # a case compiles up to three kernels, perhaps on a busy machine
+MARK = "nvfp4-case "  # starts the child's messages, among whatever libraries print
+COMMAND = (sys.executable, "-P", "-m", "nvfp4._selfcheck.child")
+
+
+class Outcome(NamedTuple):
+    case: str
+    failure: str | None
+    conclusive: bool = True  # False if the case could not be tried, as for want of memory
+
+
+@contextmanager
+def _child(request: dict[str, Any], errors: IO[bytes]) -> Iterator[queue.Queue[Any]]:
+    """Its messages, and then its exit status as an int."""
+    messages = queue.Queue[Any]()
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    process = subprocess.Popen(
+        [*COMMAND, json.dumps(request)],
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        errors="replace",
+    )
+
+    def listen() -> None:
+        assert process.stdout is not None
+        with process.stdout as lines:
+            for line in lines:
+                if MARK in line:
+                    messages.put(json.loads(line.partition(MARK)[2]))
+        messages.put(process.wait())
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        yield messages
+    finally:
+        process.kill()  # the listener reaps it; waiting here could hang with the driver
+
+
+def _last_words(errors: IO[bytes]) -> str:
+    errors.seek(0)
+    return "".join(f": {line}" for line in errors.read().decode(errors="replace").strip().splitlines()[-1:])
+
+
+def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
+    """The child names each case before it starts, so one that hangs or crashes is known."""
+    with tempfile.TemporaryFile() as errors, _child(request, errors) as messages:
+        running: str | None = None
+        while True:
+            try:
+                message = messages.get(timeout=CASE_SECONDS)
+            except queue.Empty:
+                yield Outcome(running or "start-up", f"no answer in {CASE_SECONDS:g} s", running is not None)
+                return
+            if isinstance(message, int):
+                failure = f"the process ended with status {message}{_last_words(errors)}"
+                yield Outcome(running or "start-up", failure, running is not None)
+                return
+            if message is None:
+                return
+            if isinstance(message, str):
+                running = message
+                continue
+            outcome, running = Outcome(*message), None
+            yield outcome
+            if outcome.failure:
+                return
+
+
+def run_cases(backend: str, device: Device, full: bool) -> Iterator[Outcome]:
+    """After a failure a fresh child goes on, since a faulting kernel spoils all later launches."""
+    request: dict[str, Any] = {
+        "backend": backend,
+        "index": device.index,
+        "target": device.target,
+        "full": full,
+    }
+    done, last = 0, None
+    while done == 0 or (last is not None and last.failure and last.conclusive):
+        last = None
+        try:
+            for last in _until_a_failure(request | {"first": done}):
+                done += 1
+                yield last
+        except OSError as error:
+            yield Outcome("start-up", f"no child process could start: {error}", conclusive=False)
+            return

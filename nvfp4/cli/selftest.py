@@ -1,0 +1,37 @@
+"""Check every tile of a backend against the oracle on this card, and write a report for a bug report."""
+
+from pathlib import Path
+
+from nvfp4 import _backends, _selfcheck
+from nvfp4.cli import info
+
+
+def run(backend: str, device: int | None, emulate: bool, short: bool, output: Path | None) -> int:
+    if output is not None and (output.exists() or not output.parent.is_dir()):
+        raise ValueError(f"--output {output} must be a new file in a folder that exists")
+    if emulate and backend == "auto":
+        raise ValueError("--emulate needs a backend by name, such as --backend sm100")
+    backend, runner = _backends.locate(backend, device, None, emulate)
+    if runner is None:
+        raise ValueError("there is no GPU to test; `--backend sm100 --emulate` tests a backend on the CPU")
+
+    lines: list[str] = []
+
+    def report(line: str) -> None:
+        lines.append(line)
+        print(line, flush=True)
+
+    for line in (*info.machine(), "", f"selftest of {backend} on the {runner.name} ({runner.target})"):
+        report(line)
+    outcomes = []
+    for outcome in _selfcheck.run_cases(backend, runner, full=not short):
+        outcomes.append(outcome)
+        report(f"FAILED  {outcome.case}: {outcome.failure}" if outcome.failure else f"ok      {outcome.case}")
+    failures = [outcome for outcome in outcomes if outcome.failure]
+    report(f"{len(outcomes) - len(failures)} passed, {len(failures)} failed")
+    if not emulate:
+        _selfcheck.remember(backend, runner, outcomes)
+
+    if output is not None:
+        output.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return 0 if not failures else 1 if failures[0].conclusive else 2

@@ -1,0 +1,205 @@
+"""Every tile of every kernel against the oracle, with every code and scale byte."""
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._backends import BACKENDS, backend_for, gpus
+from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.reference.panels import pack_panels
+from nvfp4.reference.slabs import pack_slabs
+from tests.cuda_kernels.rigs import Rig, each_rig, each_rig_and_x
+from tests.support import (
+    DTYPES,
+    EMULATED,
+    assert_bits,
+    assert_same_tensor,
+    exact_tensor,
+    random_pair,
+    random_tensor,
+    random_x,
+    run_and_compare,
+)
+
+OPS = ["gemm", "gate_up", "gate_up_swiglu"]
+# One strip, several teams and two strips. The layouts' readers know no more of a tile than that.
+SOME_PORTABLE = TILES["sm80"][0], TILES["sm80"][3], TILES["sm80"][5]
+
+
+def fused(rng, rig, m, n, k, **options):
+    x = random_x(rng, m, k, rig.x_dtypes[0])
+    run_and_compare("gate_up_swiglu", x, random_pair(rng, n, k), rig, out_dtype="float32", **options)
+
+
+@each_rig(borrowed=SOME_PORTABLE)
+def test_two_ragged_tiles_each_way(rng, rig):
+    fused(rng, rig, rig.tile.tokens + 3, rig.tile.rows // 2 + 18, 80)
+
+
+@each_rig_and_x(borrowed=())
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("out_dtype", DTYPES)
+@pytest.mark.too_big_to_emulate
+def test_every_dtype(rng, rig, op, x_dtype, out_dtype):
+    m, n, k = rig.tile.tokens + 3, rig.tile.rows + 18, 336
+    parts = [random_tensor(rng, n, k)] if op == "gemm" else random_pair(rng, n, k)
+    for split_k in {1, min(2, rig.tile.max_split)}:
+        run_and_compare(op, random_x(rng, m, k, x_dtype), parts, rig, split_k=split_k, out_dtype=out_dtype)
+
+
+@each_rig_and_x(borrowed=SOME_PORTABLE)
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow_to_emulate
+def test_bias_gating_and_odd_n(rng, rig, op, x_dtype):
+    m, n, k = rig.tile.tokens - 1, rig.tile.rows + 1, 272
+    parts, bias = random_pair(rng, n, k), tuple(rng.standard_normal((2, n)))
+    if op == "gemm":
+        parts, bias = parts[:1], bias[0]
+    options = {"limit": 1.1, "alpha": 1.702, "beta": 1} if op == "gate_up_swiglu" else {}
+    if x_dtype == "nvfp4":
+        options["out_dtype"] = "float16" if op == "gemm" and rig.x_dtypes == ["nvfp4"] else "bfloat16"
+    for split_k in {1, min(2, rig.tile.max_split)}:
+        run_and_compare(op, random_x(rng, m, k, x_dtype), parts, rig, bias, split_k, **options)
+
+
+@each_rig()
+@pytest.mark.slow_to_emulate
+def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
+    tile = rig.tile
+    monkeypatch.setattr(planner, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
+    lap = tile.stages * tile.stage_k
+    shapes = [
+        (1, 2, 16),
+        (4 * tile.tokens + 1, tile.rows + 2, 240),
+        (7, 2 * tile.rows, 2 * lap + 80),
+        (7, 64, lap),
+    ]
+    for seed, shape in enumerate(shapes):
+        fused(rng, rig._replace(seed=seed), *shape)
+
+
+@each_rig(borrowed=SOME_PORTABLE)
+@pytest.mark.slow_to_emulate
+def test_every_split(rng, rig):
+    splits = range(1, rig.tile.max_split + 1)
+    for split_k in splits[-1:] if rig.emulated else splits:
+        fused(rng, rig._replace(seed=split_k), rig.tile.tokens + 1, 34, 2320, split_k=split_k)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        ("bfloat16", -140, -118),
+        ("bfloat16", -60, 60),
+        ("bfloat16", 100, 119),
+        ("float16", -27, -10),
+        ("float16", -24, 13),
+    ],
+)
+def test_the_adder_at_the_ends_of_its_range(rng, kernel_backend, dtype, low, high):
+    x = np.ldexp(rng.standard_normal((64, 96)), rng.integers(low, high, (64, 96))).astype(dtype)
+    x[rng.random(x.shape) < 0.3] = 0
+    x[1, 5], x[2, 90], x[3, :2] = np.inf, np.nan, [np.inf, -np.inf]
+    weight = random_tensor(rng, 256, 96, 1.0)
+    weight.scales[:64] %= 8
+    run_and_compare("gemm", x, [weight], kernel_backend, split_k=1, out_dtype="float32")
+
+
+def test_sparse_and_cancelling_blocks_on_the_adder(rng, kernel_backend):
+    """Blackwell aligns to the scales of any block with a product in it, even if its products cancel."""
+    x, weight = random_tensor(rng, 16, 208, 1.0), random_tensor(rng, 64, 208, 1.0)
+    x.codes[rng.random(x.codes.shape) < 0.8] = 0
+    x.codes[:, :8], weight.codes[:, :8] = 0x22, 0xA2
+    x.scales[:, 0] = weight.scales[:, 0] = 0x7E
+    x.scales[:, 1:] %= 24
+    run_and_compare("gemm", x, [weight], kernel_backend, split_k=1, out_dtype="float32")
+
+
+@pytest.mark.parametrize("out_dtype", DTYPES)
+@pytest.mark.parametrize("gating", [{}, {"limit": 7, "alpha": 1.702, "beta": 1}, {"alpha": -0.5}])
+@pytest.mark.too_big_to_emulate
+def test_the_activation_on_any_bits(rng, kernel_backend, out_dtype, gating):
+    """Zero weights and a bias put chosen float32 values into the epilogue."""
+    special = np.float32([0, np.inf, -np.inf, np.nan, 1e-45, -87.3, -87.5, -88, -104, 3e38, -3e38, 65520])
+    any_bits = rng.integers(0, 2**32, (2, 50_000), np.uint32).view(np.float32)
+    pairs = np.stack(np.meshgrid(special, special)).reshape(2, -1)
+    bias = np.concatenate([pairs, any_bits, 30 * rng.standard_normal((2, 150_000), np.float32)], 1)
+    zeros = exact_tensor(np.zeros((bias.shape[1], 16)))
+    x = np.ones((1, 16), "bfloat16")
+    run_and_compare(
+        "gate_up_swiglu", x, [zeros, zeros], kernel_backend, tuple(bias), out_dtype=out_dtype, **gating
+    )
+
+
+@pytest.mark.parametrize(
+    "rig",
+    [
+        pytest.param(
+            Rig(backend, TILES["sm80"][0], emulated), marks=EMULATED if emulated else pytest.mark.gpu
+        )
+        for backend in ("sm80", "sm100", "sm120")
+        for emulated in (False, True)
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("n", "k"), [(1, 16), (32, 64), (47, 208), (300, 272)])
+@pytest.mark.parametrize("paired", [False, True])
+def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired):
+    parts, layout = random_pair(rng, n, k)[: 1 + paired], BACKENDS[rig.backend].layout
+    parts[0].scales[0, 0] = 0x7F
+    w, expected = rig.pack(parts), pack_slabs(layout, *parts) if layout.native else pack_panels(*parts)
+    assert_bits(w._memory(w._origin).download(w._packed), expected.ravel())
+    for back, part in zip(w._unpack(w._origin), parts, strict=True):
+        assert_same_tensor(back, part)
+
+
+@pytest.mark.gpu("sm90", "sm100", "sm120")
+@pytest.mark.parametrize(
+    "tile", [TILES["sm100"][0], TILES["sm100"][-1], TILES["sm120"][0], TILES["sm120"][-1]], ids=str
+)
+def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile):
+    from nvfp4._call import check_call
+    from nvfp4._gpu_weights import _slabs
+
+    x, workspaces = random_x(rng, tile.tokens + 3, 336, "nvfp4"), []
+    x.scales[::3] |= 0x80
+    for emulated in (False, True):
+        w = Rig(tile.kernel, tile, emulated).pack([random_tensor(rng, 1, 336)])
+        call, memory = check_call(None, x, w), w._memory(w._origin)
+        slabs = _slabs(memory, call, w._schedule(call))
+        workspaces.append(w._device.read(slabs.codes, (slabs.multiplier + 4 - slabs.codes,), "uint8", 0))
+    assert_bits(*workspaces)
+
+
+@pytest.mark.gpu("sm90", "sm100", "sm120")
+@pytest.mark.parametrize("kernel", ["sm80", "own"])
+def test_a_gpu_gives_the_emulator_s_bits(rng, kernel):
+    """With no oracle between them."""
+    gpu = gpus()[0]
+    backend = backend_for(gpu) if kernel == "own" else kernel
+    for tile in (TILES[backend][0], TILES[backend][3]):
+        rig, pair = Rig(backend, tile, target=gpu.target), random_pair(rng, 40, 592)
+        x = random_x(rng, tile.tokens, 592, rig.x_dtypes[0])
+        real, emulated = (rig._replace(emulated=emulated).pack(pair) for emulated in (False, True))
+        assert_bits(*(nvfp4.gate_up_swiglu(x, w, split_k=2, out_dtype="float32") for w in (real, emulated)))
+
+
+@pytest.mark.parametrize(("n", "k"), [(1536, 576), (14336, 256), (512, 4096)])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_every_element_is_written_around_each_change_of_plan(rng, gpu_backend, n, k, quantized):
+    cupy = pytest.importorskip("cupy")
+    w, x = nvfp4.pack(*random_pair(rng, n, k), backend=gpu_backend), cupy.asarray(random_x(rng, 1100, k))
+    q = nvfp4.quantize(x)
+
+    def first(m):
+        return nvfp4.QuantizedTensor(q.codes[:m], q.scales[:m], q.global_scale) if quantized else x[:m]
+
+    plans = [None, *(nvfp4.plan(first(m), w) for m in range(1, 1101))]
+    changes = [m for m in range(2, 1101) if plans[m] != plans[m - 1]]
+    assert changes
+    for m in sorted({*changes, *(m - 1 for m in changes)}):
+        out = cupy.full((m, n), np.nan, np.float32)
+        report = nvfp4.verify(first(m), w, out=out, rows=[0, m - 1], cols=slice(n - 1, 0, -37))
+        assert report, report
+        assert not cupy.isnan(out).any()
