@@ -21,7 +21,7 @@ from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, 
 LANES = np.arange(32)
 MAX_MBARRIERS = 128  # in a block; each takes a place in the vector clocks
 RANK_SHIFT = 24  # as on the card, a shared address holds its block's rank in the cluster from this bit up
-_STORAGE: dict[int, Any] = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
+UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
 _POISON = 0xDEAD_BEEF_DEAD_BEEF  # compilers copy undefined registers about, so reading one is no error
 
 Shape = tuple[int, int, int]
@@ -29,7 +29,7 @@ Shape = tuple[int, int, int]
 
 @cache
 def _constant(value: int, bits: int) -> np.ndarray:
-    return np.full(32, value % (1 << bits), _STORAGE[bits])
+    return np.full(32, value % (1 << bits), UNSIGNED[bits])
 
 
 @cache
@@ -265,12 +265,15 @@ class Warp:
     def bits(self, operand: Any, width: int) -> np.ndarray:
         """An operand in all 32 lanes, as unsigned integers of this width."""
         if isinstance(operand, Register):
-            value = self.raw(operand)
-            if isinstance(value, InFlight):
+            name, bits = operand
+            value = self.registers.get(name)
+            if value is None:
+                value = _constant(_POISON, bits)
+            elif isinstance(value, InFlight):
                 if not value.group.done:
-                    raise EmulationError(f"{operand.name.split('#')[0]} is read before its wgmma was awaited")
+                    raise EmulationError(f"{name.split('#')[0]} is read before its wgmma was awaited")
                 value = value.value
-            return value if operand.bits == width else value.astype(_STORAGE[width])
+            return value if bits == width else value.astype(UNSIGNED[width])
         if isinstance(operand, int):
             return _constant(operand, width)
         if isinstance(operand, Negated):
@@ -279,12 +282,13 @@ class Warp:
             raise EmulationError("an operand has a form that is not modelled")
         if operand not in self._specials:
             self._specials[operand] = np.broadcast_to(self._special(operand), 32)
-        return self._specials[operand].astype(_STORAGE[width])
+        return self._specials[operand].astype(UNSIGNED[width])
 
     def get(self, operand: Any, kind: str) -> np.ndarray:
         """An operand as a PTX type."""
         dtype = dtype_of(kind)
-        return self.bits(operand, 1) if kind == "pred" else self.bits(operand, 8 * dtype.itemsize).view(dtype)
+        value = self.bits(operand, 1 if kind == "pred" else 8 * dtype.itemsize)
+        return value if value.dtype is dtype else value.view(dtype)
 
     def uniform(self, operand: Any, kind: str) -> int:
         """An operand that every active lane must agree on."""
@@ -300,15 +304,17 @@ class Warp:
         """Floats are stored as their bits. Integers are extended by their own sign, or cut."""
         if register is None:
             return
-        if value.dtype.kind == "f":
-            value = value.view(_STORAGE[8 * value.itemsize])
-        value = value.astype(_STORAGE[register.bits], copy=False)
+        name, bits = register
+        if value.dtype is not UNSIGNED[bits]:
+            if value.dtype.kind == "f":
+                value = value.view(UNSIGNED[8 * value.itemsize])
+            value = value.astype(UNSIGNED[bits], copy=False)
         if not self.whole:
-            value = np.where(self.active, value, self.bits(register, register.bits))
-        self.registers[register.name] = value
-        self.unfenced.add(register.name)
-        if register.name in self.undefined:
-            self.mark(register, _constant(0, register.bits), 0)
+            value = np.where(self.active, value, self.bits(register, bits))
+        self.registers[name] = value
+        self.unfenced.add(name)
+        if name in self.undefined:
+            self.mark(register, _constant(0, bits), 0)
 
     def set_in_flight(self, register: Register, value: InFlight) -> None:
         self.registers[register.name] = value
@@ -321,7 +327,7 @@ class Warp:
 
     def scatter(self, registers: Sequence[Any], data: Data, sign: str = "u") -> None:
         """The inverse of `gather`."""
-        kind = f"<{'i' if sign == 's' else 'u'}{data.bytes.shape[-1]}"
+        kind = dtype_of(f"{'s' if sign == 's' else 'u'}{8 * data.bytes.shape[-1]}")
         values = np.ascontiguousarray(data.bytes).view(kind)[..., 0].T.copy()
         if len(registers) != len(values):
             raise EmulationError(f"this instruction needs {len(values)} registers, not {len(registers)}")
@@ -337,16 +343,16 @@ class Warp:
         for index, operand in enumerate(operands):
             if isinstance(operand, Register) and (found := self.undefined.get(operand.name)):
                 marks[:, index] = (
-                    found.mask.astype(_STORAGE[width])[:, None].view(np.uint8) != 0
+                    found.mask.astype(UNSIGNED[width])[:, None].view(np.uint8) != 0
                 ) * found.origin
         return marks if marks.any() else None
 
-    def mark_vector(self, registers: Sequence[Any], data: Data, kind: str = "<u4") -> None:
+    def mark_vector(self, registers: Sequence[Any], data: Data, kind: Any = np.uint32) -> None:
         if data.marks is not None:
             masks = np.ascontiguousarray((data.marks != 0) * np.uint8(0xFF)).view(kind)[..., 0].T
             for register, mask, origin in zip(registers, masks, data.marks.max((0, 2)), strict=True):
                 if register is not None:
-                    self.mark(register, mask.astype(_STORAGE[register.bits]), int(origin))
+                    self.mark(register, mask.astype(UNSIGNED[register.bits]), int(origin))
 
     def mark(self, register: Register, mask: np.ndarray, origin: int) -> None:
         """Says which bits are uninitialised in the active lanes."""

@@ -81,7 +81,8 @@ class Scheduler:
         """Whether the warp got anywhere."""
         try:
             for done in range(instructions):
-                path = self._next_path(warp)
+                paths = warp.paths
+                path = paths[0] if len(paths) == 1 and paths[0].wait is None else self._next_path(warp)
                 if path is None:
                     return done > 0
                 self._step(warp, path)

@@ -6,8 +6,9 @@ fuse. Here they are rounded to nearest, one at a time, and are marked `approxima
 
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from nvfp4.reference.emulator.instructions.integers import COMBINED, COMPARISONS, set_predicates
@@ -16,7 +17,6 @@ from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.targets import since
 from nvfp4.reference.rounding import fma, round_result
 
-DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 _SCALAR, _PAIR = "<kind=b?f16|f32|f64>", "<kind=b?f16x2>"
 _ANY = "<kind=b?f16(?:x2)?|f32|f64>"
 _FLUSH = "<flush=(?:.ftz)?>"
@@ -38,23 +38,36 @@ _BFLOAT16_BITS, _BFLOAT16_MIN_EXPONENT = 8, -125  # as frexp counts it
 _FLOAT64_OVERFLOW = 2**1024 - 2**970
 
 
-def _width(kind: str) -> int:
-    return 32 if kind.endswith("x2") else int(kind[-2:])
+class _Layout(NamedTuple):
+    width: int
+    dtype: Any  # of one number
+    word: Any  # of the register
+
+
+_LAYOUTS = {
+    "bf16": _Layout(16, ml_dtypes.bfloat16, np.uint16),
+    "bf16x2": _Layout(32, ml_dtypes.bfloat16, np.uint32),
+    "f16": _Layout(16, np.float16, np.uint16),
+    "f16x2": _Layout(32, np.float16, np.uint32),
+    "f32": _Layout(32, np.float32, np.uint32),
+    "f64": _Layout(64, np.float64, np.uint64),
+}
 
 
 def get_float(warp: Warp, operand: Any, kind: str) -> np.ndarray:
     """[32], or [64] for a packed pair, low half first. The 16-bit types come as float32."""
-    values = np.ascontiguousarray(warp.bits(operand, _width(kind))).view(DTYPES[kind.removesuffix("x2")])
+    width, dtype, _ = _LAYOUTS[kind]
+    values = np.ascontiguousarray(warp.bits(operand, width)).view(dtype)
     return values.astype(np.float32) if values.itemsize == 2 else values
 
 
 def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
     """Rounds once, to nearest even."""
-    dtype = DTYPES[kind.removesuffix("x2")]
-    if dtype == "bfloat16" and values.itemsize == 8:  # its cast would go through float32, and round twice
+    _, dtype, word = _LAYOUTS[kind]
+    if kind.startswith("bf16") and values.itemsize == 8:  # its cast would go through float32, and round twice
         last_place = np.maximum(np.frexp(values)[1], _BFLOAT16_MIN_EXPONENT) - _BFLOAT16_BITS
         values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
-    warp.set(d, round_result(values, dtype).view(f"u{_width(kind) // 8}"))
+    warp.set(d, round_result(values, dtype).view(word))
 
 
 def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -113,7 +126,15 @@ def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
 @instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
 @instruction("fma.rn.<kind=b?f16>", needs=since(80))
 def fused_halves(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
-    set_float(warp, d, _fused_to_odd(*(get_float(warp, operand, kind) for operand in (a, b, c))), kind)
+    width, dtype, word = _LAYOUTS[kind]
+    operands = np.array([warp.bits(a, width), warp.bits(b, width), warp.bits(c, width)])
+    x, y, z = operands.view(dtype).astype(np.float64)
+    total = x * y + z
+    result = total.astype(dtype)
+    if np.count_nonzero(result.astype(np.float64) != total):
+        set_float(warp, d, _fused_to_odd(x, y, z), kind)
+    else:  # no tie and no NaN, as whenever a kernel decodes its weights
+        warp.set(d, result.view(word))
 
 
 @instruction("fma.rn.f64")
@@ -130,12 +151,12 @@ def fused_doubles(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
 
 
 def _sign_bits(kind: str) -> int:
-    return 0x8000_8000 if kind.endswith("x2") else 1 << _width(kind) - 1
+    return 0x8000_8000 if kind.endswith("x2") else 1 << _LAYOUTS[kind].width - 1
 
 
 @instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
 def sign(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    x, signs = warp.bits(a, _width(kind)), warp.bits(_sign_bits(kind), _width(kind))
+    x, signs = warp.bits(a, _LAYOUTS[kind].width), warp.bits(_sign_bits(kind), _LAYOUTS[kind].width)
     warp.set(d, x & ~signs if op == "abs" else x ^ signs)
 
 

@@ -27,6 +27,7 @@ _SPACE = "(.<space=param|const|global|local|shared|shared::cta|shared::cluster>)
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
 _MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
+_ADDRESS_LANES = {matrices: np.arange(32) < 8 * matrices for matrices in (1, 2, 4)}
 _RELAXED = "(.relaxed)?(.(cta|cluster|gpu|sys))?"
 _ATOMIC = f"{_RELAXED}{_SPACE}{_RELAXED}.<op=add|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
 _COMBINE: dict[str, Callable[..., Any]] = {
@@ -92,7 +93,7 @@ def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.
     warp.require_all_lanes()
     if f".x{matrices}" not in warp.instruction.opcode:
         raise EmulationError(f"this instruction does not take {matrices} registers")
-    everyone, warp.active = warp.active, np.arange(32) < 8 * matrices
+    everyone, warp.active = warp.active, _ADDRESS_LANES[matrices]
     starts, warp.active = own_offsets(warp, rows), everyone
     return byte_addresses(starts, 16)[matrix_coordinates(matrices, bool(trans))]
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import InFlight, Warp
+from nvfp4.reference.emulator.machine import UNSIGNED, InFlight, Warp
 from nvfp4.reference.emulator.parser import Register
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.uint32)
@@ -15,16 +14,18 @@ _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.uint32)
 @instruction("mov.[busf]<width=8|16|32|64>", flow=Flow.BITS)
 def move(warp: Warp, d: Any, a: Any, width: str) -> None:
     bits = int(width)
-    if isinstance(a, list) and isinstance(d, list):
-        raise EmulationError("a move between two vectors is not modelled")
     if isinstance(a, list):
-        parts = np.stack([warp.bits(part, bits // len(a)) for part in a], 1)
-        warp.set(d, parts.view(f"<u{bits // 8}")[:, 0])
+        count = len(a)
+        parts = np.empty(32 * count, UNSIGNED[bits // count])
+        for index, part in enumerate(a):
+            parts[index::count] = warp.bits(part, bits // count)
+        warp.set(d, parts.view(UNSIGNED[bits]))
     elif isinstance(d, list):
-        parts = np.ascontiguousarray(warp.bits(a, bits))[:, None].view(f"<u{bits // 8 // len(d)}")
-        for register, part in zip(d, parts.T, strict=True):
-            warp.set(register, part.copy())
-    elif isinstance(a, Register) and isinstance(value := warp.raw(a), InFlight) and warp.whole:
+        count = len(d)
+        parts = np.ascontiguousarray(warp.bits(a, bits)).view(UNSIGNED[bits // count])
+        for index, register in enumerate(d):
+            warp.set(register, parts[index::count])
+    elif isinstance(a, Register) and isinstance(value := warp.registers.get(a.name), InFlight) and warp.whole:
         warp.set_in_flight(d, value)  # a compiler's copy of an accumulator, which ptxas removes
     else:
         warp.set(d, warp.bits(a, bits))

@@ -20,7 +20,8 @@ _SHARED_WINDOW = 1 << 36  # where shared addresses lie among generic ones, below
 def effective_address(warp: Warp, operand: Address, bits: int) -> np.ndarray:
     """int64, for each active lane."""
     warp.require_defined(operand.base, "decides an address")
-    return (warp.bits(operand.base, bits) + warp.bits(operand.offset, bits))[warp.active].astype(np.int64)
+    base = warp.bits(operand.base, bits)
+    return (base + warp.bits(operand.offset, bits) if operand.offset else base)[warp.active].astype(np.int64)
 
 
 def uniform_address(warp: Warp, operand: Address, bits: int = 32) -> int:

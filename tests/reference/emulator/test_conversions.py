@@ -65,4 +65,6 @@ def test_a_packed_fma_rounds_once(rng, kind, dtype):
         return float(round(exact / unit) * unit)
 
     expected = [nearest(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in np.array([a, b, c], float).T]
+    exact = apply(f"fma.rn.{kind} r0, r0, r1, r2;", a, np.ones_like(a), a)  # this takes a shortcut
+    assert np.array_equal(exact, (a + a).view(np.uint32))
     assert apply(f"fma.rn.{kind} r0, r0, r1, r2;", a, b, c).view(dtype).astype(float).tolist() == expected
