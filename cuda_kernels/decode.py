@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.ptx.arithmetic import (
-    add_bf16_pairs,
+    both_high,
+    both_low,
+    fma_pair,
     mask_or,
     multiply_bits,
-    multiply_pair,
     pick_bytes,
     rotate_left,
     widen_e4m3_pair,
@@ -35,11 +36,14 @@ class Chunk(NamedTuple):
 _STRIP_CODE_BYTES = CHUNK_CODE_BYTES // 2
 _BF16_CODES = 0x81C0_81C0  # code * 2**-126
 _F16_CODES = 0x8E00_8E00  # code * 2**-14
-_SIGNS = 0x8000_8000
+_SIGNS = 0x8000_8000  # also -0, which a product can be added to
+_BF16_ONE = 0x3F80_3F80
 _BF16_ZERO_SCALE = 0x7000_7000
 # 2**7. With the scales at the top of their type's range, this much of the power is still owed. Paying it
 # in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
-_REMAINDER = {"bfloat16": 0x4300, "float16": 0x5800}
+_REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
+_F16_REMAINDER = _REMAINDER["float16"]
+_fma_bf16, _fma_f16 = fma_pair("bfloat16"), fma_pair("float16")
 
 
 def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
@@ -119,7 +123,7 @@ def _as_f16_codes(codes: int) -> int:
 @device
 def _rebias(placed: int) -> int:
     """scale * 2**119. The subtraction makes byte 0 zero, and is rounded away from every real scale."""
-    return add_bf16_pairs(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ZERO_SCALE | _SIGNS)
+    return _fma_bf16(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ONE, _BF16_ZERO_SCALE | _SIGNS)
 
 
 @device
@@ -135,14 +139,10 @@ def _fragment_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
     return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * (step % 2)) % 32) & 0x7F80_7F80)
 
 
-_times_f16 = multiply_pair("float16", 0)
-_F16_REMAINDER = _REMAINDER["float16"]
-
-
 @device
 def _slab_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
     pair = pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x40 + 0x11 * step)
-    return _times_f16(widen_e4m3_pair(pair), _F16_REMAINDER)
+    return _fma_f16(widen_e4m3_pair(pair), _F16_REMAINDER, _SIGNS)
 
 
 @device
@@ -165,18 +165,18 @@ def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> Device
         _SCALES[layout.native, dtype],
     )
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
-    times_low, times_high, remainder = multiply_pair(dtype, 0), multiply_pair(dtype, 1), _REMAINDER[dtype]
+    fma, remainder = fma_pair(dtype), _REMAINDER[dtype]
+
+    @device
+    def scaled(codes: int, scale: int) -> int:
+        return fma(fma(retype(codes), remainder, _SIGNS), scale, _SIGNS)
 
     @device
     def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
         step, strip = first_step + i // strips, i % strips
         a, b, c, d = place_codes(chunk, strip, step)
         scales = place_scales(chunk, strip, step)
-        return (
-            times_low(times_low(retype(a), remainder), scales),
-            times_high(times_low(retype(b), remainder), scales),
-            times_low(times_low(retype(c), remainder), scales),
-            times_high(times_low(retype(d), remainder), scales),
-        )
+        low, high = both_low(scales), both_high(scales)
+        return scaled(a, low), scaled(b, high), scaled(c, low), scaled(d, high)
 
     return static_map(steps * strips, decode_fragment)

@@ -85,6 +85,8 @@ def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
 
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
     splits = [split_k] if split_k else range(1, MAX_SPLIT_K + 1)
+    # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
+    tiles = [tile for tile in tiles if tile.tokens > 8 or problem.m <= 8]
     return list(
         dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
     )

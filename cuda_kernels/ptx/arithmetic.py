@@ -26,22 +26,14 @@ advance = asm("add.u32 $0, $1, $2;", "r", "rr", pure=True)
 
 _SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
 
-# Ampere's only bfloat16 arithmetic is `fma`. Later cards assemble these two as a plain add and multiply.
-add_bf16_pairs = asm(
-    "{.reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2;}", "r", "rr", pure=True
-)
+# One half of a word in both. Before a packed multiply, it costs no instruction.
+both_low = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {lo, lo};}", "r", "r", pure=True)
+both_high = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {hi, hi};}", "r", "r", pure=True)
 
 
-def multiply_pair(dtype: str, half: int) -> DeviceFunction:
-    """Both 16-bit values of one word times one half of another. The broadcast costs no instruction."""
-    chosen = "hi" if half else "lo"
-    return asm(
-        f"{{.reg .b16 lo, hi; .reg .b32 both; mov.b32 {{lo, hi}}, $2; mov.b32 both, {{{chosen}, {chosen}}}; "
-        f".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.{_SUFFIX[dtype]}x2 $0, $1, both, zero;}}",
-        "r",
-        "rr",
-        pure=True,
-    )
+def fma_pair(dtype: str) -> DeviceFunction:
+    """Ampere's only bfloat16 arithmetic. With -0 to add, later cards assemble a plain multiply."""
+    return asm(f"fma.rn.{_SUFFIX[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
 
 
 def widen_pair(dtype: str) -> DeviceFunction:

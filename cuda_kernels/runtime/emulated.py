@@ -10,7 +10,9 @@ from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device, Grid, TiledTensor
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes, field_values
 from nvfp4.cuda_kernels.runtime.toolchain import capability
-from nvfp4.reference.emulator import GlobalMemory, Kernel, TensorMap
+from nvfp4.reference.emulator.global_memory import GlobalMemory
+from nvfp4.reference.emulator.kernel import Kernel
+from nvfp4.reference.emulator.tensor_maps import TensorMap
 
 _parsed = lru_cache(maxsize=32)(Kernel)
 

@@ -112,9 +112,7 @@ def stuck_scales(ptx):
 @pytest.mark.parametrize(
     ("name", "edit"),
     [
-        pytest.param(
-            "sm80", replacing(r"both, \{hi, hi\}", "both, {lo, lo}"), id="sm80: up takes gate's scales"
-        ),
+        pytest.param("sm80", replacing(r"\{hi, hi\}", "{lo, lo}"), id="sm80: up takes gate's scales"),
         pytest.param("sm80", replacing(r"\{b2, b3\}, \{", "{b0, b1}, {"), id="sm80: tokens repeat"),
         pytest.param(
             "sm90", replacing(r"(add\.u32 low, %r\d+), 2;", r"\1, 0;"), id="sm90: x does not advance"
