@@ -94,6 +94,11 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
 
 @lru_cache(maxsize=4096)
 def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | None) -> Schedule:
+    # Up to 8 tokens the portable kernel is the quicker on Hopper, if it can fill the card without clusters.
+    if kernel == "sm90" and problem.m <= 8 and split_k in (None, 1):
+        portable = choose_schedule(problem, card, "sm80", split_k)
+        if portable.blocks >= _CLUSTER_FILL * card.sms:
+            return portable
     schedules = candidates(problem, card, TILES[kernel], split_k)
     if split_k:
         nearest = max(schedule.split_k for schedule in schedules)

@@ -28,10 +28,10 @@ PORTABLE = "sm80"
 BACKENDS = {
     "sm80": Backend(
         "Ampere, Ada and all later",
-        "emulated",
+        "run on an H100; emulated for the rest",
         ("sm_90a", "sm_80", "sm_89", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"),
     ),
-    "sm90": Backend("Hopper (H100, H200)", "run on an H200, and emulated", ("sm_90a",)),
+    "sm90": Backend("Hopper (H100, H200)", "run on an H100, and emulated", ("sm_90a",)),
     "sm100": Backend(
         "B200, B300, Thor",
         "emulated, never run",

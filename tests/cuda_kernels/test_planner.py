@@ -50,7 +50,8 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
 @each_kernel
 @pytest.mark.parametrize(("k", "n"), [(576, 1536), (1536, 8960), (4096, 14336), (8192, 28672), (14336, 2048)])
 def test_a_layer_needs_only_a_handful_of_kernels(kernel, k, n):
-    assert len({choose(kernel, m, n // 16, k).tile for m in range(1, 301)}) <= 7
+    tiles = {choose(kernel, m, n // 16, k).tile for m in range(1, 301)}
+    assert len(tiles & set(TILES[kernel])) <= 7 and len(tiles - set(TILES[kernel])) <= 1
 
 
 @each_kernel
@@ -59,11 +60,17 @@ def test_a_narrow_layer_is_split_to_fill_the_card(kernel):
     assert choose(kernel, 8192, 4096 // 32, 14336).split_k == 1
 
 
+@pytest.mark.parametrize(("panels", "k"), [(560, 1536), (896, 4096), (1792, 8192), (128, 14336)])
+def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win(panels, k):
+    assert choose("sm90", 1, panels, k) == choose("sm80", 1, panels, k)
+    assert choose("sm90", 16, panels, k).tile.kernel == "sm90"
+
+
 @each_kernel
 def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
     tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
-    assert {choose(kernel, m, *layer).tile for m in tokens for layer in layers} == set(TILES[kernel])
+    assert {choose(kernel, m, *layer).tile for m in tokens for layer in layers} >= set(TILES[kernel])
 
 
 @pytest.mark.parametrize(

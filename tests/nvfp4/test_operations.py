@@ -204,7 +204,7 @@ def test_the_operation_must_fit_the_weights(rng, backend, w):
 
 
 def test_plan(rng, backend):
-    w, x = nvfp4.pack(*random_pair(rng, 8, 1296), backend=backend), random_x(rng, 3, 1296)
+    w, x = nvfp4.pack(*random_pair(rng, 8, 1296), backend=backend), random_x(rng, 9, 1296)
     plan, quantized = (nvfp4.plan(given, w, split_k=1) for given in (x, nvfp4.quantize(x)))
     assert (plan.op, plan.backend, plan.split_k) == ("gate_up_swiglu", backend, 1)
     assert (plan.kernel, quantized.kernel) == {
