@@ -69,7 +69,7 @@ def _then_activation(product: Callable[[], torch.Tensor], dependent_launch: bool
 
 
 def stacked(gate: nvfp4.QuantizedTensor, up: nvfp4.QuantizedTensor) -> nvfp4.QuantizedTensor:
-    codes, scales = torch.cat([gate.codes, up.codes]), torch.cat([gate.scales, up.scales])
+    codes, scales = torch.cat([gate.codes, up.codes], -2), torch.cat([gate.scales, up.scales], -2)
     return nvfp4.QuantizedTensor(codes, scales, gate.global_scale)
 
 
@@ -94,23 +94,58 @@ def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
     return lambda x: [partial(_then_activation, partial(product, x, weight)) for weight in stored]
 
 
-def tuned_humming(q: nvfp4.QuantizedTensor) -> Peer:
-    """With dependent launch for both kernels, and the best known schedule."""
+def _humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
     def load() -> Any:
+        scheme, experts = (
+            {"quant_method": "modelopt", "quant_algo": "nvfp4"},
+            q.shape[0] if len(q.shape) == 3 else None,
+        )
         with torch.device("cuda"):
-            layer = HummingLayer(
-                *q.shape, {"quant_method": "modelopt", "quant_algo": "nvfp4"}, torch_dtype=torch.bfloat16
-            )
+            layer = HummingLayer(*q.shape[-2:], scheme, num_experts=experts, torch_dtype=torch.bfloat16)
         layer.weight.data.view(torch.uint8).copy_(q.codes)
         layer.weight_scale.data.view(torch.uint8).copy_(q.scales)
         layer.weight_scale_2.data.fill_(float(q.global_scale))
         layer.transform()
         return layer
 
-    layers = [load() for _ in copies(_nbytes(q))]
+    return [load() for _ in copies(_nbytes(q))]
+
+
+def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, torch.Tensor], list[Call]]:
+    """`f(kind, x, topk_ids)`, with its default schedules. x is sorted for "grouped_contiguous"."""
+    from humming.testing.data import generate_moe_tensors
+    from humming.tune import get_heuristics_config
+
+    layers = _humming_layers(q)
+
+    def calls(kind: str, x: torch.Tensor, ids: torch.Tensor) -> list[Call]:
+        rows, defaults = ids.numel(), get_heuristics_config(layers[0].humming_config, gemm_type=kind)
+        schedule = next(dict(found) for above, up_to, found in defaults if above < rows <= up_to)
+        _, layout, order, owners, padded = generate_moe_tensors(
+            ids, q.shape[0], kind, schedule["block_shape"][0]
+        )
+        options = {
+            "expert_layout": layout,
+            "sorted_ids": order,
+            "expert_ids": owners,
+            "num_tokens_padded": padded,
+            "top_k": ids.shape[1] if kind == "indexed" else 1,
+            "valid_shape_m": rows,
+            "compute_config": json.dumps({"gemm_type": kind}),
+            "tuning_config": json.dumps([[rows - 1, rows, schedule]]),
+        }
+        return [partial(_then_activation, partial(layer, x, **options)) for layer in layers]
+
+    return calls
+
+
+def tuned_humming(q: nvfp4.QuantizedTensor) -> Peer:
+    """With dependent launch for both kernels, and the best known schedule."""
+    from humming.tune import get_heuristics_config
+
+    layers = _humming_layers(q)
     defaults = get_heuristics_config(layers[0].humming_config, gemm_type="dense")
 
     def calls(x: torch.Tensor) -> list[Call]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_map, u32, u64
+from nvfp4.cuda_kernels.scheduler import Job
 from nvfp4.cuda_kernels.slabs import scale_offset
 from nvfp4.cuda_kernels.specs import Sm80Arguments
 from nvfp4.cuda_kernels.tiles import Tile
@@ -46,18 +47,20 @@ def swizzled(token: int, piece: int) -> int:
 
 
 def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFunction]:
-    """`source = find(arguments, row tile, thread, k_end)` and `copy(source, the stage's weights, k)`."""
+    """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's weights, k)`."""
     panels, chunks, slab_panels, slab_bytes = tile.panels, tile.chunks, layout.panels, layout.slab_bytes
     sharers = tile.sum_threads // panels
     code_rounds, slab_rows = CHUNK_CODE_BYTES // _PIECE // sharers, layout.rows
 
     @device
-    def find(arguments: Sm80Arguments, row_tile: int, thread: int, k_end: int) -> PanelSource:
+    def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> PanelSource:
         panel, row_chunks = (
-            u32(row_tile * panels + thread // sharers),
+            u32(job.row_tile * panels + thread // sharers),
             (arguments.matmul.k + CHUNK_K - 1) // CHUNK_K,
         )
-        slab = arguments.weights + u64(panel // slab_panels) * u64(row_chunks) * u64(slab_bytes)
+        slab = arguments.weights + u64(
+            job.expert * arguments.matmul.expert_slabs + panel // slab_panels
+        ) * u64(row_chunks) * u64(slab_bytes)
         return PanelSource(
             slab,
             u32(panel % slab_panels),
@@ -100,15 +103,15 @@ def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFun
 
 
 def token_copier(tile: Tile) -> tuple[DeviceFunction, DeviceFunction]:
-    """`source = find(arguments, first token, thread, k_end)` and `copy(source, the stage's x, k)`."""
+    """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's x, k)`."""
     row_pieces, chunk_bytes = tile.stage_k // _PIECE_K, tile.x_chunk_bytes
     round_tokens = tile.sum_threads // row_pieces
 
     @device
-    def find(arguments: Sm80Arguments, first_token: int, thread: int, k_end: int) -> TokenSource:
+    def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> TokenSource:
         token, piece, pitch = u32(thread // row_pieces), u32(thread % row_pieces), arguments.x_pitch
-        address = arguments.x + u64(first_token + token) * pitch + u64(_PIECE * piece)
-        tokens = i32(arguments.matmul.m - first_token - token)
+        address = arguments.x + u64(job.token + token) * pitch + u64(_PIECE * piece)
+        tokens = i32(job.token_end - job.token - token)
         return TokenSource(address, pitch, tokens, i32(k_end - _PIECE_K * piece), token, piece)
 
     @device

@@ -1,10 +1,11 @@
 """NVFP4 to floats, a word of eight codes at a time. It also prepares quantized x for a 16-bit tensor core."""
 
-from nvfp4.cuda_kernels.elementwise import read_scalar
+from nvfp4.cuda_kernels.elementwise import read_scalar, write_multipliers
+from nvfp4.cuda_kernels.groups import expert_of
 from nvfp4.cuda_kernels.minifloats import decode_e2m1, decode_e4m3
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import divide, multiply
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
 from nvfp4.cuda_kernels.specs import ITEM_BYTES, Dequantize, DequantizeArguments, has_dependent_launch
 
 Words = tuple[tuple[int, int, int], ...]
@@ -38,12 +39,18 @@ def _word_storer(dtype: str) -> DeviceFunction:
 
 
 def build(spec: Dequantize, target: str) -> DeviceFunction:
-    per_thread, dependent = spec.words_per_thread, has_dependent_launch(target)
+    per_thread, dependent, grouped = spec.words_per_thread, has_dependent_launch(target), spec.grouped
     store_word = _word_storer(spec.dtype)
 
     @device
     def finish(i: int, args: DequantizeArguments, first: int, loaded: Words, global_scale: float) -> None:
         index, codes, scale = loaded[i]
+        if grouped:
+            expert = expert_of(args.rows, u32(index // u64(2 * args.rows.row_blocks)))
+            if expert < args.rows.experts:
+                global_scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
+            else:
+                codes, scale, global_scale = u32(0), u32(0), f32(1)
         step = decode_e4m3(scale)
         if args.multiplier_out == 0:
             step = divide(step, global_scale) if args.divide else multiply(step, global_scale)
@@ -58,9 +65,9 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
         first = (
             u64(threads.block_index()) * u64(threads.block_threads() * per_thread) + threads.thread_index()
         )
-        scale = read_scalar(args.global_pointer, args.global_value)
+        scale = read_scalar(args.global_pointer, args.global_value, 0, 0)
         finish_all(args, first, load_all(args, first), scale)
-        if first == 0 and args.multiplier_out != 0:
-            memory.store_float(args.multiplier_out, divide(1.0, scale) if args.divide else scale)
+        if args.multiplier_out != 0:
+            write_multipliers(args)
 
     return kernel

@@ -1,8 +1,10 @@
 """What the one-thread-per-item kernels share."""
 
+from typing import Any
+
 from nvfp4.cuda_kernels.ptx import threads
-from nvfp4.cuda_kernels.ptx.arithmetic import as_float, narrow_double, widen_pair
-from nvfp4.cuda_kernels.ptx.memory import load_4, load_float, store_results
+from nvfp4.cuda_kernels.ptx.arithmetic import as_float, divide, narrow_double, widen_pair
+from nvfp4.cuda_kernels.ptx.memory import load_4, load_float, store_float, store_results
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
 from nvfp4.cuda_kernels.specs import ITEM_BYTES
 from nvfp4.reference.formats import BLOCK
@@ -16,9 +18,19 @@ def item_index() -> int:
 
 
 @device
-def read_scalar(pointer: int, value: float) -> float:
+def read_scalar(pointer: int, value: float, stride: int, expert: int) -> float:
     """See `specs.Scalar`."""
-    return load_float(pointer) if pointer != 0 else value
+    return load_float(pointer + u64(stride) * u64(expert)) if pointer != 0 else value
+
+
+@device
+def write_multipliers(args: Any) -> None:
+    """Leaves x's global scale, or each expert's, as a factor for an epilogue. All threads call it."""
+    expert = item_index()
+    while expert < (args.rows.experts if args.global_stride != 0 else 1):
+        scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
+        store_float(args.multiplier_out + u64(4) * expert, divide(1.0, scale) if args.divide else scale)
+        expert += u64(threads.block_count()) * threads.block_threads()
 
 
 def block_loader(dtype: str) -> DeviceFunction:

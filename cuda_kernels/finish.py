@@ -7,12 +7,13 @@ passes through global memory. They overwrite the ring, so a block that splits ha
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.epilogue import Columns, Quad, column_finder, group_finisher
+from nvfp4.cuda_kernels.epilogue import Columns, Quad, column_finder, group_finisher, tail_filler
+from nvfp4.cuda_kernels.microblocks import batch_groups, batch_quantizer
 from nvfp4.cuda_kernels.pipeline import Ring
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import add
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_map, u32
-from nvfp4.cuda_kernels.scheduler import Share, tile_position
+from nvfp4.cuda_kernels.scheduler import Share, job_finder
 from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments
 from nvfp4.cuda_kernels.tiles import Tile
 
@@ -27,31 +28,45 @@ class Place(NamedTuple):
     strip: int
 
 
+def _batch_finisher(spec: Matmul, float_groups: int) -> tuple[int, DeviceFunction]:
+    """How many groups make a batch, and `f(args, columns, first group, quads[group][strip])`."""
+    if spec.epilogue.dtype == "nvfp4":
+        return batch_groups(spec), batch_quantizer(spec)
+    batch, finish_group = (
+        min(spec.tile.warp_tokens // 8, float_groups),
+        group_finisher(spec.epilogue, spec.tile.strips),
+    )
+
+    @device
+    def finish_one(i: int, args: MatmulArguments, columns: Columns, first_group: int, quads: tuple) -> None:
+        finish_group(args, columns, first_group + i, quads[i])
+
+    return batch, static_map(batch, finish_one)
+
+
 def lone_finisher(spec: Matmul) -> DeviceFunction:
     """`f(args, columns, sums, tokens left in x)`, when K is whole."""
-    tile = spec.tile
-    groups, finish_group = tile.warp_tokens // 8, group_finisher(spec.epilogue, tile.strips)
-    batch = min(groups, 2)
+    groups, (batch, finish_batch) = spec.tile.warp_tokens // 8, _batch_finisher(spec, 2)
 
     @device
     def quad(strip: int, group: int, sums: Sums) -> Quad:
         return sums[strip * groups + group]
 
-    quads = static_map(tile.strips, quad)
+    quads = static_map(spec.tile.strips, quad)
 
     @device
-    def finish_own(i: int, first_group: int, args: MatmulArguments, columns: Columns, sums: Sums) -> None:
-        finish_group(args, columns, first_group + i, quads(first_group + i, sums))
+    def group_quads(i: int, first_group: int, sums: Sums) -> tuple[Quad, ...]:
+        return quads(first_group + i, sums)
 
-    finish_groups = static_map(batch, finish_own)
+    batch_quads = static_map(batch, group_quads)
 
     @device
-    def finish_batch(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
+    def finish_if_any(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
         # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
         if 8 * batch * i < tokens_left:
-            finish_groups(batch * i, args, columns, sums)
+            finish_batch(args, columns, batch * i, batch_quads(batch * i, sums))
 
-    return static_map(groups // batch, finish_batch)
+    return static_map(groups // batch, finish_if_any)
 
 
 def _publisher(tile: Tile) -> DeviceFunction:
@@ -66,7 +81,7 @@ def _publisher(tile: Tile) -> DeviceFunction:
 
 
 def _total_finisher(spec: Matmul, load_part: DeviceFunction) -> DeviceFunction:
-    """`f(args, columns, this thread's address, part, parts)`: the parts take turns at the groups."""
+    """`f(args, columns, this thread's address, part, parts)`: the parts take turns at the batches."""
     tile = spec.tile
     groups, quad_bytes = tile.warp_tokens // 8, 16 * tile.sum_threads
 
@@ -81,14 +96,20 @@ def _total_finisher(spec: Matmul, load_part: DeviceFunction) -> DeviceFunction:
             part = u32(part + 1)
         return a, b, c, d
 
-    totals, finish_group = static_map(tile.strips, total), group_finisher(spec.epilogue, tile.strips)
+    totals, (batch, finish_batch) = static_map(tile.strips, total), _batch_finisher(spec, 1)
+
+    @device
+    def group_totals(i: int, first_group: int, mine: int, parts: int) -> tuple[Quad, ...]:
+        return totals(first_group + i, mine, parts)
+
+    batch_totals = static_map(batch, group_totals)
 
     @device
     def finish_totals(args: MatmulArguments, columns: Columns, mine: int, part: int, parts: int) -> None:
-        group = part
+        group = u32(part * batch)
         while group < groups:
-            finish_group(args, columns, group, totals(group, mine, parts))
-            group = u32(group + parts)
+            finish_batch(args, columns, group, batch_totals(group, mine, parts))
+            group = u32(group + parts * batch)
 
     return finish_totals
 
@@ -143,19 +164,20 @@ def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
 
     `sums, slot = multiply_tile(share, ring, slot, source, lane)` is the architecture's own part.
     """
-    tokens, panels = spec.tile.tokens, spec.tile.panels
-    find_columns, finish = column_finder(spec.epilogue, spec.tile.strips), cluster_finisher(spec)
+    panels, find_job, fill_tail = spec.tile.panels, job_finder(spec), tail_filler(spec, spec.tile.sum_threads)
+    find_columns, finish = column_finder(spec), cluster_finisher(spec)
 
     @device
     def walk(args: MatmulArguments, share: Share, ring: Ring, place: Place, source: Any) -> None:
         lane, slot, index = u32(threads.thread_index() & 31), pipeline.first_slot(), share.first
         threads.wait_for_previous_kernel()
+        fill_tail(args)
         while index < share.end:
-            token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
+            job = find_job(args, index)
             sums, slot = multiply_tile(share, ring, slot, source, lane)
-            token = u32(token_tile * tokens + place.token)
-            columns = find_columns(args, token, row_tile * panels + place.panel, place.strip, lane)
-            finish(args, columns, sums, i32(args.m - token))
+            token = u32(job.token + place.token)
+            columns = find_columns(args, job, token, job.row_tile * panels + place.panel, place.strip, lane)
+            finish(args, columns, sums, i32(job.token_end - token))
             index = u32(index + share.stride)
 
     return walk

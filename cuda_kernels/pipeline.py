@@ -77,9 +77,8 @@ def wait_released(ring: Ring, slot: Slot) -> None:
 
 
 @device
-def acquire(ring: Ring, slot: Slot, nbytes: int) -> int:
-    """Waits until the stage is free, and returns the barrier that copies of `nbytes` must complete."""
-    wait_empty(ring, slot)
+def expect(ring: Ring, slot: Slot, nbytes: int) -> int:
+    """For a free stage: the barrier that copies of `nbytes` must now complete."""
     threads.mbarrier_arrive_expect(full_barrier(ring, slot), nbytes)
     return full_barrier(ring, slot)
 

@@ -30,15 +30,16 @@ class Card(NamedTuple):
 
 class Problem(NamedTuple):
     m: int
-    panels: int
+    panels: int  # of one expert
     k: int
+    experts: int = 0  # among which the m rows are divided in a way that only the GPU knows
 
 
 @dataclass(frozen=True)
 class Schedule:
     tile: Tile
     k_splits: tuple[int, ...]
-    token_tiles: int
+    token_tiles: int  # with experts, the most that there can be
     row_tiles: int
     band: int
     blocks: int  # along the grid's x
@@ -57,6 +58,9 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     token_tiles, row_tiles = _ceil_div(problem.m, tile.tokens), _ceil_div(problem.panels, tile.panels)
     x_bytes = problem.m * problem.k * (9 / 16 if isinstance(tile, BlockScaledTile) else 2)
     band = _ceil_div(token_tiles, max(math.ceil(x_bytes / _X_BAND_BYTES), 1))
+    if problem.experts:  # each may end with a partial tile
+        used = min(problem.experts, problem.m)
+        token_tiles = used + (problem.m - used) // tile.tokens
 
     at_once, specialised = token_tiles * row_tiles, isinstance(tile, SpecialisedTile)
     if specialised and not k_splits:
@@ -65,16 +69,28 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     return Schedule(tile, k_splits, token_tiles, row_tiles, band, at_once * tile.blocks, cluster)
 
 
+def _likely_tiles(problem: Problem, tokens: int) -> tuple[float, float]:
+    """How many experts have rows, and how many token tiles they make, if rows choose them at random."""
+    if not problem.experts or not problem.m:
+        return 1, _ceil_div(problem.m, tokens)
+    mean = problem.m / problem.experts
+    used, spread = 1 - math.exp(-mean), math.sqrt(2 * mean)
+    edges = range(tokens, math.ceil(mean + 3 * spread), tokens)
+    more = sum(math.erfc((edge + 0.5 - mean) / spread) / 2 for edge in edges)
+    return problem.experts * used, problem.experts * (used + more)
+
+
 def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
     """An estimate for the busiest SM."""
     tile, split_k = schedule.tile, schedule.split_k
     sms = card.sms * (_CLUSTER_FILL if schedule.cluster > 2 else 1) / tile.blocks
-    tiles = max(math.ceil(schedule.token_tiles * schedule.row_tiles * schedule.cluster / sms), 1)
+    experts, token_tiles = _likely_tiles(problem, tile.tokens)
+    tiles = max(math.ceil(token_tiles * schedule.row_tiles * schedule.cluster / sms), 1)
     longest_part = _ceil_div(problem.k, SPLIT_K_UNIT * split_k) * SPLIT_K_UNIT
     k = min(longest_part, _ceil_div(problem.k, tile.stage_k) * tile.stage_k)
 
     multiplying = tiles * (k // 16) * tile.step_nanoseconds(min(tiles, tile.blocks_per_sm))
-    reading = problem.panels * chunk_count(problem.k) * CHUNK_BYTES / card.bytes_per_nanosecond
+    reading = experts * problem.panels * chunk_count(problem.k) * CHUNK_BYTES / card.bytes_per_nanosecond
 
     sums = tile.tokens * tile.rows / tile.blocks
     per_round = _ROUND + (_SPLIT + _SPLIT_PER_SUM * sums if split_k > 1 else 0)
@@ -84,9 +100,10 @@ def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
 
 
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
-    splits = [split_k] if split_k else range(1, MAX_SPLIT_K + 1)
+    # Experts are many tiles already, and unsplit their bits do not depend on the routing.
+    splits = [split_k or 1] if split_k or problem.experts else range(1, MAX_SPLIT_K + 1)
     # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
-    tiles = [tile for tile in tiles if tile.tokens > 8 or problem.m <= 8]
+    tiles = [tile for tile in tiles if tile.tokens > 8 or problem.m <= max(8, 4 * problem.experts)]
     return list(
         dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
     )
@@ -95,7 +112,7 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
 @lru_cache(maxsize=4096)
 def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | None) -> Schedule:
     # Up to 8 tokens the portable kernel is the quicker on Hopper, if it can fill the card without clusters.
-    if kernel == "sm90" and problem.m <= 8 and split_k in (None, 1):
+    if kernel == "sm90" and problem.m <= 8 and not problem.experts and split_k in (None, 1):
         portable = choose_schedule(problem, card, "sm80", split_k)
         if portable.blocks >= _CLUSTER_FILL * card.sms:
             return portable

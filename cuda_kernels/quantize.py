@@ -1,6 +1,7 @@
 """The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
 
 from nvfp4.cuda_kernels.elementwise import Block, block_loader, item_index, read_scalar
+from nvfp4.cuda_kernels.groups import expert_of
 from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, scale_encoder, word_encoder
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
@@ -21,9 +22,12 @@ from nvfp4.cuda_kernels.specs import (
     AmaxArguments,
     Quantize,
     QuantizeArguments,
+    Rows,
 )
 from nvfp4.reference.formats import BLOCK, E4M3_NAN
 from nvfp4.reference.recipes import ONE, RECIPES, arithmetic_dtype
+
+_ZEROS = (ONE - ONE,) * BLOCK
 
 
 @device
@@ -33,21 +37,38 @@ def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
     return max(maxima[0], bits if bits < INFINITY else u32(0)), max(maxima[1], bits)
 
 
+@device
+def _warp_row(rows: Rows) -> tuple[int, int, int]:
+    """With experts a warp takes a row: its expert, this lane's first block, and the end of its blocks."""
+    row, blocks = min(item_index() >> u64(5), u64(rows.m)), u64(rows.row_blocks)
+    end = min(row + u64(1), u64(rows.m)) * blocks
+    return expert_of(rows, u32(row)), row * blocks + u64(threads.thread_index() & 31), end
+
+
 def build_amax(spec: Amax, target: str) -> DeviceFunction:
     load_block, track = block_loader(spec.dtype), static_fold(BLOCK, _track)
 
-    def kernel(args: AmaxArguments) -> None:
-        maxima, index = (u32(0), u32(0)), item_index()
-        while index < args.blocks:
+    @device
+    def search(args: AmaxArguments, expert: int, index: int, end: int, step: int) -> None:
+        maxima = u32(0), u32(0)
+        while index < end:
             maxima = track(maxima, load_block(args.x, index))
-            index += u64(threads.block_count()) * threads.block_threads()
+            index += step
         finite, largest = threads.warp_max(maxima[0]), threads.warp_max(maxima[1])
         if threads.thread_index() & 31 == 0:
-            memory.atomic_max(args.maxima, finite)
+            memory.atomic_max(args.maxima + u64(4) * expert, finite)
             if largest >= INFINITY:
-                memory.atomic_max(args.maxima + u64(4), largest)
+                memory.atomic_max(args.maxima + u64(4) * args.rows.experts, largest)
 
-    return kernel
+    def whole(args: AmaxArguments) -> None:
+        search(args, u32(0), item_index(), args.blocks, u64(threads.block_count()) * threads.block_threads())
+
+    def by_row(args: AmaxArguments) -> None:
+        expert, first, end = _warp_row(args.rows)
+        if expert < args.rows.experts:
+            search(args, expert, first, end, u64(32))
+
+    return by_row if spec.grouped else whole
 
 
 @device
@@ -90,8 +111,8 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
     global_from_amax = DEVICE_RECIPES[spec.recipe](dtype, scale_encoder(spec.native)).global_scale
 
     @device
-    def native_global(args: QuantizeArguments) -> float:
-        given = read_scalar(args.source_pointer, args.source_value)
+    def native_global(args: QuantizeArguments, expert: int) -> float:
+        given = read_scalar(args.source_pointer, args.source_value, args.source_stride, expert)
         if args.source != FROM_AMAX:
             return divide(ONE, given) if args.source == FROM_RECIPROCAL else given
         if not (given == f32(0) or _positive_and_finite(given)):
@@ -99,13 +120,27 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
         derived = global_from_amax(given)
         return derived if _positive_and_finite(derived) else f32(1)
 
-    def kernel(args: QuantizeArguments) -> None:
-        index, global_scale = item_index(), native_global(args)
+    @device
+    def write(args: QuantizeArguments, index: int, block: Block, global_scale: float) -> None:
+        low, high, scale = quantize_block(block, global_scale)
+        memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
+        memory.store_byte(args.scales + index, scale)
+
+    def whole(args: QuantizeArguments) -> None:
+        index, global_scale = item_index(), native_global(args, 0)
         if index == 0 and args.global_out != 0:
             memory.store_float(args.global_out, global_scale)
         if index < args.blocks:
-            low, high, scale = quantize_block(load_block(args.x, index), global_scale)
-            memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
-            memory.store_byte(args.scales + index, scale)
+            write(args, index, load_block(args.x, index), global_scale)
 
-    return kernel
+    def by_row(args: QuantizeArguments) -> None:
+        if args.global_out != 0 and item_index() < (args.rows.experts if args.source_stride != 0 else 1):
+            memory.store_float(args.global_out + u64(4) * item_index(), native_global(args, item_index()))
+        expert, index, end = _warp_row(args.rows)
+        in_a_group = expert < args.rows.experts
+        global_scale = native_global(args, expert) if in_a_group else f32(1)
+        while index < end:
+            write(args, index, load_block(args.x, index) if in_a_group else _ZEROS, global_scale)
+            index += u64(32)
+
+    return by_row if spec.grouped else whole

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.ptx.threads import block_count, block_index, cluster_rank, cluster_size
-from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
-from nvfp4.cuda_kernels.specs import MatmulArguments
+from nvfp4.cuda_kernels.groups import count_token_tiles, find_group
+from nvfp4.cuda_kernels.ptx import threads
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32
+from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT
 from nvfp4.reference.panels import CHUNK_K
 
@@ -17,6 +18,17 @@ class Share(NamedTuple):
     end: int
     k_begin: int
     k_end: int
+
+
+class Job(NamedTuple):
+    """One tile of the result."""
+
+    expert: int
+    token: int  # its first
+    token_end: int  # of x, or of the expert's rows
+    token_tile: int
+    row_tile: int
+    alone: bool  # no other tile reads the same weights
 
 
 @device
@@ -34,14 +46,6 @@ def padded_chunks(k: int) -> int:
 
 
 @device
-def block_share(args: MatmulArguments, blocks: int) -> Share:
-    """`blocks` neighbours take the same tiles and divide their rows. So does a cluster, and divides K."""
-    begin, end = k_range(args.k, cluster_rank(), cluster_size())
-    tiles = u32(args.token_tiles * args.row_tiles)
-    return Share(u32(block_index() // blocks), u32(block_count() // blocks), tiles, begin, end)
-
-
-@device
 def tile_position(index: int, token_tiles: int, row_tiles: int, band: int) -> tuple[int, int]:
     """(token tile, row tile). A band of x stays in L2 while all the weights stream past it."""
     top = u32(index // u32(band * row_tiles) * band)
@@ -49,3 +53,42 @@ def tile_position(index: int, token_tiles: int, row_tiles: int, band: int) -> tu
     height = min(band, u32(token_tiles - top))
     row_tile = u32(within // height)
     return u32(top + within - row_tile * height), row_tile
+
+
+def job_finder(spec: Matmul) -> DeviceFunction:
+    """`f(args, index)` gives a Job. With experts, which follow one another, a whole warp must call it."""
+    tokens = spec.tile.tokens
+
+    @device
+    def dense_job(args: MatmulArguments, index: int) -> Job:
+        token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
+        return Job(u32(0), u32(token_tile * tokens), args.m, token_tile, row_tile, args.token_tiles == 1)
+
+    @device
+    def grouped_job(args: MatmulArguments, index: int) -> Job:
+        group = find_group(args, tokens, u32(index // args.row_tiles))
+        within = u32(index - group.first_tile * args.row_tiles)
+        token_tile, row_tile = tile_position(within, group.tiles, args.row_tiles, args.band)
+        token = u32(group.begin + token_tile * tokens)
+        return Job(
+            group.expert, token, group.end, u32(group.first_tile + token_tile), row_tile, group.tiles == 1
+        )
+
+    return grouped_job if spec.grouped else dense_job
+
+
+def share_finder(spec: Matmul) -> DeviceFunction:
+    """`f(args)`, for whole warps. A pair divides its tiles' rows, and a cluster along y their K."""
+    tokens, blocks, grouped = spec.tile.tokens, spec.tile.blocks, spec.grouped
+
+    @device
+    def find_share(args: MatmulArguments) -> Share:
+        token_tiles = args.token_tiles
+        if grouped:
+            threads.wait_for_previous_kernel()  # which may have written the offsets
+            token_tiles = count_token_tiles(args, tokens, token_tiles)
+        begin, end = k_range(args.k, threads.cluster_rank(), threads.cluster_size())
+        first, stride = u32(threads.block_index() // blocks), u32(threads.block_count() // blocks)
+        return Share(first, stride, u32(token_tiles * args.row_tiles), begin, end)
+
+    return find_share

@@ -3,9 +3,9 @@
 A thread takes 64 k of one row. Eight neighbouring threads take neighbouring rows, and so fill whole matrices.
 """
 
-from nvfp4.cuda_kernels.elementwise import item_index, read_scalar
+from nvfp4.cuda_kernels.elementwise import item_index, write_multipliers
+from nvfp4.cuda_kernels.groups import find_group
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import divide
 from nvfp4.cuda_kernels.repack import source_addresses
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
 from nvfp4.cuda_kernels.scheduler import padded_chunks
@@ -101,34 +101,38 @@ def build_repack(spec: Repack, target: str) -> DeviceFunction:
 
 
 @device
-def _load_token(i: int, args: ArrangeArguments, token: int, chunk: int) -> Block:
+def _load_token(i: int, args: ArrangeArguments, token: int, end: int, chunk: int) -> Block:
     k = u32(chunk * CHUNK_K + i * BLOCK)
     block = (u64(token) * u64(args.k) + u64(k)) // u64(BLOCK)
-    exists = token < args.m and k < args.k
+    exists = token < end and k < args.k
     low, high, scale = _load_block(args.codes + block * u64(8) if exists else u64(0), args.scales + block)
     flip = _CODE_SIGNS if scale > E4M3_NAN else 0  # the tensor core ignores a scale's sign
     return u32(low ^ flip), u32(high ^ flip), u32(scale & E4M3_NAN)
 
 
 def build_arrange(spec: Arrange, target: str) -> DeviceFunction:
-    layout_rows, load_row = spec.layout.rows, static_map(4, _load_token)
+    layout_rows, grouped, load_row = spec.layout.rows, spec.grouped, static_map(4, _load_token)
 
     def kernel(args: ArrangeArguments) -> None:
         threads.follow_previous_kernel()
         index, chunks = item_index(), u64(padded_chunks(args.k))
-        if index == 0:
-            scale = read_scalar(args.global_pointer, args.global_value)
-            memory.store_float(args.multiplier_out, divide(1.0, scale) if args.divide else scale)
+        write_multipliers(args)
         octet, chunk = divmod(index >> u64(3), chunks)
         tile, row = divmod(u32(8 * u32(octet) + u32(index) % 8), args.scale_rows)
         if tile >= args.token_tiles:
             return
-        token = u32(tile * args.tokens + row)
-        blocks = load_row(args, token if row < args.tokens else args.m, u32(chunk))
+        place = token = u32(tile * args.tokens + row)
+        end = args.rows.m
+        if grouped:  # each expert starts a tile
+            group = find_group(args.rows, args.tokens, tile)
+            token, end = u32(group.begin + (tile - group.first_tile) * args.tokens + row), group.end
+            if group.begin == group.end:
+                return
+        blocks = load_row(args, token, end if row < args.tokens else u32(0), u32(chunk))
         scales = (u64(tile) * chunks + chunk) * u64(args.scale_rows * ROW_SCALE_BYTES)
         memory.store_word(args.scales_out + scales + u64(scale_offset(row, layout_rows)), _scale_word(blocks))
         if row < args.tokens:
-            part, row_in_part = divmod(token, args.block_tokens)
+            part, row_in_part = divmod(place, args.block_tokens)
             codes = (u64(part) * chunks + chunk) * u64(args.block_tokens * ROW_CODE_BYTES)
             _store_codes(args.codes_out + codes + u64(code_offset(row_in_part)), blocks)
 

@@ -15,7 +15,7 @@ from nvfp4.cuda_kernels.ptx import memory, tcgen05, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.ptx.tcgen05 import DESCRIPTOR_ADDRESS, DESCRIPTOR_UNIT
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
-from nvfp4.cuda_kernels.scheduler import Share, block_share
+from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
 from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES
 from nvfp4.cuda_kernels.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
@@ -195,14 +195,15 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm100Tile)
     open_block, free = opener(tile), tcgen05.free(tile.columns, tile.blocks)
-    load_weights, load_tokens = weight_loader(tile, tile.layout), slab_token_loader(tile)
+    load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
     multiply, pass_on, finish = multiplier(tile), relay(tile), finisher(spec, tile)
+    find_share = share_finder(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     blocks, sum_threads, finishers = tile.blocks, tile.sum_threads, tile.sum_threads // 32
 
     def kernel(arguments: BlockScaledArguments) -> None:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
-        block, share = open_block(warp), block_share(arguments.matmul, blocks)
+        block, share = open_block(warp), find_share(arguments.matmul)
         if warp < finishers:
             take_registers()
             finish(arguments, share, block, warp)
@@ -214,9 +215,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
                 free(block.tensor)
         else:
             give_registers()
-            if warp == finishers and threads.elect_one():
+            if warp == finishers:
                 load_weights(arguments, share, block.operands, block.weights)
-            elif warp == finishers + 1 and threads.elect_one():
+            elif warp == finishers + 1:
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, block.operands, block.x)
             elif warp == finishers + 2 and threads.elect_one():

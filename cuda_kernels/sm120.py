@@ -13,7 +13,7 @@ from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
-from nvfp4.cuda_kernels.scheduler import Share, block_share
+from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
 from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, PANEL_ROWS
@@ -85,8 +85,9 @@ def tile_multiplier(tile: Sm120Tile) -> DeviceFunction:
 def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm120Tile)
-    load_weights, load_tokens = weight_loader(tile, tile.layout), slab_token_loader(tile)
+    load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
     multiply = tile_walker(spec, tile_multiplier(tile))
+    find_share = share_finder(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, tile.chunks * CHUNK_BYTES
@@ -96,7 +97,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
         weights = u32(x + x_ring_bytes)
         ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
         threads.block_sync()
-        share = block_share(arguments.matmul, 1)
+        share = find_share(arguments.matmul)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < multipliers:
             take_registers()
@@ -104,9 +105,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
             multiply(arguments.matmul, share, ring, Place(u32(0), warp, u32(0)), first)
         else:
             give_registers()
-            if warp == multipliers and threads.elect_one():
+            if warp == multipliers:
                 load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1 and threads.elect_one():
+            elif warp == multipliers + 1:
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, ring, x)
 

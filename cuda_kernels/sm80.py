@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.copiers import TOKEN_BYTES, swizzled, token_copier, weight_copier
 from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
-from nvfp4.cuda_kernels.epilogue import column_finder
+from nvfp4.cuda_kernels.epilogue import column_finder, tail_filler
 from nvfp4.cuda_kernels.finish import Sums, lone_finisher, team_finisher
+from nvfp4.cuda_kernels.groups import count_token_tiles
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
-from nvfp4.cuda_kernels.scheduler import k_range, tile_position
+from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
 from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, has_dependent_launch
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
@@ -21,8 +22,7 @@ from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
 class Work(NamedTuple):
     """One thread's place in the result."""
 
-    token: int  # the tile's first
-    row_tile: int
+    job: Job
     team: int
     k_begin: int  # the team's part of K; empty for a team that the split leaves over
     k_end: int
@@ -31,19 +31,16 @@ class Work(NamedTuple):
     strip: int
 
 
-def work_finder(tile: Sm80Tile) -> DeviceFunction:
-    tokens, strips, team_threads, alone = tile.tokens, tile.strips, tile.sum_threads, tile.teams == 1
+def work_finder(spec: Matmul, tile: Sm80Tile) -> DeviceFunction:
+    find_job, strips, team_threads, alone = job_finder(spec), tile.strips, tile.sum_threads, tile.teams == 1
 
     @device
     def find_work(arguments: Sm80Arguments) -> Work:
         args, thread = arguments.matmul, u32(threads.thread_index() % team_threads)
-        token_tile, row_tile = tile_position(
-            threads.block_index(), args.token_tiles, args.row_tiles, args.band
-        )
         team = u32(0) if alone else threads.warp_uniform(threads.thread_index() // team_threads)
         k_begin, k_end = k_range(args.k, team, u32(1) if alone else arguments.split_k)
         panel, strip = divmod(u32((thread >> 5) * strips), u32(2))
-        return Work(u32(token_tile * tokens), row_tile, team, k_begin, k_end, thread, panel, strip)
+        return Work(find_job(args, threads.block_index()), team, k_begin, k_end, thread, panel, strip)
 
     return find_work
 
@@ -83,8 +80,8 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
 
     @device
     def multiply_tile(arguments: Sm80Arguments, work: Work) -> Sums:
-        weights = find_weights(arguments, work.row_tile, work.thread, work.k_end)
-        tokens = find_tokens(arguments, work.token, work.thread, work.k_end)
+        weights = find_weights(arguments, work.job, work.thread, work.k_end)
+        tokens = find_tokens(arguments, work.job, work.thread, work.k_end)
         x = u32(memory.shared_base() + work.team * ring_bytes)
         panel, k = u32(x + x_bytes + work.panel * panel_bytes), work.k_begin
 
@@ -118,19 +115,26 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm80Tile)
     follow = threads.follow_previous_kernel if has_dependent_launch(target) else threads.no_instruction
-    find_work, multiply_tile = work_finder(tile), tile_multiplier(spec, follow)
-    find_columns = column_finder(spec.epilogue, tile.strips)
+    find_work = work_finder(spec, tile)
+    multiply_tile = tile_multiplier(spec, threads.no_instruction if spec.grouped else follow)
+    find_columns, fill_tail = column_finder(spec), tail_filler(spec, tile.threads)
     finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
-    panels, alone = tile.panels, tile.teams == 1
+    tokens, panels, alone, grouped = tile.tokens, tile.panels, tile.teams == 1, spec.grouped
 
     def kernel(arguments: Sm80Arguments) -> None:
-        args, work = arguments.matmul, find_work(arguments)
-        sums = multiply_tile(arguments, work)
+        args = arguments.matmul
+        if grouped:  # the grid is as large as any offsets could need
+            follow()
+            fill_tail(args)
+            if threads.block_index() >= count_token_tiles(args, tokens, args.token_tiles) * args.row_tiles:
+                return
+        work = find_work(arguments)
+        sums, job = multiply_tile(arguments, work), work.job
         columns = find_columns(
-            args, work.token, work.row_tile * panels + work.panel, work.strip, work.thread & 31
+            args, job, job.token, job.row_tile * panels + work.panel, work.strip, work.thread & 31
         )
         if alone:
-            finish_alone(args, columns, sums, i32(args.m - work.token))
+            finish_alone(args, columns, sums, i32(job.token_end - job.token))
         else:
             finish_together(args, columns, sums, work.team, arguments.split_k)
 

@@ -13,7 +13,7 @@ from nvfp4.cuda_kernels.loaders import float_token_loader, weight_loader
 from nvfp4.cuda_kernels.pipeline import Held, Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads, wgmma
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, u32
-from nvfp4.cuda_kernels.scheduler import Share, block_share
+from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import Matmul, Sm90Arguments
 from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
@@ -85,8 +85,9 @@ def tile_multiplier(tile: Sm90Tile, dtype: str) -> DeviceFunction:
 def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm90Tile)
-    load_weights, load_tokens = weight_loader(tile, FRAGMENTS), float_token_loader(tile)
+    load_weights, load_tokens = weight_loader(spec), float_token_loader(spec)
     multiply = tile_walker(spec, tile_multiplier(tile, spec.x_dtype))
+    find_share = share_finder(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     loaders, multipliers = tile.lone_warps, tile.sum_threads // 32
@@ -97,7 +98,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
         weights = u32(x + x_ring_bytes)
         ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
         threads.block_sync()
-        share = block_share(arguments.matmul, 1)
+        share = find_share(arguments.matmul)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < multipliers:
             take_registers()
@@ -106,9 +107,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
             multiply(arguments.matmul, share, ring, place, first)
         else:
             give_registers()
-            if warp == multipliers and threads.elect_one():
+            if warp == multipliers:
                 load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1 and threads.elect_one():
+            elif warp == multipliers + 1:
                 memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, ring, x)

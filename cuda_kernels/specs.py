@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.tiles import Tile
 from nvfp4.reference.slabs import FRAGMENTS, Layout
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+EXCHANGE_BYTES = 8  # of shared memory for each thread, where two warps share an NVFP4 block
 
 
 @cache
@@ -26,12 +27,16 @@ class Epilogue:
         dtype: of the results.
         plain: there is no bias, limit, alpha or beta, so their instructions are left out.
         aligned: N is even and the results are aligned, so two columns can go in one store.
+        recipe: for a `dtype` of "nvfp4".
+        native: whether that rounds with Blackwell's own conversions.
     """
 
     op: str
     dtype: str
     plain: bool = True
     aligned: bool = True
+    recipe: str = ""
+    native: bool = False
 
 
 class MatmulArguments(NamedTuple):
@@ -39,7 +44,7 @@ class MatmulArguments(NamedTuple):
 
     out0: Pointer
     out1: Pointer  # gate_up's second result
-    bias: Pointer  # float32 [N], or [2, N] for a pair; 0 for none
+    bias: Pointer  # float32 [expert][weight, or gate and up][N]; 0 for none
     x_multiplier: Pointer  # 0 for float x
     multiplier0: F32  # of the weight, or of gate
     multiplier1: F32  # of the weight, or of up
@@ -49,9 +54,24 @@ class MatmulArguments(NamedTuple):
     m: U32
     n: U32
     k: U32
-    token_tiles: U32
+    token_tiles: U32  # with experts, the most that there can be
     row_tiles: U32
     band: U32  # token tiles that pass over the weights together
+    # With experts:
+    offsets: Pointer
+    multipliers: Pointer  # float32 [E, 2], in place of the two above
+    experts: U32
+    expert_slabs: U32  # along the rows
+    x_multiplier_stride: U32  # 0 if they share one
+    zeroed_end: U32  # the rows from the last group's end to this one are set to zero
+    # With NVFP4 results, whose codes go to out0 and out1:
+    out_scales0: Pointer
+    out_scales1: Pointer
+    out_global_pointer: Pointer
+    out_global_value: F32
+    out_global_stride: U32
+    out_reciprocal: U32  # whether the recipe wants the other kind of global
+    zero_scale: U32  # the recipe's for a block of zeros
 
 
 class Sm80Arguments(NamedTuple):
@@ -84,6 +104,7 @@ class Matmul(KernelSpec):
     x_dtype: str
     epilogue: Epilogue
     layout: Layout = FRAGMENTS
+    grouped: bool = False
 
     @property
     def builder(self) -> str:
@@ -95,7 +116,8 @@ class Matmul(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"nvfp4_{self.tile.kernel}_{self.epilogue.op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+        op = "grouped_" * self.grouped + self.epilogue.op
+        return f"nvfp4_{self.tile.kernel}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
 
     @property
     def threads(self) -> int:
@@ -107,32 +129,50 @@ class Matmul(KernelSpec):
 
     @property
     def shared_bytes(self) -> int:
+        if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
+            return self.exchange_offset + EXCHANGE_BYTES * self.threads
         return self.tile.shared_bytes
+
+    @property
+    def exchange_offset(self) -> int:
+        return -(-self.tile.shared_bytes // 16) * 16
 
 
 class Scalar(NamedTuple):
     """A float32 that is read from `pointer` on the GPU, or is `value` if that is 0."""
 
     pointer: int
-    value: float
+    value: F32
+    stride: int = 0  # to the next expert's, if each has its own
+
+
+class Rows(NamedTuple):
+    """Of x [M, K], for the elementwise kernels' grouped forms."""
+
+    offsets: Pointer = 0
+    experts: U32 = 1
+    m: U32 = 0
+    row_blocks: U32 = 0
 
 
 class AmaxArguments(NamedTuple):
     x: Pointer
-    maxima: Pointer  # two zeroed words, for the bits of the largest finite |x| and of the largest of all
+    maxima: Pointer  # zeroed words, for the bits of each expert's largest finite |x|, then the largest of all
     blocks: U64
+    rows: Rows
 
 
 @dataclass(frozen=True)
 class Amax(KernelSpec):
     dtype: str
+    grouped: bool = False
 
     builder = "nvfp4.cuda_kernels.quantize:build_amax"
     arguments = AmaxArguments
 
     @property
     def name(self) -> str:
-        return f"nvfp4_amax_{self.dtype}"
+        return f"nvfp4_{'grouped_' * self.grouped}amax_{self.dtype}"
 
 
 class QuantizeArguments(NamedTuple):
@@ -142,8 +182,10 @@ class QuantizeArguments(NamedTuple):
     blocks: U64
     source_pointer: Pointer
     source_value: F32
+    source_stride: U32
     source: U32  # what that scalar is: one of the three below
-    global_out: Pointer  # receives the global scale, unless 0
+    global_out: Pointer  # receives the global scale, or each expert's, unless 0
+    rows: Rows
 
 
 FROM_AMAX, FROM_GLOBAL, FROM_RECIPROCAL = range(3)
@@ -154,13 +196,14 @@ class Quantize(KernelSpec):
     dtype: str
     recipe: str
     native: bool = False  # whether to round with Blackwell's own conversions
+    grouped: bool = False
 
     builder = "nvfp4.cuda_kernels.quantize:build_quantize"
     arguments = QuantizeArguments
 
     @property
     def name(self) -> str:
-        return f"nvfp4_quantize_{self.recipe}_{self.dtype}"
+        return f"nvfp4_{'grouped_' * self.grouped}quantize_{self.recipe}_{self.dtype}"
 
 
 class DequantizeArguments(NamedTuple):
@@ -170,13 +213,16 @@ class DequantizeArguments(NamedTuple):
     words: U64  # of 8 codes
     global_pointer: Pointer
     global_value: F32
+    global_stride: U32
     divide: U32
-    multiplier_out: Pointer  # unless 0, the global scale is not applied, but left here for an epilogue
+    multiplier_out: Pointer  # unless 0, global scales are not applied, but left here for an epilogue
+    rows: Rows
 
 
 @dataclass(frozen=True)
 class Dequantize(KernelSpec):
     dtype: str
+    grouped: bool = False
 
     builder = "nvfp4.cuda_kernels.dequantize:build"
     arguments = DequantizeArguments
@@ -184,7 +230,7 @@ class Dequantize(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"nvfp4_dequantize_{self.dtype}"
+        return f"nvfp4_{'grouped_' * self.grouped}dequantize_{self.dtype}"
 
 
 class ArrangeArguments(NamedTuple):
@@ -194,14 +240,15 @@ class ArrangeArguments(NamedTuple):
     scales_out: Pointer  # [token tile][chunk][slab scales]
     global_pointer: Pointer
     global_value: F32
+    global_stride: U32
     divide: U32
-    multiplier_out: Pointer  # receives the global scale as a factor
-    m: U32
+    multiplier_out: Pointer  # receives the global scales as factors
     k: U32
     token_tiles: U32
     tokens: U32  # in a tile
     block_tokens: U32  # whose codes one block takes
     scale_rows: U32  # in a tile, padding included
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -209,13 +256,14 @@ class Arrange(KernelSpec):
     """Quantized x to slabs. K is padded to whole units of a split, and M to whole tiles."""
 
     layout: Layout
+    grouped: bool = False
 
     builder = "nvfp4.cuda_kernels.slabs:build_arrange"
     arguments = ArrangeArguments
 
     @property
     def name(self) -> str:
-        return f"nvfp4_arrange_{self.layout.name}"
+        return f"nvfp4_{'grouped_' * self.grouped}arrange_{self.layout.name}"
 
 
 class NarrowArguments(NamedTuple):
@@ -267,3 +315,75 @@ class Repack(KernelSpec):
     @property
     def threads(self) -> int:
         return 32 if self.layout.native else 64
+
+
+MAX_ROUTED_EXPERTS = 8192  # whose counters fit in any card's shared memory
+
+
+class SortArguments(NamedTuple):
+    ids: Pointer
+    rows: Pointer  # receives each slot's row
+    offsets: Pointer
+    slots: U32
+    experts: U32
+
+
+@dataclass(frozen=True)
+class Sort(KernelSpec):
+    id_bytes: int
+
+    builder = "nvfp4.cuda_kernels.routing:build_sort"
+    arguments = SortArguments
+    threads = 1024
+    shared_bytes = 4 * (MAX_ROUTED_EXPERTS + 32)
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_sort_int{8 * self.id_bytes}"
+
+
+class GatherArguments(NamedTuple):
+    x: Pointer
+    out: Pointer
+    rows: Pointer
+    end: Pointer  # to the last expert's end row; 0 to fill the rows of skipped slots too
+    tokens: U32
+    top_k: U32
+    pieces: U32  # in a row
+
+
+@dataclass(frozen=True)
+class Gather(KernelSpec):
+    piece_bytes: int
+
+    builder = "nvfp4.cuda_kernels.routing:build_gather"
+    arguments = GatherArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_gather_{self.piece_bytes}"
+
+
+class CombineArguments(NamedTuple):
+    results: Pointer
+    weights: Pointer
+    out: Pointer
+    rows: Pointer
+    end: Pointer
+    tokens: U32
+    top_k: U32
+    pieces: U32
+
+
+@dataclass(frozen=True)
+class Combine(KernelSpec):
+    dtype: str
+    weights_dtype: str
+    piece_values: int  # 1, or 16 bytes of them
+
+    builder = "nvfp4.cuda_kernels.routing:build_combine"
+    arguments = CombineArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_combine_{self.piece_values}_{self.dtype}_{self.weights_dtype}"

@@ -1,6 +1,7 @@
 """The SwiGLU layer on 4-bit NVFP4 weights in one GPU kernel, with a NumPy oracle for every output bit."""
 
 from nvfp4 import reference
+from nvfp4._blocks import mlp, moe
 from nvfp4._from_packed import from_packed
 from nvfp4._operations import gate_up, gate_up_swiglu, gemm
 from nvfp4._plan import Plan, plan
@@ -23,6 +24,8 @@ __all__ = [
     "gate_up",
     "gate_up_swiglu",
     "gemm",
+    "mlp",
+    "moe",
     "pack",
     "plan",
     "quantize",

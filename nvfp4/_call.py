@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4._interop import Origin, adopt, byte_strides, origin_of, stream_handle
+from nvfp4._interop import Origin, adopt, byte_strides, origin_of, stream_handle, tensor_from_numpy
 from nvfp4._weights import PackedWeights, check_packed
 from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K
 from nvfp4.reference.activation import PLAIN_GATING, Gating, check_gating
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
-from nvfp4.reference.products import default_out_dtype
+from nvfp4.reference.layers import Output, check_groups, check_output, default_out_dtype
 from nvfp4.reference.tensor import QuantizedTensor, check_choice, with_one_global
 
 OPERATIONS = ("gemm", "gate_up", "gate_up_swiglu")
@@ -25,23 +25,40 @@ class Call(NamedTuple):
     m: int
     gating: Gating
     out_shape: tuple[int, ...]
-    out_dtype: str
+    output: Output
     outs: list[Array] | None
     split_k: int | None
     stream: int | None
+    offsets: Array  # None for a dense call
+    fills_tail: bool = True  # with zeros, after the last expert's rows
 
     @property
     def results(self) -> int:
         return 2 if self.op == "gate_up" else 1
 
-    def deliver(self, results: list[np.ndarray]) -> list[Array]:
-        """Host results, in x's library or copied into `outs`."""
-        if self.outs is None:
-            return [self.origin.from_numpy(result) for result in results]
-        for out, result in zip(self.outs, results, strict=True):
-            array, origin = adopt(out, "out")
-            array[...] = origin._replace(namespace=None).from_numpy(result)
-        return self.outs
+    def deliver(self, results: list[Any]) -> list[Any]:
+        return deliver(results, self.origin, self.outs)
+
+    def tensor(self, codes: Array, scales: Array) -> QuantizedTensor:
+        """An NVFP4 result."""
+        request = self.output.request
+        assert request is not None
+        return QuantizedTensor(
+            codes, scales, request.global_scale, global_kind=request.global_kind, expert_offsets=self.offsets
+        )
+
+
+def deliver(results: list[Any], origin: Origin, outs: list[Array] | None) -> list[Any]:
+    """Host results, in x's library or copied into `outs`."""
+    if outs is None:
+        return [
+            tensor_from_numpy(r, origin) if isinstance(r, QuantizedTensor) else origin.from_numpy(r)
+            for r in results
+        ]
+    for out, result in zip(outs, results, strict=True):
+        array, where = adopt(out, "out")
+        array[...] = where._replace(namespace=None).from_numpy(result)
+    return outs
 
 
 def _check_op(op: str | None, w: PackedWeights) -> str:
@@ -69,7 +86,7 @@ def _check_split(split_k: Any) -> int | None:
     return operator.index(split_k)
 
 
-def _check_outs(
+def check_outs(
     out: Any, op: str, origin: Origin, shape: tuple[int, ...], dtype: str | None
 ) -> tuple[list[Array], str]:
     """The arrays to fill and their dtype."""
@@ -100,6 +117,19 @@ def _check_outs(
     return outs, dtype
 
 
+def check_x(x: Any, w: PackedWeights) -> tuple[Any, Origin]:
+    """x as a QuantizedTensor or an adopted array."""
+    if isinstance(x, QuantizedTensor):
+        x, origin = x if w.experts and x.expert_offsets is not None else with_one_global(x, "x"), origin_of(x)
+    else:
+        x, origin = adopt(x, "x")
+        float_dtype(x, "x")
+    shape, (n, k) = tuple(x.shape), w.shape[-2:]
+    if shape[-1:] != (k,):
+        raise ValueError(f"x has shape {shape}, but the weights are [N={n}, K={k}]; x must be [..., {k}]")
+    return x, origin
+
+
 def check_call(
     op: str | None,
     x: Any,
@@ -108,33 +138,43 @@ def check_call(
     limit: Any = None,
     alpha: Any = 1.0,
     beta: Any = 0.0,
+    expert_offsets: Any = None,
     out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
     split_k: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Call:
-    check_packed(w)
-    op, (n, k) = _check_op(op, w), w.shape
-    if isinstance(x, QuantizedTensor):
-        x, origin = with_one_global(x, "x"), origin_of(x)
-    else:
-        x, origin = adopt(x, "x")
-        float_dtype(x, "x")
-    shape = tuple(x.shape)
-    if shape[-1:] != (k,):
-        raise ValueError(f"x has shape {shape}, but the weights are [N={n}, K={k}]; x must be [..., {k}]")
-    m, out_shape = math.prod(shape[:-1]), (*shape[:-1], n)
+    op, (x, origin) = _check_op(op, check_packed(w)), check_x(x, w)
+    m, out_shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
     if m > _MAX_TOKENS:
         raise ValueError(f"x has {m} tokens, and one call takes {_MAX_TOKENS}; split it")
+    offsets = check_groups(x, w.shape, expert_offsets)
 
     untouched = limit is None and type(alpha) is type(beta) is float and (alpha, beta) == (1, 0)
     gating = PLAIN_GATING if untouched else check_gating(limit, alpha, beta)
     if op != "gate_up_swiglu" and gating != PLAIN_GATING:
         raise ValueError(f"{op} has no activation; leave out limit, alpha and beta")
-    dtype, outs = None if out_dtype is None else result_dtype(out_dtype, "out_dtype"), None
+    outs = None
     if out is not None:
-        outs, dtype = _check_outs(out, op, origin, out_shape, dtype)
-    dtype = dtype or default_out_dtype(x)
+        if str(out_dtype) == "nvfp4" or isinstance(out, QuantizedTensor):
+            raise ValueError("out takes floats, and an NVFP4 result is always a new tensor; leave it out")
+        dtype = None if out_dtype is None else result_dtype(out_dtype, "out_dtype")
+        outs, out_dtype = check_outs(out, op, origin, out_shape, dtype)
+    dtype = default_out_dtype(x) if out_dtype is None else out_dtype
+    output = check_output(dtype, out_global_scale, out_global_kind, out_recipe, out_shape[-1], offsets)
     return Call(
-        op, x, origin, m, gating, out_shape, dtype, outs, _check_split(split_k), stream_handle(stream)
+        op,
+        x,
+        origin,
+        m,
+        gating,
+        out_shape,
+        output,
+        outs,
+        _check_split(split_k),
+        stream_handle(stream),
+        offsets,
     )

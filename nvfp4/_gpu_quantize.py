@@ -24,7 +24,7 @@ def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Sca
         how = specs.FROM_GLOBAL if native else specs.FROM_RECIPROCAL
         return memory.scalar(request.global_scale, "global_scale"), how, request.global_scale
     if request.amax is None:
-        return Scalar(memory.pointer(maxima), 0.0), specs.FROM_AMAX, None
+        return Scalar(memory.pointer(maxima), 0.0, 0 if request.offsets is None else 4), specs.FROM_AMAX, None
     known = None if on_device(request.amax) else global_from_amax(request, request.amax)
     return memory.scalar(request.amax, "amax"), specs.FROM_AMAX, known
 
@@ -46,32 +46,49 @@ def quantize_in(
     if check_finite:
         synchronize(origin, queue.stream, "check_finite=True")
     with memory.scope():
+        rows = memory.rows(x.shape, request.offsets)
         searches = check_finite or (request.amax is None and request.global_scale is None)
-        maxima = memory.empty((2,), "float32") if searches else None
+        maxima = memory.empty((rows.experts + 1,), "float32") if searches else None
         source, how, stored = _global_source(memory, request, maxima)
         values, dtype = memory.stage(x, "x"), dtype_name(x.dtype)
         if searches:
-            launch.amax(queue, dtype, values, blocks, memory.pointer(maxima))
-        if check_finite and not np.isfinite(memory.download(maxima)[1]):
+            launch.amax(queue, dtype, specs.AmaxArguments(values, memory.pointer(maxima), blocks, rows))
+        if check_finite and not np.isfinite(memory.download(maxima)[-1]):
             finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
 
         codes, scales = (memory.empty((*leading, k // per_byte), "uint8") for per_byte in (2, BLOCK))
-        found = memory.empty((), "float32") if stored is None else None
+        each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
+        found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
         outputs = memory.pointer(codes), memory.pointer(scales)
         global_out = 0 if found is None else memory.pointer(found)
-        arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out)
+        arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out, rows)
         launch.quantize(queue, dtype, request.recipe, native, arguments)
         stored = stored if found is None else result(found)
-        return QuantizedTensor(result(codes), result(scales), stored, global_kind=request.global_kind)
+        return QuantizedTensor(
+            result(codes),
+            result(scales),
+            stored,
+            global_kind=request.global_kind,
+            expert_offsets=request.offsets,
+        )
 
 
-def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> None:
-    """Given `multiplier_out`, the values are exact, and the global scale is left there for later."""
-    global_scale = memory.scalar(q.global_scale, "global_scale")
+def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
+    """Given `multiplier_out`, the values are exact, and the result tells of the global scales left there."""
+    scale = memory.scalar(q.global_scale, "global_scale")
     source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
-    launch.dequantize(
-        memory.queue, dtype, source, math.prod(q.shape), global_scale, q.global_kind, out, multiplier_out
+    rows = (
+        specs.Rows(experts=math.prod(q.global_scale.shape))
+        if multiplier_out
+        else memory.rows(q.shape, q.expert_offsets)
     )
+    words, divide = math.prod(q.shape) // 8, q.global_kind == "divide"
+    launch.dequantize(
+        memory.queue,
+        dtype,
+        specs.DequantizeArguments(*source, out, words, *scale, divide, multiplier_out, rows),
+    )
+    return scale._replace(pointer=multiplier_out)
 
 
 def dequantize(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:

@@ -8,19 +8,20 @@ import numpy as np
 
 from nvfp4._backends import BACKENDS
 from nvfp4._call import Call
-from nvfp4._gpu_quantize import decode
-from nvfp4._interop import Origin, adopt, byte_strides, origin_of, pointer
-from nvfp4._memory import ALIGNMENT, Memory, check_device, is_contiguous, memory_for
+from nvfp4._gpu_tokens import slabs_of, tokens_of
+from nvfp4._interop import Origin, origin_of
+from nvfp4._memory import Memory, check_device, memory_for, writable_in_place
 from nvfp4._weights import PackedWeights, check_scale_signs
-from nvfp4.cuda_kernels import launch, planner
-from nvfp4.cuda_kernels.launch import Panels, Slabs, Tokens
+from nvfp4.cuda_kernels import launch_products as launch
+from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels.launch_products import Panels, Results
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
 from nvfp4.reference.adders import Summation
-from nvfp4.reference.arrays import Array, dtype_name, to_numpy
+from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import BLOCK
-from nvfp4.reference.rounding import round_operand
-from nvfp4.reference.tensor import QuantizedTensor, checked_global, multiplier, tensor_to_numpy
+from nvfp4.reference.quantization import Request
+from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier, tensor_to_numpy
 
 
 class DeviceWeights(PackedWeights):
@@ -29,19 +30,27 @@ class DeviceWeights(PackedWeights):
     ) -> None:
         super().__init__(backend, device.index, parts, biases)
         self._device, self._card = device, planner.Card(device.sms, device.bytes_per_nanosecond)
-        self._globals = [(checked_global(to_numpy(q.global_scale)), q.global_kind) for q in parts]
         parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
-        multipliers = [float(multiplier(*stored)) for stored in self._globals]
-        n, k = self.shape
-        panels = Panels(0, n, k, self.paired, BACKENDS[backend].layout, (multipliers[0], multipliers[-1]))
-        self.nbytes = panels.nbytes
+        self._globals = [
+            (checked_globals(to_numpy(q.global_scale), self.experts), q.global_kind) for q in parts
+        ]
+        first, second = (multiplier(*self._globals[index]) for index in (0, -1))
+        n, k = self.shape[-2:]
+        panels = Panels(0, n, k, self.paired, BACKENDS[backend].layout, experts=self.experts or 0)
+        self.nbytes = panels.matrix_bytes * (self.experts or 1)
 
         memory = self._memory(self._origin)
         with memory.scope():
-            self._packed, self._bias = memory.empty((self.nbytes,), "uint8"), None
+            self._packed, self._bias, self._multipliers = memory.empty((self.nbytes,), "uint8"), None, None
+            if self.experts:
+                table = np.stack([np.broadcast_to(factor, self.experts) for factor in (first, second)], 1)
+                self._multipliers = memory.upload(table)
+                panels = panels._replace(expert_multipliers=memory.pointer(self._multipliers))
+            else:
+                panels = panels._replace(multipliers=(float(first), float(second)))
             if any(bias is not None for bias in biases):
-                absent = np.full(n, -0.0, np.float32)  # adding it changes no bit
-                self._bias = memory.upload(np.stack([absent if b is None else b for b in biases]))
+                absent = np.full(self.shape[:-1], -0.0, np.float32)  # adding it changes no bit
+                self._bias = memory.upload(np.stack([absent if b is None else b for b in biases], -2))
                 panels = panels._replace(bias=memory.pointer(self._bias))
             self._panels = panels._replace(pointer=memory.pointer(self._packed))
             sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
@@ -58,7 +67,7 @@ class DeviceWeights(PackedWeights):
         return memory_for(origin if self._holds(origin) else Origin("numpy"), None, self._device)
 
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
-        memory, (n, k) = self._memory(origin), self.shape
+        memory, (*leading, k) = self._memory(origin), self.shape
 
         def result(array: Array) -> Array:
             if self._holds(origin):
@@ -67,7 +76,8 @@ class DeviceWeights(PackedWeights):
 
         with memory.scope():
             parts = [
-                [memory.empty((n, k // per_byte), "uint8") for per_byte in (2, BLOCK)] for _ in self._globals
+                [memory.empty((*leading, k // per_byte), "uint8") for per_byte in (2, BLOCK)]
+                for _ in self._globals
             ]
             addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
             launch.repack(memory.queue, "unpack", self._panels, addresses)
@@ -77,7 +87,7 @@ class DeviceWeights(PackedWeights):
             ]
 
     def _problem(self, m: int) -> planner.Problem:
-        return planner.Problem(m, self._panels.total, self.shape[1])
+        return planner.Problem(m, self._panels.total, self.shape[-1], self._panels.experts)
 
     def _schedule(self, call: Call) -> planner.Schedule:
         # Block-scaled tensor cores take no 16-bit operand.
@@ -91,26 +101,51 @@ class DeviceWeights(PackedWeights):
         adder = "ampere" if generation < 9 else "hopper" if generation == 9 or decodes_x else "blackwell"
         return Summation(adder, schedule.k_splits)
 
-    def _run(self, call: Call) -> list[Array]:
-        memory, on_host = memory_for(call.origin, call.stream, self._device), call.origin.device is None
-        if not on_host:
+    def _launch(self, memory: Memory, call: Call, results: Results) -> None:
+        if math.prod(call.out_shape):
+            schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
+            native = isinstance(schedule.tile, BlockScaledTile)
+            x = slabs_of(memory, call.x, schedule, rows) if native else tokens_of(memory, call.x, call.origin)
+            groups = launch.Groups(rows.offsets, call.fills_tail)
+            launch.matmul(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
+
+    def _floats(self, memory: Memory, call: Call) -> list[Array]:
+        on_host = call.origin.device is None
+        if call.outs is None or on_host:
+            outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.results)]
+        else:
+            # Quantized x is copied before the first result is written, so it may share their memory.
+            outs = writable_in_place(
+                memory, call.outs, {} if isinstance(call.x, QuantizedTensor) else {"x": call.x}
+            )
+        self._launch(memory, call, Results(call.output.dtype, [memory.pointer(out) for out in outs]))
+        if on_host:
+            return call.deliver([memory.download(out) for out in outs])
+        return call.outs or [call.origin.export(out) for out in outs]
+
+    def _tensors(self, memory: Memory, call: Call, request: Request) -> list[QuantizedTensor]:
+        *leading, n = call.out_shape
+        codes, scales = (
+            [memory.empty((*leading, n // per_byte), "uint8") for _ in range(call.results)]
+            for per_byte in (2, BLOCK)
+        )
+        # A Blackwell backend's self-check has covered the card's own conversions.
+        native = self._panels.layout.native and self._device.capability >= (10, 0)
+        pointers = list(map(memory.pointer, codes)), tuple(map(memory.pointer, scales))
+        global_scale = memory.scalar(request.global_scale, "out_global_scale")
+        self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, native))
+        if call.origin.device is None:
+            return call.deliver(
+                [call.tensor(*map(memory.download, pair)) for pair in zip(codes, scales, strict=True)]
+            )
+        return [call.tensor(*map(call.origin.export, pair)) for pair in zip(codes, scales, strict=True)]
+
+    def _run(self, call: Call) -> list[Any]:
+        memory, request = memory_for(call.origin, call.stream, self._device), call.output.request
+        if call.origin.device is not None:
             check_device(call.origin, self._device, "x")
         with memory.scope():
-            if call.outs is None or on_host:
-                outs = [memory.empty(call.out_shape, call.out_dtype) for _ in range(call.results)]
-            else:
-                outs = _writable_in_place(memory, call)
-            if math.prod(call.out_shape):
-                schedule = self._schedule(call)
-                native = isinstance(schedule.tile, BlockScaledTile)
-                x = _slabs(memory, call, schedule) if native else _tokens(memory, call)
-                addresses = [memory.pointer(out) for out in outs]
-                launch.matmul(
-                    memory.queue, call.op, schedule, x, self._panels, addresses, call.out_dtype, call.gating
-                )
-            if on_host:
-                return call.deliver([memory.download(out) for out in outs])
-            return call.outs or [call.origin.export(out) for out in outs]
+            return self._floats(memory, call) if request is None else self._tensors(memory, call, request)
 
 
 class PinnedWeights(DeviceWeights):
@@ -130,65 +165,3 @@ class PinnedWeights(DeviceWeights):
 
     def _schedule(self, call: Call) -> planner.Schedule:
         return planner.make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)
-
-
-def _slabs(memory: Memory, call: Call, schedule: planner.Schedule) -> Slabs:
-    """Quantized x as a block-scaled tensor core reads it."""
-    q, k = call.x, call.x.shape[-1]
-    code_bytes, scale_bytes = launch.arranged_bytes(schedule, k)
-    codes = memory.scratch(code_bytes + scale_bytes + 4)
-    x = Slabs(codes, codes + code_bytes, call.m, multiplier=codes + code_bytes + scale_bytes)
-    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
-    launch.arrange(
-        memory.queue, schedule, source, k, memory.scalar(q.global_scale, "global_scale"), q.global_kind, x
-    )
-    return x
-
-
-def _tokens(memory: Memory, call: Call) -> Tokens:
-    """x as 16-bit rows that 16-byte copies can read."""
-    x, m, k = call.x, call.m, call.x.shape[-1]
-    if isinstance(x, QuantizedTensor):
-        workspace = memory.scratch(2 * m * k + 4)
-        decode(memory, x, "bfloat16", workspace, multiplier_out=workspace + 2 * m * k)
-        return Tokens(workspace, m, 2 * k, "bfloat16", multiplier=workspace + 2 * m * k)
-    if call.origin.device is None:
-        x = round_operand(to_numpy(x))
-    elif x.itemsize > 2:
-        workspace = memory.scratch(2 * m * k)
-        launch.narrow(memory.queue, dtype_name(x.dtype), memory.stage(x, "x"), workspace, m * k // BLOCK)
-        return Tokens(workspace, m, 2 * k, "bfloat16")
-    elif x.ndim == 2:
-        pitch, step = byte_strides(x)
-        if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:
-            return Tokens(pointer(x), m, pitch, dtype_name(x.dtype))
-    return Tokens(memory.stage(x, "x"), m, 2 * k, dtype_name(x.dtype))
-
-
-def _extent(array: Array) -> range:
-    """The addresses that a non-empty GPU array spans."""
-    reach = [stride * (size - 1) for stride, size in zip(byte_strides(array), array.shape, strict=True)]
-    start = pointer(array)
-    return range(
-        start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + array.itemsize
-    )
-
-
-def _writable_in_place(memory: Memory, call: Call) -> list[Array]:
-    outs: list[Array] = []
-    # Quantized x is copied before the first result is written, so it may share their memory.
-    others = [] if isinstance(call.x, QuantizedTensor) else [call.x]
-    for given in call.outs or ():
-        out, origin = adopt(given, "out")
-        check_device(origin, memory.queue.device, "out")
-        if not is_contiguous(out) or pointer(out) % out.itemsize:
-            raise ValueError(
-                f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous "
-                "and aligned to its dtype; pass a new array and copy from it"
-            )
-        if math.prod(call.out_shape):
-            mine = _extent(out)
-            if any(mine.start < span.stop and span.start < mine.stop for span in map(_extent, others + outs)):
-                raise ValueError("out overlaps x or the other result; give it its own memory")
-        outs.append(out)
-    return outs

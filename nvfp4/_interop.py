@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ def origin_of(q: QuantizedTensor) -> Origin:
 
 def tensor_from_numpy(q: QuantizedTensor, origin: Origin) -> QuantizedTensor:
     codes, scales = origin.from_numpy(q.codes), origin.from_numpy(q.scales)
-    return QuantizedTensor(codes, scales, q.global_scale, format=q.format, global_kind=q.global_kind)
+    return replace(q, codes=codes, scales=scales)
 
 
 def pointer(array: Array) -> int:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4._interop import Origin, adopt, pointer, stream_handle
+from nvfp4._interop import Origin, adopt, byte_strides, pointer, stream_handle
 from nvfp4.cuda_kernels.launch import Queue
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu, get_gpu
-from nvfp4.cuda_kernels.specs import Scalar
+from nvfp4.cuda_kernels.specs import Rows, Scalar
 from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device, to_numpy
+from nvfp4.reference.formats import BLOCK
 
 ALIGNMENT = 16  # of TMA and of vector loads
 
@@ -59,10 +60,18 @@ class Memory(ABC):
         shape, dtype = tuple(array.shape), dtype_name(array.dtype)
         return self.queue.device.read(self.pointer(array), shape, dtype, self.queue.stream)
 
+    def _check_not_capturing(self, argument: str) -> None:
+        device = self.queue.device
+        if self.queue.stream and isinstance(device, Gpu) and device.is_capturing(self.queue.stream):
+            raise ValueError(
+                f"{argument} is on the host, and graph capture forbids the copy; move it to the GPU"
+            )
+
     def stage(self, x: Array, argument: str) -> int:
         """The address of x, or of a copy if it is on the host, strided or misaligned."""
         array, origin = adopt(x, argument)
         if origin.device is None:
+            self._check_not_capturing(argument)
             array = self.upload(to_numpy(array))
         else:
             check_device(origin, self.queue.device, argument)
@@ -71,11 +80,19 @@ class Memory(ABC):
         return self.pointer(array)
 
     def scalar(self, value: Any, argument: str) -> Scalar:
+        """Of one float32, or one for each expert."""
+        if math.prod(value.shape) > 1:
+            return Scalar(self.stage(value, argument), 0.0, stride=4)
         if not on_device(value):
-            return Scalar(0, value)
+            return Scalar(0, value.item())
         array, origin = adopt(value, argument)
         check_device(origin, self.queue.device, argument)
         return Scalar(pointer(array), 0.0)
+
+    def rows(self, shape: tuple[int, ...], offsets: Array) -> Rows:
+        if offsets is None:
+            return Rows()
+        return Rows(self.stage(offsets, "expert_offsets"), offsets.shape[0], shape[0], shape[1] // BLOCK)
 
 
 def check_device(origin: Origin, device: Device, argument: str) -> None:
@@ -167,3 +184,34 @@ def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
     if gpu.is_capturing(stream):
         raise ValueError(f"{caller} waits for the GPU, which graph capture forbids; keep it outside")
     gpu.synchronize(stream)
+
+
+def _extent(array: Array) -> range:
+    """The addresses that a GPU array spans."""
+    if 0 in array.shape:
+        return range(0)
+    reach = [stride * (size - 1) for stride, size in zip(byte_strides(array), array.shape, strict=True)]
+    start = pointer(array)
+    return range(
+        start + sum(r for r in reach if r < 0), start + sum(r for r in reach if r > 0) + array.itemsize
+    )
+
+
+def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str, Array]) -> list[Array]:
+    """The caller's arrays, adopted. `inputs` are what the kernel reads while it writes them."""
+    outs, taken = [], {name: _extent(array) for name, array in inputs.items() if on_device(array)}
+    for given in given_outs:
+        out, origin = adopt(given, "out")
+        check_device(origin, memory.queue.device, "out")
+        if not is_contiguous(out) or pointer(out) % out.itemsize:
+            raise ValueError(
+                f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous "
+                "and aligned to its dtype; pass a new array and copy from it"
+            )
+        mine = _extent(out)
+        for name, span in taken.items():
+            if max(mine.start, span.start) < min(mine.stop, span.stop):
+                raise ValueError(f"out overlaps {name}; give it its own memory")
+        outs.append(out)
+        taken["the other result"] = mine
+    return outs

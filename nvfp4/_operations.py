@@ -14,7 +14,11 @@ def gate_up_swiglu(
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    expert_offsets: Any = None,
     out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
     split_k: int | None = None,
     out: Array = None,
     stream: Any = None,
@@ -30,16 +34,33 @@ def gate_up_swiglu(
         limit: None or 0 for no clamp.
         alpha: scales the sigmoid's argument.
         beta: is added to up.
-        out_dtype: "bfloat16", "float16" or "float32". The default is that of `out`, or else of x;
-            float32 for float64 or quantized x.
-        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest. With 1,
+        expert_offsets: for weights [E, N, K] and x [M, K]: int32 [E], the cumulative end row of each expert.
+            Later rows come back zero. A quantized x that has its own need not be given them again.
+        out_dtype: "bfloat16", "float16", "float32", or "nvfp4" for a QuantizedTensor. The default is that of
+            `out`, or else of x; float32 for float64 or quantized x.
+        out_global_scale: of an NVFP4 result, which needs it: a number, or one for each expert.
+        out_global_kind: whether that is to "multiply" or "divide" by.
+        out_recipe: whose bytes an NVFP4 result has, as for `quantize` of the float32 one.
+        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest (1 with
+            experts). With 1,
             a token's bits do not depend on the rest of its batch.
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """
     gating = {"limit": limit, "alpha": alpha, "beta": beta}
     call = check_call(
-        "gate_up_swiglu", x, w, **gating, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream
+        "gate_up_swiglu",
+        x,
+        w,
+        **gating,
+        expert_offsets=expert_offsets,
+        out_dtype=out_dtype,
+        out_global_scale=out_global_scale,
+        out_global_kind=out_global_kind,
+        out_recipe=out_recipe,
+        split_k=split_k,
+        out=out,
+        stream=stream,
     )
     return w._run(call)[0]
 
@@ -48,13 +69,29 @@ def gate_up(
     x: Any,
     w: PackedWeights,
     *,
+    expert_offsets: Any = None,
     out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
     split_k: int | None = None,
     out: tuple[Array, Array] | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array]:
     """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
-    call = check_call("gate_up", x, w, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream)
+    call = check_call(
+        "gate_up",
+        x,
+        w,
+        expert_offsets=expert_offsets,
+        out_dtype=out_dtype,
+        out_global_scale=out_global_scale,
+        out_global_kind=out_global_kind,
+        out_recipe=out_recipe,
+        split_k=split_k,
+        out=out,
+        stream=stream,
+    )
     gate, up = w._run(call)
     return gate, up
 
@@ -63,11 +100,27 @@ def gemm(
     x: Any,
     w: PackedWeights,
     *,
+    expert_offsets: Any = None,
     out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
     split_k: int | None = None,
     out: Array = None,
     stream: Any = None,
 ) -> Array:
     """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
-    call = check_call("gemm", x, w, out_dtype=out_dtype, split_k=split_k, out=out, stream=stream)
+    call = check_call(
+        "gemm",
+        x,
+        w,
+        expert_offsets=expert_offsets,
+        out_dtype=out_dtype,
+        out_global_scale=out_global_scale,
+        out_global_kind=out_global_kind,
+        out_recipe=out_recipe,
+        split_k=split_k,
+        out=out,
+        stream=stream,
+    )
     return w._run(call)[0]

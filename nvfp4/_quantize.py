@@ -20,6 +20,7 @@ def quantize(
     global_scale: Any = None,
     global_kind: str = "multiply",
     check_finite: bool | None = None,
+    expert_offsets: Any = None,
     stream: Any = None,
 ) -> QuantizedTensor:
     """Quantizes floats [..., K] in blocks of 16 along K. The CPU and the GPU give the same bytes.
@@ -36,10 +37,13 @@ def quantize(
             A derived one has its recipe's kind.
         check_finite: whether NaN or Inf raises ValueError. The default is True on the host, and False
             on a GPU, where checking waits for the stream. If False, such a block gets a NaN scale.
+        expert_offsets: int32 [E], the end row of each expert's group in x [M, K], which the result keeps.
+            Each expert then has its own maximum, and `amax` or `global_scale` may be [E]. Later rows
+            count as zeros.
         stream: for a GPU array; its library's current stream by default.
     """
     array, origin = adopt(x, "x")
-    request = check_request(array, format, recipe, amax, global_scale, global_kind)
+    request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
     stream_handle(stream)
     if origin.device is not None:
         from nvfp4 import _gpu_quantize
@@ -53,6 +57,7 @@ def quantize(
         global_scale=global_scale,
         global_kind=global_kind,
         check_finite=check_finite,
+        expert_offsets=expert_offsets,
     )
     return tensor_from_numpy(q, origin)
 

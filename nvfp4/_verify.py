@@ -10,7 +10,9 @@ from nvfp4._interop import adopt, wait_for
 from nvfp4._plan import Plan, plan_of
 from nvfp4._weights import PackedWeights
 from nvfp4.reference.arrays import dtype_name, to_numpy
+from nvfp4.reference.formats import BLOCK, unpack_nibbles
 from nvfp4.reference.products import pick
+from nvfp4.reference.tensor import QuantizedTensor
 
 _PRODUCTS = 1 << 29  # a few seconds of the oracle's modelled adder
 _SAMPLED_TOKENS = 64
@@ -61,7 +63,7 @@ def _spread(count: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _sample(m: int, w: PackedWeights, rows: Any, cols: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    (n, k), rng = w.shape, np.random.default_rng(seed)
+    (n, k), rng = w.shape[-2:], np.random.default_rng(seed)
     budget = max(_PRODUCTS // (k * (1 + w.paired)), _SAMPLED_TOKENS)
     cols = None if cols is None else pick(cols, n, "cols")
     if rows is None:
@@ -70,13 +72,25 @@ def _sample(m: int, w: PackedWeights, rows: Any, cols: Any, seed: int) -> tuple[
     return rows, _spread(n, max(budget // max(len(rows), 1), 1), rng) if cols is None else cols
 
 
+def _comparable(result: Any) -> np.ndarray:
+    """On the host. An NVFP4 value is its block's scale byte above its code."""
+    if not isinstance(result, QuantizedTensor):
+        return to_numpy(adopt(result, "result")[0])
+    scales = np.repeat(to_numpy(result.scales), BLOCK, -1).astype(np.uint16)
+    return scales << 4 | unpack_nibbles(to_numpy(result.codes))
+
+
 def _to_host(results: list[Any], call: Call) -> list[np.ndarray]:
     wait_for(call.origin, call.stream, "verify")
-    arrays = [to_numpy(adopt(result, "result")[0]) for result in results]
-    found = [f"{dtype_name(array.dtype)} {array.shape}" for array in arrays]
-    if found != [f"{call.out_dtype} {call.out_shape}"] * call.results:
+    arrays = list(map(_comparable, results))
+    kinds = [
+        r.format if isinstance(r, QuantizedTensor) else dtype_name(a.dtype)
+        for r, a in zip(results, arrays, strict=True)
+    ]
+    found = [f"{kind} {array.shape}" for kind, array in zip(kinds, arrays, strict=True)]
+    if found != [f"{call.output.dtype} {call.out_shape}"] * call.results:
         raise ValueError(
-            f"result is {', '.join(found)}, but {call.op} gives {call.results} of {call.out_dtype} "
+            f"result is {', '.join(found)}, but {call.op} gives {call.results} of {call.output.dtype} "
             f"{call.out_shape}; pass the op and out_dtype that it was made with"
         )
     return arrays
@@ -103,13 +117,15 @@ def verify(
         op: "gemm", "gate_up" or "gate_up_swiglu"; the last for a pair by default.
         result: one that you already have, to check in place of running the call.
         rows: the tokens to compare, counted over all leading axes of x. `slice(None)` is all.
-        cols: the columns to compare.
+        cols: the columns to compare; of an NVFP4 result, their whole blocks.
         seed: of the sample.
         **options: the operation's own.
     """
     call = check_call(op, x, w, **options)
-    plan, n = plan_of(call, w), w.shape[0]
+    plan, n = plan_of(call, w), w.shape[-2]
     rows, cols = _sample(call.m, w, rows, cols, seed)
+    if call.output.request is not None:
+        rows, cols = np.sort(rows), (np.unique(cols // BLOCK)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     if result is None:
         results = w._run(call)
     else:
@@ -117,7 +133,7 @@ def verify(
     actual = [array.reshape(call.m, n)[np.ix_(rows, cols)] for array in _to_host(results, call)]
     expected = w._oracle(call, w._host_parts(), summation=plan.summation, rows=rows, cols=cols)
 
-    got, wanted = np.stack(actual), np.stack(expected)
+    got, wanted = np.stack(actual), np.stack(list(map(_comparable, expected)))
     got_bits, wanted_bits = (array.view(f"u{array.itemsize}") for array in (got, wanted))
     wrong, first = got_bits != wanted_bits, None
     if wrong.any():

@@ -12,7 +12,7 @@ from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy, 
 from nvfp4.cuda_kernels.planner import Schedule
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import E4M3_NAN
-from nvfp4.reference.products import check_bias, check_pair
+from nvfp4.reference.layers import check_bias, check_pair
 from nvfp4.reference.tensor import QuantizedTensor, check_quantized, tensor_to_numpy
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class PackedWeights(ABC):
         backend: the one that calls on these weights run on.
         device: the GPU's index, or None on the CPU.
         emulated: whether a GPU backend's kernels run on the CPU.
-        shape: (N, K) of each matrix.
+        shape: (N, K) of each matrix, or (E, N, K) of each stack.
+        experts: E, or None.
         paired: whether it holds gate and up.
         format: of the weights.
         nbytes: of the codes and block scales, padding included.
@@ -42,9 +43,10 @@ class PackedWeights(ABC):
         self.backend, self.device = backend, device
         self.emulated = device is None and backend != "reference"
         self.shape, self.format, self.paired = parts[0].shape, parts[0].format, len(parts) == 2
+        self.experts = self.shape[0] if len(self.shape) == 3 else None
         self._biases = biases  # float32 on the host, or None, for each part
         self._origin = origin_of(parts[0])
-        self._ends = slice(None, None, max(self.shape[0] - 1, 1))  # the first row and the last
+        self._ends = ..., slice(None, None, max(self.shape[-2] - 1, 1)), slice(None)  # first and last rows
         self._witnesses = [
             (to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts
         ]
@@ -72,12 +74,19 @@ class PackedWeights(ABC):
             part.codes[self._ends], part.scales[self._ends] = witness
         return parts
 
-    def _oracle(self, call: "Call", parts: list[QuantizedTensor], **options: Any) -> list[np.ndarray]:
+    def _oracle(self, call: "Call", parts: list[QuantizedTensor], **options: Any) -> list[Any]:
         """What the oracle makes of a call on these weights."""
         if call.op == "gate_up_swiglu":
             options |= call.gating._asdict()
         bias = tuple(self._biases) if self.paired else self._biases[0]
-        results = getattr(reference, call.op)(call.x, *parts, bias=bias, out_dtype=call.out_dtype, **options)
+        if request := call.output.request:
+            options |= {
+                "out_global_scale": request.global_scale,
+                "out_global_kind": request.global_kind,
+                "out_recipe": request.recipe,
+            }
+        options |= {"bias": bias, "expert_offsets": call.offsets, "out_dtype": call.output.dtype}
+        results = getattr(reference, call.op)(call.x, *parts, **options)
         return list(results) if call.op == "gate_up" else [results]
 
     def __repr__(self) -> str:
@@ -121,11 +130,15 @@ class HostWeights(PackedWeights):
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
         return [tensor_from_numpy(_copy(part), origin) for part in self._parts]
 
-    def _run(self, call: "Call") -> list[Array]:
-        if call.origin.device is not None and call.stream is not None:
+    @staticmethod
+    def check_stream(origin: Origin, stream: int | None) -> None:
+        if origin.device is not None and stream is not None:
             raise ValueError(
                 "the 'reference' backend runs on the CPU, and takes no stream for GPU arrays; leave it out"
             )
+
+    def _run(self, call: "Call") -> list[Array]:
+        self.check_stream(call.origin, call.stream)
         return call.deliver(self._oracle(call, self._parts))
 
 
@@ -133,11 +146,12 @@ def _copy(q: QuantizedTensor) -> QuantizedTensor:
     return replace(q, codes=q.codes.copy(), scales=q.scales.copy())
 
 
-def check_packed(w: Any) -> None:
+def check_packed(w: Any, argument: str = "w") -> PackedWeights:
     if not isinstance(w, PackedWeights):
         raise TypeError(
-            f"w is a {type(w).__name__}, not PackedWeights; call nvfp4.pack once and pass its result"
+            f"{argument} is a {type(w).__name__}, not PackedWeights; call nvfp4.pack once and pass its result"
         )
+    return w
 
 
 def pack(
@@ -153,9 +167,9 @@ def pack(
     """Arranges weights for a backend, once. It waits for the GPU, so the result is ready on every stream.
 
     Args:
-        weight: [N, K]; the gate if `up` is given.
-        up: [N, K]. The two keep their own global scales.
-        bias: [N], or for a pair `(gate_bias, up_bias)`, either of which may be None.
+        weight: [N, K], or [E, N, K] for experts; the gate if `up` is given.
+        up: of the same shape. The two keep their own global scales.
+        bias: [N] or [E, N]; for a pair `(gate_bias, up_bias)`, either of which may be None.
         backend: "sm80", "sm90", "sm100", "sm120", "reference", or "auto" for the GPU's own, if any.
         device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
             current GPU.
@@ -168,14 +182,16 @@ def pack(
         parts, biases = [weight], [bias]
     else:
         parts, biases = [weight, up], list(check_pair(weight, up, bias))
-    if len(weight.shape) != 2:
+    if len(weight.shape) not in (2, 3) or weight.shape[:-2] == (0,):
         raise ValueError(
-            f"the weight has shape {weight.shape}, but must be a matrix [N, K]; for an expert, pass q[e]"
+            f"the weight has shape {weight.shape}, but must be a matrix [N, K] or a stack [E, N, K]"
         )
+    if any(part.expert_offsets is not None for part in parts):
+        raise ValueError("the weight has expert_offsets, which are for activations; see nvfp4.stack")
     origins, handle = [origin_of(part) for part in parts], stream_handle(stream)
     for origin in origins:
         wait_for(origin, handle, "pack")
-    biases = [None if b is None else check_bias(b, weight.shape[0]) for b in biases]
+    biases = [None if b is None else check_bias(b, weight.shape) for b in biases]
     backend, runner = _backends.select(backend, device, origins[0].device, emulate)
     if runner is None:
         return HostWeights(parts, biases)

@@ -2,6 +2,7 @@
 
 from nvfp4.reference.activation import sigmoid, swiglu
 from nvfp4.reference.adders import Summation
+from nvfp4.reference.blocks import mlp, moe
 from nvfp4.reference.formats import (
     decode_e2m1,
     decode_e4m3,
@@ -12,7 +13,8 @@ from nvfp4.reference.formats import (
     pack_nibbles,
     unpack_nibbles,
 )
-from nvfp4.reference.products import error_bound, gate_up, gate_up_swiglu, gemm, matmul
+from nvfp4.reference.layers import gate_up, gate_up_swiglu, gemm
+from nvfp4.reference.products import error_bound, matmul
 from nvfp4.reference.quantization import dequantize, quantize
 
 __all__ = [
@@ -29,6 +31,8 @@ __all__ = [
     "gate_up_swiglu",
     "gemm",
     "matmul",
+    "mlp",
+    "moe",
     "pack_nibbles",
     "quantize",
     "sigmoid",

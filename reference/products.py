@@ -1,4 +1,4 @@
-"""Matrix products and the fused layer.
+"""Matrix products.
 
 A result is `sum * factor + bias`, each step rounded to float32, where `factor` is the float32 product
 of the two global scales. `rows` (tokens, counted over all leading axes of x) and `cols` (weight rows)
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.activation import apply_gating, check_gating
 from nvfp4.reference.adders import (
     ADDER_16BIT,
     ADDER_16BIT_AMPERE,
@@ -21,46 +20,17 @@ from nvfp4.reference.adders import (
     sum_blocks,
     sum_products,
 )
-from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype, to_numpy
+from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.chunks import map_chunks, slices
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.operands import Operand
 from nvfp4.reference.rounding import round_result
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized
 
 _BLAS_VALUES = 1 << 21  # of decoded weights at a time
 _BLAS_TOKENS = 2048
 _DECODE_VALUES = 1 << 16
 _ADDER_OUTPUTS = 1 << 13  # 16 products for each must fit in the cache
 _ADDER_TOKENS, _ADDER_COLUMNS = 64, 512
-
-
-def default_out_dtype(x: Any) -> str:
-    name = "float32" if isinstance(x, QuantizedTensor) else dtype_name(x.dtype)
-    return "float32" if name == "float64" else name
-
-
-def check_bias(bias: Array, n: int, argument: str = "bias") -> np.ndarray:
-    """A bias as float32 [N] on the host."""
-    bias = to_numpy(bias)
-    float_dtype(bias, argument)
-    if bias.shape != (n,):
-        raise ValueError(f"{argument} has shape {bias.shape}, but the weight has N={n} rows; pass [{n}]")
-    with np.errstate(over="ignore"):
-        return bias.astype(np.float32)
-
-
-def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
-    """Checks gate and up weights, and returns the bias of each."""
-    check_quantized(gate, "gate")
-    check_quantized(up, "up")
-    if gate.shape != up.shape:
-        raise ValueError(f"gate has shape {gate.shape} and up {up.shape}; both must be the same [N, K]")
-    if bias is None:
-        return None, None
-    if not isinstance(bias, tuple | list) or len(bias) != 2:
-        raise TypeError("a gate and up pair takes bias=(gate_bias, up_bias); either may be None")
-    return bias[0], bias[1]
 
 
 def pick(selection: Any, count: int, argument: str) -> np.ndarray:
@@ -123,12 +93,12 @@ def _operands(x: Any, weight: Any, rows: Any, cols: Any) -> tuple[Operand, Opera
     )
 
 
-def _project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any) -> np.ndarray:
+def project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any) -> np.ndarray:
+    """`bias` is float32 [N] or None."""
     summation = as_summation(summation)
     a, b = _operands(x, weight, rows, cols)
     ranges = summation.ranges(a.k)
     if bias is not None:
-        bias = check_bias(bias, weight.shape[0])
         bias = bias if cols is None else bias[pick(cols, len(bias), "cols")]
     with np.errstate(all="ignore"):
         if summation.adder == "exact":
@@ -141,12 +111,6 @@ def _project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: An
     return result.reshape(*a.leading, len(b))
 
 
-def _out_dtype(x: Any, out_dtype: Any) -> str:
-    if out_dtype is not None:
-        return result_dtype(out_dtype, "out_dtype")
-    return default_out_dtype(x if hasattr(x, "shape") else np.asarray(x))
-
-
 def matmul(
     a: Any, b: Any, *, summation: str | Summation = "exact", rows: Any = None, cols: Any = None
 ) -> np.ndarray:
@@ -155,60 +119,7 @@ def matmul(
     float32 and float64 arrays are rounded to bfloat16 first, as the kernels do. "blackwell" is the
     block-scaled FP4 adder when both sides are quantized, and otherwise the same as "hopper".
     """
-    return round_result(_project(a, b, None, summation, rows, cols), "float32")
-
-
-def gemm(
-    x: Any,
-    weight: QuantizedTensor,
-    *,
-    bias: Array = None,
-    summation: str | Summation = "exact",
-    out_dtype: Any = None,
-    rows: Any = None,
-    cols: Any = None,
-) -> np.ndarray:
-    """What `nvfp4.gemm` returns."""
-    check_quantized(weight, "weight")
-    dtype = _out_dtype(x, out_dtype)
-    return round_result(_project(x, weight, bias, summation, rows, cols), dtype)
-
-
-def gate_up(
-    x: Any,
-    gate: QuantizedTensor,
-    up: QuantizedTensor,
-    *,
-    bias: Any = None,
-    summation: str | Summation = "exact",
-    out_dtype: Any = None,
-    rows: Any = None,
-    cols: Any = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """What `nvfp4.gate_up` returns."""
-    gate_bias, up_bias = check_pair(gate, up, bias)
-    shared = {"summation": summation, "out_dtype": out_dtype, "rows": rows, "cols": cols}
-    return gemm(x, gate, bias=gate_bias, **shared), gemm(x, up, bias=up_bias, **shared)
-
-
-def gate_up_swiglu(
-    x: Any,
-    gate: QuantizedTensor,
-    up: QuantizedTensor,
-    *,
-    bias: Any = None,
-    limit: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    summation: str | Summation = "exact",
-    out_dtype: Any = None,
-    rows: Any = None,
-    cols: Any = None,
-) -> np.ndarray:
-    """What `nvfp4.gate_up_swiglu` returns: the activation of float32 gate and up, rounded once."""
-    gating, dtype = check_gating(limit, alpha, beta), _out_dtype(x, out_dtype)
-    both = gate_up(x, gate, up, bias=bias, summation=summation, out_dtype="float32", rows=rows, cols=cols)
-    return round_result(apply_gating(*both, gating), dtype)
+    return round_result(project(a, b, None, summation, rows, cols), "float32")
 
 
 def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Floats to NVFP4 and back, a few rows at a time so that extra memory does not grow with the tensor."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from nvfp4.reference import formats
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.chunks import map_chunks
 from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.groups import check_offsets, expert_rows
 from nvfp4.reference.recipes import ONE, RECIPES, Recipe, arithmetic_dtype, recipe_name
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
@@ -18,10 +20,12 @@ from nvfp4.reference.tensor import (
     check_choice,
     check_k,
     check_quantized,
-    checked_global,
+    checked_globals,
     device_scalar,
     has_expert_globals,
+    has_group_globals,
     host_scalar,
+    one_for_each,
     tensor_to_numpy,
 )
 
@@ -37,10 +41,45 @@ class Request(NamedTuple):
     amax: Any
     global_scale: Any
     global_kind: str  # of the result
+    offsets: Array = None  # with them, `amax` and `global_scale` may be [E]
+
+
+def check_given_global(
+    recipe: str | None, dtype: str, global_scale: Any, global_kind: str, offsets: Array, prefix: str = ""
+) -> Request:
+    """`prefix` starts the caller's names for these arguments."""
+    check_choice(f"{prefix}global_kind", global_kind, GLOBAL_KINDS)
+    recipe, argument = recipe_name(recipe), f"{prefix}global_scale"
+    global_scale = checked_globals(global_scale, None if offsets is None else offsets.shape[0], argument)
+    if (
+        global_kind != RECIPES[recipe].global_kind
+        and not on_device(global_scale)
+        and global_scale.min() <= 2.0**-128
+    ):
+        raise ValueError(
+            f"{argument}={global_scale.min()} has no float32 reciprocal, "
+            f"which recipe {recipe!r} needs; rescale x"
+        )
+    return Request(recipe, dtype, None, global_scale, global_kind, offsets)
+
+
+def _checked_amax(amax: Any, offsets: Array) -> Any:
+    values = one_for_each(amax, None if offsets is None else offsets.shape[0], "amax")
+    if values is None:
+        values = device_scalar(amax, "amax") if on_device(amax) else host_scalar(amax, "amax")
+    if not on_device(values) and not np.all((values >= 0) & (values < np.inf)):
+        raise ValueError(f"amax={values} must be finite and not negative; pass the largest |x| expected")
+    return values
 
 
 def check_request(
-    x: Array, format: str, recipe: str | None, amax: Any, global_scale: Any, global_kind: str
+    x: Array,
+    format: str,
+    recipe: str | None,
+    amax: Any,
+    global_scale: Any,
+    global_kind: str,
+    offsets: Any = None,
 ) -> Request:
     check_choice("format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
@@ -50,32 +89,25 @@ def check_request(
     if x.ndim == 0:
         raise ValueError("x is a scalar, but must have shape [..., K]")
     check_k(x.shape[-1])
+    offsets = None if offsets is None else check_offsets(offsets, tuple(x.shape))
     if global_scale is not None:
         if amax is not None:
             raise ValueError("amax and global_scale both set the global scale; pass only one")
-        global_scale = checked_global(global_scale)
-        if global_kind != native_kind and not on_device(global_scale) and global_scale <= 2.0**-128:
-            raise ValueError(
-                f"global_scale={global_scale} has no float32 reciprocal, which recipe {recipe!r} needs; "
-                "rescale x"
-            )
-        return Request(recipe, dtype, None, global_scale, global_kind)
+        return check_given_global(recipe, dtype, global_scale, global_kind, offsets)
     if global_kind not in ("multiply", native_kind):
         raise ValueError(
             f"global_kind={global_kind!r} describes a global_scale, and none was given; pass one, "
             f"or leave the kind to recipe {recipe!r}"
         )
-    if on_device(amax):
-        amax = device_scalar(amax, "amax")
-    elif amax is not None:
-        amax = host_scalar(amax, "amax")
-        if not 0 <= amax < np.inf:
-            raise ValueError(f"amax={amax} must be finite and not negative; pass the largest |x| expected")
-    return Request(recipe, dtype, amax, None, native_kind)
+    return Request(
+        recipe, dtype, None if amax is None else _checked_amax(amax, offsets), None, native_kind, offsets
+    )
 
 
-def global_from_amax(request: Request, amax: np.float32) -> np.float32:
+def global_from_amax(request: Request, amax: Any) -> Any:
     """The recipe's global scale, or 1 where that is zero or infinite, as for an all-zero tensor."""
+    if np.ndim(amax):
+        return np.array([global_from_amax(request, one) for one in amax], np.float32)
     with np.errstate(all="ignore"):
         scale = RECIPES[request.recipe].global_scale(amax, request.dtype)
     return scale if 0 < scale < np.inf else ONE
@@ -134,6 +166,11 @@ def quantize_blocks(
     return formats.pack_nibbles(formats.encode_e2m1(y)), scales
 
 
+@cache
+def zero_block_scale(recipe: str) -> int:
+    return int(quantize(np.zeros(BLOCK, np.float32), recipe=recipe).scales[0])
+
+
 def quantize(
     x: Array,
     format: str = "nvfp4",
@@ -143,21 +180,41 @@ def quantize(
     global_scale: Any = None,
     global_kind: str = "multiply",
     check_finite: bool | None = None,
+    expert_offsets: Any = None,
 ) -> QuantizedTensor:
     """`nvfp4.quantize` on the CPU, with NumPy results wherever `x` lives."""
     x = to_numpy(x)
-    amax, global_scale = (to_numpy(v) if on_device(v) else v for v in (amax, global_scale))
-    request = check_request(x, format, recipe, amax, global_scale, global_kind)
-    check_finite = check_finite is None or check_finite
-    amax, stored = request.amax, request.global_scale
-    if check_finite or (amax is None and stored is None):
-        found = finite_amax(x, check_finite)
-        amax = found if amax is None else amax
+    amax, global_scale, offsets = (
+        to_numpy(v) if on_device(v) else v for v in (amax, global_scale, expert_offsets)
+    )
+    request = check_request(x, format, recipe, amax, global_scale, global_kind, offsets)
+    check_finite, amax, stored = check_finite is None or check_finite, request.amax, request.global_scale
+    groups = None if offsets is None else expert_rows(offsets, x.shape)
+    if check_finite:
+        largest = finite_amax(x if groups is None else x[: groups[-1].stop], True)
     if stored is None:
+        if amax is None and groups is not None:
+            amax = np.array([finite_amax(x[rows], False) for rows in groups], np.float32)
+        elif amax is None:
+            amax = largest if check_finite else finite_amax(x, False)
         stored = global_from_amax(request, amax)
+    if groups is None:
+        return QuantizedTensor(*_encode(x, request, stored), stored, global_kind=request.global_kind)
+
+    after = np.broadcast_to(np.zeros(1, x.dtype), (len(x) - groups[-1].stop, x.shape[1]))
+    parts = [
+        _encode(x[rows], request, g)
+        for rows, g in zip(groups, np.broadcast_to(stored, len(groups)), strict=True)
+    ]
+    codes, scales = map(np.concatenate, zip(*parts, _encode(after, request, ONE), strict=True))
+    return QuantizedTensor(
+        codes, scales, stored, global_kind=request.global_kind, expert_offsets=request.offsets
+    )
+
+
+def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
     rule = RECIPES[request.recipe]
     native = stored if request.global_kind == rule.global_kind else ONE / stored
-
     *leading, k = x.shape
     codes = np.empty((math.prod(leading), k // 2), np.uint8)
     scales = np.empty((math.prod(leading), k // BLOCK), np.uint8)
@@ -168,12 +225,7 @@ def quantize(
         codes[rows], scales[rows] = some_codes.reshape(-1, k // 2), some_scales.reshape(-1, k // BLOCK)
 
     map_chunks(fill, len(codes), _CHUNK_VALUES // k)
-    return QuantizedTensor(
-        codes.reshape(*leading, k // 2),
-        scales.reshape(*leading, k // BLOCK),
-        stored,
-        global_kind=request.global_kind,
-    )
+    return codes.reshape(*leading, k // 2), scales.reshape(*leading, k // BLOCK)
 
 
 def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
@@ -195,6 +247,13 @@ def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
     if has_expert_globals(q):
         for expert, out in enumerate(values):
             _decode_into(out, q[expert])
+    elif q.expert_offsets is not None:
+        for expert, rows in enumerate(expert_rows(q.expert_offsets, q.shape)):
+            scale = q.global_scale[expert] if has_group_globals(q) else q.global_scale
+            _decode_into(
+                values[rows], QuantizedTensor(q.codes[rows], q.scales[rows], scale, global_kind=q.global_kind)
+            )
+        values[q.expert_offsets[-1] :] = 0
     else:
         _decode_into(values, q)
     return values

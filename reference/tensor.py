@@ -9,6 +9,7 @@ import numpy as np
 
 from nvfp4.reference.arrays import Array, as_bytes, dtype_name, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.groups import check_offsets
 
 FORMATS = ("nvfp4",)
 GLOBAL_KINDS = ("multiply", "divide")
@@ -54,45 +55,52 @@ def device_scalar(value: Array, argument: str) -> Array:
     return value
 
 
-def checked_global(value: Any) -> Any:
+def checked_global(value: Any, argument: str = "global_scale") -> Any:
     """A global scale as it is stored: np.float32, or the caller's own GPU scalar."""
     if on_device(value):
-        return device_scalar(value, "global_scale")
-    scalar = host_scalar(value, "global_scale")
+        return device_scalar(value, argument)
+    scalar = host_scalar(value, argument)
     if not 0 < scalar < np.inf:
-        raise ValueError(f"global_scale={scalar} must be positive and finite in float32; use 1.0 for none")
+        raise ValueError(f"{argument}={scalar} must be positive and finite in float32; use 1.0 for none")
     return scalar
 
 
-def _checked_expert_globals(values: Array) -> Array:
-    """float32 [E]: a copy on the host, or the caller's own GPU memory, unread."""
-    if on_device(values):
-        _check_float32(values, "global_scale")
-        return values.reshape(values.shape[0])
+def one_for_each(value: Any, experts: int | None, argument: str) -> Array:
+    """float32 [E], as a copy on the host or the caller's own GPU memory; None if it is a single number."""
+    shape = tuple(value.shape if on_device(value) else to_numpy(value).shape)
+    if experts is None or shape not in ((experts,), (experts, 1), (experts, 1, 1)):
+        if experts is not None and math.prod(shape) != 1:
+            raise ValueError(
+                f"{argument} has shape {shape}, but there are E={experts} experts; "
+                f"pass a single number, or one for each expert in shape ({experts},)"
+            )
+        return None
+    if on_device(value):
+        _check_float32(value, argument)
+        return value.reshape(experts)
     with np.errstate(over="ignore"):
-        values = _host_reals(values, "global_scale").astype(np.float32).reshape(-1)
+        return _host_reals(value, argument).astype(np.float32).reshape(-1)
+
+
+def checked_globals(value: Any, experts: int | None, argument: str = "global_scale") -> Any:
+    """One global scale, or where there are experts perhaps one for each. GPU values are not read."""
+    values = one_for_each(value, experts, argument)
+    if values is None:
+        return checked_global(value, argument)
+    if on_device(values):
+        return values
     usable = (values > 0) & (values < np.inf)
     if not usable.all():
         expert = usable.argmin()
         raise ValueError(
-            f"expert {expert} has global_scale={values[expert]}, which must be positive and finite in "
+            f"expert {expert} has {argument}={values[expert]}, which must be positive and finite in "
             "float32; calibrate that expert, or use 1.0 for none"
         )
     return values
 
 
-def _stored_global(value: Any, codes: Array) -> Any:
-    value = value if on_device(codes) and on_device(value) else to_numpy(value)
-    if codes.ndim == 3:
-        shape, experts = tuple(value.shape), codes.shape[0]
-        if shape in ((experts,), (experts, 1), (experts, 1, 1)):
-            return _checked_expert_globals(value)
-        if math.prod(shape) != 1:
-            raise ValueError(
-                f"global_scale has shape {shape}, but there are E={experts} experts; "
-                f"pass a single number, or one for each expert in shape ({experts},)"
-            )
-    return checked_global(value)
+def _beside(value: Any, codes: Array) -> Array:
+    return value if on_device(codes) and on_device(value) else to_numpy(value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,6 +116,8 @@ class QuantizedTensor:
             For [E, N, K] it may be float32 [E], one for each expert.
         global_kind: whether decoding is to "multiply" or "divide" by it. It is never converted,
             because 1/(1/g) is not always g.
+        expert_offsets: None, or int32 [E] for activations [M, K] whose rows are grouped by expert.
+            `global_scale` may then be [E] too. Rows after the last group decode to +0.
     """
 
     codes: Array
@@ -116,6 +126,7 @@ class QuantizedTensor:
     _: KW_ONLY
     format: str = "nvfp4"
     global_kind: str = "multiply"
+    expert_offsets: Array = None
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
@@ -133,7 +144,15 @@ class QuantizedTensor:
             )
         if on_device(self.codes) != on_device(self.scales):
             raise ValueError("one of codes and scales is on a GPU and the other is not; move them together")
-        object.__setattr__(self, "global_scale", _stored_global(self.global_scale, self.codes))
+        experts = leading[0] if len(leading) == 2 else None
+        if self.expert_offsets is not None:
+            object.__setattr__(
+                self, "expert_offsets", check_offsets(_beside(self.expert_offsets, self.codes), self.shape)
+            )
+            experts = self.expert_offsets.shape[0]
+        object.__setattr__(
+            self, "global_scale", checked_globals(_beside(self.global_scale, self.codes), experts)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -156,7 +175,7 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         scale = "<on the GPU>" if on_device(self.global_scale) else self.global_scale
-        scale = "<one for each expert>" if has_expert_globals(self) else scale
+        scale = "<one for each expert>" if has_expert_globals(self) or has_group_globals(self) else scale
         return (
             f"QuantizedTensor(shape={self.shape}, format={self.format!r}, "
             f"global_scale={scale!s}, global_kind={self.global_kind!r})"
@@ -172,8 +191,17 @@ def has_expert_globals(q: QuantizedTensor) -> bool:
     return q.codes.ndim == 3 and tuple(q.global_scale.shape) == (q.codes.shape[0],)
 
 
+def has_group_globals(q: QuantizedTensor) -> bool:
+    return q.expert_offsets is not None and tuple(q.global_scale.shape) == tuple(q.expert_offsets.shape)
+
+
 def with_one_global(q: QuantizedTensor, argument: str) -> QuantizedTensor:
     """`q` for a product, which takes a single global scale for each side."""
+    if has_group_globals(q):
+        raise ValueError(
+            f"{argument} has a global scale for each expert's rows, but this product takes only one; "
+            "multiply it by stacked weights, or quantize it without expert_offsets"
+        )
     if not has_expert_globals(q):
         return q
     if q.shape[0] != 1:  # a batch of one with a global of shape [1] is an ordinary activation

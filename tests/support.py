@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ class Library:
 
     def __call__(self, x):
         if isinstance(x, QuantizedTensor):
-            return QuantizedTensor(self(x.codes), self(x.scales), x.global_scale, global_kind=x.global_kind)
+            return replace(x, codes=self(x.codes), scales=self(x.scales))
         x = np.array(x, order="C")
         if not self.name.startswith("torch"):
             return self.module.asarray(x)
@@ -61,8 +62,10 @@ def assert_bits(actual, expected):
 def assert_same_tensor(actual, expected):
     assert_bits(actual.scales, expected.scales)
     assert_bits(actual.codes, expected.codes)
-    assert_bits(to_numpy(actual.global_scale).reshape(()), expected.global_scale)
+    assert_bits(to_numpy(actual.global_scale).reshape(expected.global_scale.shape), expected.global_scale)
     assert actual.global_kind == expected.global_kind
+    if actual.expert_offsets is not None or expected.expert_offsets is not None:
+        assert_bits(actual.expert_offsets, expected.expert_offsets)
 
 
 def random_tensor(rng, rows, k, global_scale=None, kind="multiply"):
@@ -78,6 +81,14 @@ def random_tensor(rng, rows, k, global_scale=None, kind="multiply"):
 
 def random_pair(rng, n, k):
     return random_tensor(rng, n, k), random_tensor(rng, n, k, kind="divide")
+
+
+def random_stack(rng, experts, n, k, kind="multiply"):
+    return nvfp4.stack([random_tensor(rng, n, k, kind=kind) for _ in range(experts)])
+
+
+def random_stacked_pair(rng, experts, n, k):
+    return random_stack(rng, experts, n, k), random_stack(rng, experts, n, k, "divide")
 
 
 def random_x(rng, m, k, dtype="bfloat16"):
@@ -103,10 +114,10 @@ def run_and_compare(op, x, parts, backend, bias=None, split_k=None, **options):
         else backend.pack(parts, bias)
     )
     actual = getattr(nvfp4, op)(x, w, split_k=split_k, **options)
-    summation = nvfp4.plan(x, w, op=op, split_k=split_k).summation
+    summation = nvfp4.plan(x, w, op=op, split_k=split_k, **options).summation
     expected = getattr(reference, op)(x, *parts, bias=bias, summation=summation, **options)
     for got, wanted in zip(actual, expected, strict=True) if op == "gate_up" else [(actual, expected)]:
-        assert_bits(got, wanted)
+        (assert_same_tensor if isinstance(wanted, QuantizedTensor) else assert_bits)(got, wanted)
     return actual
 
 

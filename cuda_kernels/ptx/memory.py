@@ -8,6 +8,10 @@ load_shared_word = asm("ld.shared.b32 $0, [$1];", "r", "r")
 load_shared_2 = asm("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
 load_shared_4 = asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
 load_shared_4f = asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "r")
+load_shared_2f = asm("ld.shared.v2.f32 {$0, $1}, [$2];", "ff", "r")
+store_shared_word = asm("st.shared.b32 [$0], $1;", "", "rr")
+store_shared_2f = asm("st.shared.v2.f32 [$0], {$1, $2};", "", "rff")
+shared_increment = asm("atom.shared.add.u32 $0, [$1], 1;", "r", "r")  # gives the old value
 store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
 # (address, rank): from the same place in another block of the cluster.
 load_cluster_4f = asm(
@@ -17,11 +21,13 @@ load_cluster_4f = asm(
 )
 
 load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
+load_half = asm("ld.global.u16 $0, [$1];", "r", "l")
 load_word = asm("ld.global.b32 $0, [$1];", "r", "l")
 load_float = asm("ld.global.f32 $0, [$1];", "f", "l")
 load_2 = asm("ld.global.v2.b32 {$0, $1}, [$2];", "rr", "l")
 load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
 store_byte = asm("st.global.u8 [$0], $1;", "", "lr")
+store_half = asm("st.global.u16 [$0], $1;", "", "lr")
 store_word = asm("st.global.b32 [$0], $1;", "", "lr")
 store_float = asm("st.global.f32 [$0], $1;", "", "lf")
 store_2 = asm("st.global.v2.b32 [$0], {$1, $2};", "", "lrr")

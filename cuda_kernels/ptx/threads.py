@@ -13,6 +13,13 @@ cluster_size = asm("mov.u32 $0, %nctaid.y;", "r", pure=True)
 # Lane 0's value. It proves to ptxas that the warp agrees, so branches on it cannot diverge.
 warp_uniform = asm("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "r", "r")
 warp_max = asm("redux.sync.max.u32 $0, $1, 0xffffffff;", "r", "r")
+warp_sum = asm("redux.sync.add.u32 $0, $1, 0xffffffff;", "r", "r")
+from_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "r", "rr")
+from_lower_lane = asm("shfl.sync.up.b32 $0, $1, $2, 0, 0xffffffff;", "r", "rr")  # (value, distance)
+from_opposite_lane = asm("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "f", "fr")  # (value, bits to flip)
+count_lanes = asm(
+    "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, 0xffffffff; popc.b32 $0, $0;}", "r", "r"
+)
 # 1 in one lane of a converged warp. ptxas then knows that a single thread issues what follows.
 elect_one = asm("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p;}", "r")
 

@@ -13,6 +13,7 @@ from nvfp4._gpu_quantize import quantize_in
 from nvfp4._gpu_weights import PinnedWeights
 from nvfp4._interop import Origin
 from nvfp4._memory import HostMemory
+from nvfp4._stack import stack
 from nvfp4._verify import verify
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.tiles import TILES, Tile
@@ -53,6 +54,17 @@ def _product(backend: str, device: Device, tile: Tile, op: str, x_dtype: str, ex
     return None if same else "unpack does not return the bytes that were packed"
 
 
+def _experts(backend: str, device: Device, tile: Tile, x_dtype: str) -> str | None:
+    """Ragged groups with a global scale each, and NVFP4 results."""
+    rng, offsets = np.random.default_rng(0), np.cumsum([tile.tokens + 1, 0, 3])
+    parts = [stack([_any_bytes(rng, 32, scale * expert) for expert in (1, 2, 3)]) for scale in (2e-4, 3e-4)]
+    x = rng.standard_normal((offsets[-1] + 2, _K)).astype("bfloat16")
+    given = reference.quantize(x, expert_offsets=offsets) if x_dtype == "nvfp4" else x
+    w = PinnedWeights(backend, device, parts, tile, sms=_SMS)
+    report = verify(given, w, expert_offsets=offsets, out_dtype="nvfp4", out_global_scale=[0.004, 1, 0.05])
+    return None if report else str(report)
+
+
 def _same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     return np.array_equal(a.codes, b.codes) and np.array_equal(a.scales, b.scales)
 
@@ -85,13 +97,18 @@ def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
         name = f"{op}, {tile.kernel} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
         return name, partial(_product, backend, device, tile, op, x_dtype, extras)
 
+    def experts(tile: Tile) -> Case:
+        x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else "bfloat16"
+        name = f"experts with NVFP4 results, {tile.kernel} tile {tile}, {x_dtype} x"
+        return name, partial(_experts, backend, device, tile, x_dtype)
+
     quantizers: list[Case] = [
         (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
     ]
     own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.native else ()
-    yield from (quantizers[0], *map(product, own + borrowed[:1]))
+    yield from (quantizers[0], *map(product, own + borrowed[:1]), experts(own[0]))
     if full:
-        yield from (*quantizers[1:], *map(product, borrowed[1:]))
+        yield from (*quantizers[1:], *map(product, borrowed[1:]), *map(experts, own[1:] + borrowed[:1]))
         ops, x_dtypes = (
             cycle(["gemm", "gate_up", "gate_up_swiglu"]),
             cycle(["float16"] if borrowed else ["float16", "nvfp4"]),

@@ -11,7 +11,7 @@ from nvfp4._call import check_call
 from nvfp4._gpu_weights import DeviceWeights
 from nvfp4._interop import Origin
 from nvfp4._memory import HostMemory
-from nvfp4.cuda_kernels import launch
+from nvfp4.cuda_kernels import launch_products as launch
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.activation import PLAIN_GATING
@@ -72,7 +72,10 @@ class GpuTimer:
         )
         run = partial(launch.matmul, memory.queue, "gate_up_swiglu", schedule, tokens)
         copies = self._copies * math.ceil(_MIN_CALLS / len(self._copies))
-        calls = [partial(run, w._panels, outs, "bfloat16", PLAIN_GATING) for w in copies]
+        calls = [
+            partial(run, w._panels, launch.Results("bfloat16", outs), PLAIN_GATING, launch.Groups())
+            for w in copies
+        ]
         replays, peer_calls = {"ours": timing.capture(self._gpu, self._stream, calls)}, 0
         if self._torch:
             replays["peer"], peer_calls = self._peer(x)

@@ -36,7 +36,7 @@ class Rig(NamedTuple):
         """For a card of three SMs, so that small shapes give each block several tiles."""
         from nvfp4._gpu_weights import PinnedWeights
 
-        biases = None if bias is None else list(np.float32(bias).reshape(len(parts), -1))
+        biases = None if bias is None else list(np.float32(bias).reshape(len(parts), *parts[0].shape[:-1]))
         return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=3)
 
     def __str__(self):

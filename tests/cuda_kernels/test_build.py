@@ -27,12 +27,8 @@ SHARED_KB = {
     "sm_120a": 99,
     "sm_121a": 99,
 }
-EPILOGUES = [
-    Epilogue(*choice)
-    for choice in itertools.product(
-        ["gemm", "gate_up", "gate_up_swiglu"], DTYPES, [True, False], [True, False]
-    )
-]
+OPS = ["gemm", "gate_up", "gate_up_swiglu"]
+EPILOGUES = [Epilogue(*choice) for choice in itertools.product(OPS, DTYPES, [True, False], [True, False])]
 PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
     "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
@@ -95,18 +91,36 @@ def test_every_variant(tile):
             check(Matmul(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.kernel}-{tile}")
+def test_every_tile_with_experts_and_nvfp4_results(tile):
+    """With a bias and gating, which need the most registers."""
+    choices = zip(
+        itertools.product(OPS, ["float32", "nvfp4"]),
+        itertools.cycle(BACKENDS[tile.kernel].targets),
+        itertools.cycle(RECIPES),
+    )
+    for (op, dtype), target, recipe in choices:
+        layout, quantizes = own_layout(target), dtype == "nvfp4"
+        epilogue = Epilogue(
+            op, dtype, False, quantizes or tile.strips == 1, recipe * quantizes, quantizes and layout.native
+        )
+        check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, grouped=True), target)
+
+
 @pytest.mark.parametrize("target", SHARED_KB)
 def test_the_small_kernels_build_for_any_target(target):
     index, layout = list(SHARED_KB).index(target), own_layout(target)
     dtype = [*DTYPES, "float64"][index % 4]
-    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native)
+    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native, index % 2 == 0)
     for spec in (
-        specs.Amax(dtype),
+        specs.Amax(dtype, index % 2 == 0),
+        [specs.Sort(4 + index // 4 * 4), specs.Gather(16), specs.Combine("bfloat16", dtype, 8)][index % 3],
         quantizer,
-        specs.Dequantize(DTYPES[index % 3]),
+        specs.Dequantize(DTYPES[index % 3], index % 2 == 0),
         specs.Narrow(["float32", "float64"][index % 2]),
         *(specs.Repack(direction, layout) for direction in ("pack", "unpack")),
-        *([specs.Arrange(layout)] if layout in (TENSOR_SLABS, WARP_SLABS) else []),
+        *([specs.Arrange(layout, index % 2 == 0)] if layout in (TENSOR_SLABS, WARP_SLABS) else []),
     ):
         binary = compile_kernel(spec, target)
         assert f".target {target}" in binary.ptx and binary.cubin.startswith(b"\x7fELF")

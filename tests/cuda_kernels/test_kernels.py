@@ -13,10 +13,12 @@ from tests.cuda_kernels.rigs import Rig, each_rig, each_rig_and_x
 from tests.support import (
     DTYPES,
     EMULATED,
+    RECIPES,
     assert_bits,
     assert_same_tensor,
     exact_tensor,
     random_pair,
+    random_stacked_pair,
     random_tensor,
     random_x,
     run_and_compare,
@@ -85,6 +87,49 @@ def test_every_split(rng, rig):
     splits = range(1, rig.tile.max_split + 1)
     for split_k in splits[-1:] if rig.emulated else splits:
         fused(rng, rig._replace(seed=split_k), rig.tile.tokens + 1, 34, 2320, split_k=split_k)
+
+
+@each_rig(borrowed=SOME_PORTABLE)
+@pytest.mark.slow_to_emulate
+def test_groups_of_every_size(rng, rig):
+    """Empty, short, exactly a tile, over two tiles, and rows left over; with K whole and split."""
+    tokens, n, k = rig.tile.tokens, rig.tile.rows // 2 + 2, 272
+    offsets = np.cumsum([0, 3, 0, tokens, 2 * tokens + 1, 0])
+    x, pair = random_x(rng, offsets[-1] + 5, k, rig.x_dtypes[0]), random_stacked_pair(rng, 6, n, k)
+    for split_k in {1, min(2, rig.tile.max_split)}:
+        run_and_compare(
+            "gate_up_swiglu", x, pair, rig._replace(seed=split_k), None, split_k, expert_offsets=offsets
+        )
+
+
+@each_rig(borrowed=SOME_PORTABLE)
+@pytest.mark.slow_to_emulate
+def test_nvfp4_results(rng, rig):
+    """The tiles take turns at the operations and recipes."""
+    turn, tile = TILES[rig.tile.kernel].index(rig.tile), rig.tile
+    op, recipe, k = OPS[-1 - turn % 3], RECIPES[turn % 5], 272
+    parts = random_pair(rng, tile.rows // 2 + 16, k)[: 1 + (op != "gemm")]
+    x = random_x(rng, 2 * tile.tokens - 3, k, rig.x_dtypes[0])
+    options = {"out_dtype": "nvfp4", "out_global_scale": 0.004, "out_recipe": recipe}
+    for split_k in {1, min(2, tile.max_split)}:
+        run_and_compare(op, x, parts, rig._replace(seed=split_k), None, split_k, **options)
+
+
+@each_rig(borrowed=())
+@pytest.mark.too_big_to_emulate
+def test_grouped_nvfp4_results_with_bias_and_gating(rng, rig):
+    n, k, offsets = rig.tile.rows // 2 + 16, 80, np.cumsum([rig.tile.tokens + 1, 0, 2])
+    x, pair = random_x(rng, offsets[-1] + 2, k, rig.x_dtypes[0]), random_stacked_pair(rng, 3, n, k)
+    options = {"out_dtype": "nvfp4", "out_global_scale": [0.002, 1, 0.03], "limit": 1.1, "beta": -1}
+    run_and_compare(
+        "gate_up_swiglu",
+        x,
+        pair,
+        rig,
+        tuple(rng.standard_normal((2, 3, n))),
+        expert_offsets=offsets,
+        **options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,15 +205,17 @@ def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired):
 )
 def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile):
     from nvfp4._call import check_call
-    from nvfp4._gpu_weights import _slabs
+    from nvfp4._gpu_tokens import slabs_of
 
     x, workspaces = random_x(rng, tile.tokens + 3, 336, "nvfp4"), []
     x.scales[::3] |= 0x80
     for emulated in (False, True):
         w = Rig(tile.kernel, tile, emulated).pack([random_tensor(rng, 1, 336)])
         call, memory = check_call(None, x, w), w._memory(w._origin)
-        slabs = _slabs(memory, call, w._schedule(call))
-        workspaces.append(w._device.read(slabs.codes, (slabs.multiplier + 4 - slabs.codes,), "uint8", 0))
+        slabs = slabs_of(memory, x, w._schedule(call), memory.rows(x.shape, None))
+        workspaces.append(
+            w._device.read(slabs.codes, (slabs.multiplier.pointer + 4 - slabs.codes,), "uint8", 0)
+        )
     assert_bits(*workspaces)
 
 

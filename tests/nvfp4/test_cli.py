@@ -122,6 +122,7 @@ def test_bench(backend, capsys):
         "README.md",
         "docs/usage.md",
         "docs/arithmetic.md",
+        "docs/blocks.md",
         pytest.param("docs/emulator.md", marks=needs_toolchain),
     ],
 )

@@ -84,23 +84,26 @@ def test_host_globals_are_copied(experts):
     assert q.global_scale.tolist() == [1, 2, 3]
 
 
-def test_products_refuse_a_global_for_each_expert(experts):
+def test_dense_products_refuse_a_global_for_each_expert(experts):
     q, one = nvfp4.stack(experts), experts[0]
     single, pair = nvfp4.pack(one, backend="reference"), nvfp4.pack(one, one, backend="reference")
     calls = [
         (nvfp4.gemm, q, single),
         *((f, q, pair) for f in (nvfp4.gate_up, nvfp4.gate_up_swiglu, nvfp4.plan, nvfp4.verify)),
         *((f, q, one) for f in (reference.matmul, reference.gemm, reference.error_bound)),
-        *((f, one, q) for f in (reference.matmul, reference.gemm, reference.error_bound)),
+        *((f, one, q) for f in (reference.matmul, reference.error_bound)),
         *((f, q, one, one) for f in (reference.gate_up, reference.gate_up_swiglu)),
-        *((f, one, q, q) for f in (reference.gate_up, reference.gate_up_swiglu)),
     ]
     for function, *arguments in calls:
         with pytest.raises(ValueError, match=r"each of 3 experts.*q\[e\]"):
             function(*arguments)
-    for parts in [(q,), (q, q)]:
-        with pytest.raises(ValueError, match=r"\(3, 5, 48\).*\[N, K\]"):
-            nvfp4.pack(*parts, backend="reference")
+    for function, *weights in [
+        (reference.gemm, q),
+        (reference.gate_up, q, q),
+        (reference.gate_up_swiglu, q, q),
+    ]:
+        with pytest.raises(ValueError, match=r"stack of 3 experts.*q\[e\]"):
+            function(one, *weights)
 
 
 @pytest.mark.parametrize(

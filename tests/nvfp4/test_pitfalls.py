@@ -96,7 +96,7 @@ def test_a_nan_scale_spoils_only_its_column(rng, backend, dtype):
     assert np.array_equal(np.isnan(got), np.tile(np.isin(np.arange(70), [3, 69]), (4, 1)))
 
 
-@pytest.mark.parametrize("k", [16, 48, 80, 576, 2880])
+@pytest.mark.parametrize("k", [16, 48, 80, 576, pytest.param(2880, marks=pytest.mark.slow_to_emulate)])
 def test_k_tail(backend, library, k):
     x = np.full((3, k + 64), np.nan, "bfloat16")
     x[:, :k] = 1
@@ -116,7 +116,9 @@ def test_scales_advance_along_k(backend):
     assert_bits(got.T, scales.view(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
-@pytest.mark.parametrize("n", [1, 17, 144, 160, 176, 352, 2880])
+@pytest.mark.parametrize(
+    "n", [1, 17, 144, 160, 176, 352, pytest.param(2880, marks=pytest.mark.slow_to_emulate)]
+)
 def test_padding_does_not_move_the_seam(backend, n):
     assert swiglu(backend, hot(1, n), hot(4, n)) == pytest.approx(np.full((1, n), 2.92423), abs=1e-5)
 

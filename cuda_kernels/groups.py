@@ -1,0 +1,95 @@
+"""Finding an expert's rows from `expert_offsets`, on the GPU.
+
+`args` is any record with `offsets`, `experts` and `m`. The offsets were never checked, so they are clamped:
+bad ones give overlapping groups, but never a row outside x.
+"""
+
+from typing import Any, NamedTuple
+
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.runtime.numba_glue import device, i32, static_fold, u32, u64
+
+
+class Group(NamedTuple):
+    expert: int
+    begin: int  # its rows
+    end: int
+    first_tile: int  # counted over the token tiles of all experts
+    tiles: int
+
+
+@device
+def end_row(args: Any, expert: int) -> int:
+    """0 for expert -1, and the last expert's for any beyond it."""
+    if i32(expert) < 0:
+        return u32(0)
+    given = memory.load_word(args.offsets + u64(4) * u64(min(u32(expert), u32(args.experts - 1))))
+    return min(u32(max(i32(given), i32(0))), args.m)
+
+
+@device
+def expert_of(args: Any, row: int) -> int:
+    """By bisection. It is `args.experts` for a row after the last group."""
+    low, high = u32(0), args.experts
+    while low < high:
+        middle = u32((low + high) >> 1)
+        if end_row(args, middle) <= row:
+            low = u32(middle + 1)
+        else:
+            high = middle
+    return low
+
+
+@device
+def _own_group(args: Any, first_expert: int, tokens: int) -> Group:
+    """A warp looks at 32 experts at a time."""
+    expert = u32(first_expert + (threads.thread_index() & 31))
+    begin = end_row(args, u32(expert - 1))
+    end = max(begin, end_row(args, expert))
+    return Group(expert, begin, end, u32(0), u32(u32(end - begin + tokens - 1) // u32(tokens)))
+
+
+@device
+def _add_lower_lanes(i: int, total: int) -> int:
+    lower = threads.from_lower_lane(total, 1 << i)
+    return u32(total + lower) if threads.thread_index() & 31 >= 1 << i else total
+
+
+_scan = static_fold(5, _add_lower_lanes)
+
+
+@device
+def running_total(count: int) -> int:
+    """Over this lane and those below it."""
+    return _scan(u32(count))
+
+
+@device
+def count_token_tiles(args: Any, tokens: int, most: int) -> int:
+    """For a whole warp. Only overlapping groups could have more than `most`."""
+    count, first_expert = u32(0), u32(0)
+    while first_expert < args.experts:
+        count = min(u32(count + _own_group(args, first_expert, tokens).tiles), u32(most))
+        first_expert = u32(first_expert + 32)
+    return min(threads.warp_sum(count), u32(most))
+
+
+@device
+def find_group(args: Any, tokens: int, token_tile: int) -> Group:
+    """For a whole warp: the group that has this tile. It is an empty one if there are too few tiles."""
+    first_expert, before = u32(0), u32(0)
+    while first_expert < args.experts:
+        own = _own_group(args, first_expert, tokens)
+        here = threads.warp_sum(own.tiles)
+        if token_tile - before < here:
+            first_tile = u32(before + running_total(own.tiles) - own.tiles)
+            lane = u32(threads.count_lanes(first_tile <= token_tile) - 1)
+            return Group(
+                u32(first_expert + lane),
+                threads.from_lane(own.begin, lane),
+                threads.from_lane(own.end, lane),
+                threads.from_lane(first_tile, lane),
+                threads.from_lane(own.tiles, lane),
+            )
+        first_expert, before = u32(first_expert + 32), u32(before + here)
+    return Group(u32(0), u32(0), u32(0), u32(token_tile), u32(1))

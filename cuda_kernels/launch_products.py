@@ -1,0 +1,193 @@
+"""Launches the products, and the kernels that lay out their operands. Callers have checked the shapes."""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.launch import Queue, for_each
+from nvfp4.cuda_kernels.planner import Schedule
+from nvfp4.cuda_kernels.runtime.device import Device, Grid, TiledTensor
+from nvfp4.cuda_kernels.specs import ITEM_BYTES, Scalar
+from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
+from nvfp4.reference.activation import PLAIN_GATING, Gating
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K, chunk_count, panel_count
+from nvfp4.reference.quantization import Request, zero_block_scale
+from nvfp4.reference.recipes import RECIPES
+from nvfp4.reference.slabs import ROW_SCALE_BYTES, Layout
+
+
+class Panels(NamedTuple):
+    """Packed weights on a GPU."""
+
+    pointer: int
+    n: int
+    k: int
+    paired: bool
+    layout: Layout
+    multipliers: tuple[float, float] = (1.0, 1.0)
+    bias: int = 0
+    experts: int = 0  # if they are a stack, whose matrices follow one another
+    expert_multipliers: int = 0
+
+    @property
+    def total(self) -> int:
+        return panel_count(self.n, self.paired)
+
+    @property
+    def slabs(self) -> int:
+        return -(-self.total // self.layout.panels)
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.slabs * chunk_count(self.k) * self.layout.slab_bytes
+
+
+class Tokens(NamedTuple):
+    """16-bit x on a GPU. Its address and row pitch are multiples of 16 bytes."""
+
+    pointer: int
+    m: int
+    pitch: int
+    dtype: str
+    multiplier: Scalar = Scalar(0, 1.0)  # what the sums are to be multiplied by
+
+
+class Slabs(NamedTuple):
+    """NVFP4 x on a GPU, arranged for one tile."""
+
+    codes: int
+    scales: int
+    m: int
+    multiplier: Scalar
+    dtype: str = "nvfp4"
+
+
+class Results(NamedTuple):
+    """Where a product's one or two results go. The last four fields are for NVFP4."""
+
+    dtype: str
+    pointers: list[int]
+    scales: tuple[int, ...] = (0,)
+    request: Request | None = None
+    global_scale: Scalar = Scalar(0, 0.0)
+    native: bool = False
+
+
+class Groups(NamedTuple):
+    offsets: int = 0
+    fills_tail: bool = True
+
+
+def repack(
+    queue: Queue, direction: str, panels: Panels, parts: list[tuple[int, int]], largest_scale: int = 0
+) -> None:
+    """`parts` are the addresses of row-major (codes, scales): the weight's, or gate's and up's."""
+    spec, values = specs.Repack(direction, panels.layout), panels.n * panels.k
+    for expert in range(max(panels.experts, 1) if values else 0):
+        sources = [
+            (codes + expert * values // 2, scales + expert * values // BLOCK) for codes, scales in parts
+        ]
+        packed, second = (
+            panels.pointer + expert * panels.matrix_bytes,
+            sources[1] if panels.paired else (0, 0),
+        )
+        arguments = specs.RepackArguments(packed, *sources[0], *second, largest_scale, panels.n, panels.k)
+        queue.device.launch(spec, arguments, Grid(panels.matrix_bytes // CHUNK_BYTES), queue.stream)
+
+
+def arranged_bytes(schedule: Schedule, k: int) -> tuple[int, int]:
+    """Of the codes and of the scales that `arrange` writes."""
+    tile = schedule.tile
+    assert isinstance(tile, BlockScaledTile)
+    slabs = schedule.token_tiles * chunk_count(-(-k // SPLIT_K_UNIT) * SPLIT_K_UNIT)
+    return slabs * tile.blocks * tile.x_code_bytes, slabs * tile.x_scale_bytes
+
+
+def arrange(
+    queue: Queue,
+    schedule: Schedule,
+    source: tuple[int, int],
+    scale: Scalar,
+    divide: bool,
+    rows: specs.Rows,
+    x: Slabs,
+) -> None:
+    tile, k = schedule.tile, rows.row_blocks * BLOCK
+    assert isinstance(tile, BlockScaledTile)
+    sizes = k, schedule.token_tiles, tile.tokens, tile.tokens // tile.blocks, tile.x_scale_rows
+    arguments = specs.ArrangeArguments(
+        *source, x.codes, x.scales, *scale, divide, x.multiplier.pointer, *sizes, rows
+    )
+    scale_words = arranged_bytes(schedule, k)[1] // ROW_SCALE_BYTES
+    for_each(queue, specs.Arrange(tile.layout, rows.offsets != 0), arguments, scale_words, dependent=True)
+
+
+def _weight_map(device: Device, tile: Tile, w: Panels) -> bytes:
+    """A box has at most 256 elements a side, so they are wide ones, and a side is one panel's bytes."""
+    words, along_k = CHUNK_BYTES // 8, chunk_count(w.k) * w.layout.panels
+    sizes, strides = (words, along_k, w.slabs * max(w.experts, 1)), (CHUNK_BYTES, along_k * CHUNK_BYTES)
+    box = (words, tile.chunks * w.layout.panels, tile.rows // tile.blocks // w.layout.rows)
+    return device.tensor_map(TiledTensor(w.pointer, 8, sizes, strides, box))
+
+
+def _with_operands(
+    device: Device, schedule: Schedule, x: Tokens | Slabs, w: Panels, shared: specs.MatmulArguments
+) -> tuple[object, ...]:
+    tile = schedule.tile
+    if isinstance(x, Slabs):
+        return specs.BlockScaledArguments(_weight_map(device, tile, w), x.codes, x.scales, shared)
+    if tile.kernel == "sm80":
+        return specs.Sm80Arguments(x.pointer, x.pitch, w.pointer, w.total, schedule.split_k, shared)
+    x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), swizzle_bytes=128)
+    return specs.Sm90Arguments(device.tensor_map(x_tiles), _weight_map(device, tile, w), shared)
+
+
+def _epilogue(op: str, tile: Tile, w: Panels, results: Results, gating: Gating) -> specs.Epilogue:
+    plain, outs = not w.bias and gating == PLAIN_GATING, results.pointers
+    if results.request is not None:
+        return specs.Epilogue(op, "nvfp4", plain, recipe=results.request.recipe, native=results.native)
+    pair_bytes = 2 * ITEM_BYTES[results.dtype]
+    aligned = tile.strips == 1 or (w.n % 2 == 0 and (outs[0] | outs[-1]) % pair_bytes == 0)
+    return specs.Epilogue(op, results.dtype, plain, aligned)
+
+
+def matmul(
+    queue: Queue,
+    op: str,
+    schedule: Schedule,
+    x: Tokens | Slabs,
+    w: Panels,
+    results: Results,
+    gating: Gating,
+    groups: Groups,
+) -> None:
+    device, tile, request = queue.device, schedule.tile, results.request
+    shared = specs.MatmulArguments(
+        results.pointers[0],
+        results.pointers[-1],
+        w.bias,
+        x.multiplier.pointer,
+        *w.multipliers,
+        *gating,
+        x.m,
+        w.n,
+        w.k,
+        schedule.token_tiles,
+        schedule.row_tiles,
+        schedule.band,
+        groups.offsets,
+        w.expert_multipliers,
+        w.experts,
+        w.slabs,
+        x.multiplier.stride,
+        x.m if groups.fills_tail else 0,
+        results.scales[0],
+        results.scales[-1],
+        *results.global_scale,
+        request is not None and request.global_kind != RECIPES[request.recipe].global_kind,
+        0 if request is None else zero_block_scale(request.recipe),
+    )
+    grid = Grid(schedule.blocks, schedule.cluster, specs.has_dependent_launch(device.target), tile.blocks)
+    spec = specs.Matmul(tile, x.dtype, _epilogue(op, tile, w, results, gating), w.layout, w.experts > 0)
+    device.launch(spec, _with_operands(device, schedule, x, w, shared), grid, queue.stream)

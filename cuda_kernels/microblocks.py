@@ -1,0 +1,133 @@
+"""NVFP4 results from the epilogue: a warp trades values until each thread has a whole block of 16.
+
+A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each block, and have as many
+blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
+"""
+
+from nvfp4.cuda_kernels.epilogue import Columns, Quad, token_results
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.quantize import block_quantizer
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
+from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, Matmul, MatmulArguments
+from nvfp4.reference.formats import BLOCK
+
+Pair = tuple[float, float]  # of neighbouring columns
+Items = tuple[Pair, ...]  # eight, each of another token
+
+_PAIR_BARRIERS = 8  # the first of those that two warps meet at
+
+
+def batch_groups(spec: Matmul) -> int:
+    """Two strips give a warp both tokens of a quad. With one it takes just one of them."""
+    return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
+
+
+@device
+def _traded(i: int, items: Items, bit: int, upper: bool) -> Pair:
+    """One of the four pairs that this lane gives for its partner's."""
+    low = (i >> bit << bit + 1) + (i & (1 << bit) - 1)
+    a, b = items[low] if upper else items[low + (1 << bit)]
+    return threads.from_opposite_lane(a, 4 << bit), threads.from_opposite_lane(b, 4 << bit)
+
+
+@device
+def _after_trade(i: int, items: Items, received: Items, bit: int, upper: bool) -> Pair:
+    keeps = upper == ((i >> bit) & 1 == 1)
+    return items[i] if keeps else received[(i >> bit + 1 << bit) + (i & (1 << bit) - 1)]
+
+
+_trade, _merge = static_map(4, _traded), static_map(8, _after_trade)
+
+
+@device
+def _transpose_bit(bit: int, items: Items) -> Items:
+    upper = threads.thread_index() & (4 << bit) != 0
+    return _merge(items, _trade(items, bit, upper), bit, upper)
+
+
+@device
+def _column(i: int, items: Items) -> float:
+    return items[i // 2][i % 2]
+
+
+_transpose, _flatten = static_fold(3, _transpose_bit), static_map(BLOCK, _column)
+
+
+def _item_collector(spec: Matmul) -> DeviceFunction:
+    """`f(results[group][token of the quad][half][strip], half)` gives a thread's Items."""
+    groups, scratch = batch_groups(spec), spec.exchange_offset
+
+    @device
+    def own_item(i: int, results: tuple, half: int) -> Pair:
+        return results[i // 2][i % 2][half] if i // 2 < groups else (f32(0), f32(0))
+
+    @device
+    def swapped_two(i: int, results: tuple, half: int) -> tuple[Pair, Pair]:
+        """The panel's other warp has the neighbouring columns. Strip 0 takes even tokens and strip 1 odd."""
+        thread = threads.thread_index()
+        odd, barrier = thread & 32 != 0, _PAIR_BARRIERS + (thread >> 6)
+        first, second = results[2 * i], results[min(2 * i + 1, groups - 1)]
+        kept = (first[1][half][0], second[1][half][0]) if odd else (first[0][half][0], second[0][half][0])
+        given = (first[0][half][0], second[0][half][0]) if odd else (first[1][half][0], second[1][half][0])
+        memory.store_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * thread, given)
+        threads.team_sync(barrier, 64)
+        got = memory.load_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * (thread ^ 32))
+        threads.team_sync(barrier, 64)
+        return ((got[0], kept[0]), (got[1], kept[1])) if odd else ((kept[0], got[0]), (kept[1], got[1]))
+
+    @device
+    def swapped_item(i: int, swapped: tuple) -> Pair:
+        return swapped[i // 2][i % 2] if i < groups else (f32(0), f32(0))
+
+    swap_all, swapped_items = static_map(-(-groups // 2), swapped_two), static_map(8, swapped_item)
+
+    @device
+    def collect_from_two_warps(results: tuple, half: int) -> Items:
+        return swapped_items(swap_all(results, half))
+
+    return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
+
+
+def batch_quantizer(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, first group, quads[group][strip])`, for whole warps."""
+    epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
+    both_tokens, collect = static_map(2, token_results(epilogue, spec.tile.strips)), _item_collector(spec)
+    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native)
+    two_results = epilogue.op == "gate_up"
+
+    @device
+    def group_results(
+        group: int, args: MatmulArguments, columns: Columns, quads: tuple[tuple[Quad, ...], ...]
+    ) -> tuple:
+        return both_tokens(args, columns, quads[group])
+
+    @device
+    def write_half(
+        half: int, args: MatmulArguments, columns: Columns, first_group: int, results: tuple
+    ) -> None:
+        block, column = _flatten(_transpose(collect(results, half))), columns[half][0]
+        g = u32((threads.thread_index() >> 2) & 7)
+        group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (threads.thread_index() >> 5) & 1)
+        token = u32(8 * (first_group + group) + odd)
+        if group < groups and token < column.tokens:
+            low, high, scale = quantize_block(block, column.out_global)
+            index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
+            memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
+            memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
+
+    batch_results = static_map(groups, group_results)
+    write_halves = static_map(1 if epilogue.op == "gate_up_swiglu" else 2, write_half)
+
+    @device
+    def quantize_batch(args: MatmulArguments, columns: Columns, first_group: int, quads: tuple) -> None:
+        write_halves(args, columns, first_group, batch_results(args, columns, quads))
+
+    return quantize_batch

@@ -1,0 +1,146 @@
+"""The kernels around the grouped products of `moe`: sort the slots by expert, gather x, and combine.
+
+A *slot* is one of a token's top-k choices. The order of an expert's rows varies from run to run, but a
+row's bits do not depend on its place, and combining goes by slot.
+"""
+
+from nvfp4.cuda_kernels.elementwise import item_index
+from nvfp4.cuda_kernels.groups import running_total
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import add, as_float, multiply, narrow_double, widen_pair
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
+from nvfp4.cuda_kernels.specs import (
+    ITEM_BYTES,
+    Combine,
+    CombineArguments,
+    Gather,
+    GatherArguments,
+    Sort,
+    SortArguments,
+    has_dependent_launch,
+)
+
+Values = tuple[float, ...]
+
+
+def _follower(target: str) -> DeviceFunction:
+    return threads.follow_previous_kernel if has_dependent_launch(target) else threads.no_instruction
+
+
+def build_sort(spec: Sort, target: str) -> DeviceFunction:
+    """A counting sort in one block. Slots with no expert go last."""
+    follow, wide, block = _follower(target), spec.id_bytes == 8, spec.threads
+
+    @device
+    def counter(args: SortArguments, slot: int) -> int:
+        low, high = (
+            memory.load_2(args.ids + u64(8) * slot)
+            if wide
+            else (memory.load_word(args.ids + u64(4) * slot), u32(0))
+        )
+        return memory.shared_base() + 4 * (min(low, args.experts) if high == 0 else args.experts)
+
+    def kernel(args: SortArguments) -> None:
+        thread, counters = threads.thread_index(), memory.shared_base()
+        for expert in range(thread, args.experts + 32, block):
+            memory.store_shared_word(counters + 4 * expert, 0)
+        follow()
+        threads.block_sync()
+        for slot in range(thread, args.slots, block):
+            memory.shared_increment(counter(args, u64(slot)))
+        threads.block_sync()
+        if thread < 32:  # counts become first rows
+            before = u32(0)
+            for first in range(0, args.experts + 1, 32):
+                count = memory.load_shared_word(counters + 4 * (first + thread))
+                end = u32(before + running_total(count))
+                memory.store_shared_word(counters + 4 * (first + thread), end - count)
+                if first + thread < args.experts:
+                    memory.store_word(args.offsets + u64(4 * (first + thread)), end)
+                before = threads.from_lane(end, 31)
+        threads.block_sync()
+        for slot in range(thread, args.slots, block):
+            memory.store_word(args.rows + u64(4 * slot), memory.shared_increment(counter(args, u64(slot))))
+
+    return kernel
+
+
+def build_gather(spec: Gather, target: str) -> DeviceFunction:
+    """A thread reads one piece of a token, and writes it to each of the token's rows."""
+    follow, piece_bytes = _follower(target), spec.piece_bytes
+    load, store = {
+        16: (memory.load_4, memory.store_4),
+        8: (memory.load_2, memory.store_2),
+        1: (memory.load_byte, memory.store_byte),
+    }[piece_bytes]
+
+    def kernel(args: GatherArguments) -> None:
+        follow()
+        token, piece = divmod(item_index(), u64(args.pieces))
+        if token >= args.tokens:
+            return
+        value = load(args.x + item_index() * u64(piece_bytes))
+        end = memory.load_word(args.end) if args.end != 0 else u32(args.tokens * args.top_k)
+        for choice in range(args.top_k):
+            row = memory.load_word(args.rows + u64(4) * (token * u64(args.top_k) + u64(choice)))
+            if row < end:
+                store(args.out + (u64(row) * u64(args.pieces) + piece) * u64(piece_bytes), value)
+
+    return kernel
+
+
+def _float_loader(dtype: str, count: int) -> DeviceFunction:
+    """`f(address)` gives one value, or the values of 16 bytes, as float32."""
+    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
+
+    @device
+    def load_one(address: int) -> Values:
+        if item_bytes == 8:
+            return (narrow_double(memory.load_2(address)),)
+        return (memory.load_float(address) if item_bytes == 4 else widen(memory.load_half(address))[0],)
+
+    @device
+    def value(i: int, words: tuple[int, ...]) -> float:
+        return as_float(words[i]) if item_bytes == 4 else widen(words[i // 2])[i % 2]
+
+    values = static_map(count, value)
+
+    @device
+    def load_vector(address: int) -> Values:
+        return values(memory.load_4(address))
+
+    return load_one if count == 1 else load_vector
+
+
+@device
+def _zero(i: int) -> float:
+    return f32(0)
+
+
+@device
+def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> float:
+    return add(totals[i], multiply(values[i], weight))
+
+
+def build_combine(spec: Combine, target: str) -> DeviceFunction:
+    """A thread makes one piece of a token's result."""
+    follow, count, weight_bytes = _follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
+    load, load_weight = _float_loader(spec.dtype, count), _float_loader(spec.weights_dtype, 1)
+    store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
+    zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)
+
+    def kernel(args: CombineArguments) -> None:
+        follow()
+        token, piece = divmod(item_index(), u64(args.pieces))
+        if token >= args.tokens:
+            return
+        totals, end = zeros(), memory.load_word(args.end)
+        for choice in range(args.top_k):
+            slot = token * u64(args.top_k) + u64(choice)
+            row = memory.load_word(args.rows + u64(4) * slot)
+            if row < end:
+                values = load(args.results + (u64(row) * u64(args.pieces) + piece) * u64(piece_bytes))
+                totals = add_weighted(totals, values, load_weight(args.weights + slot * u64(weight_bytes))[0])
+        store(args.out + item_index() * u64(piece_bytes), totals, 0, 1)
+
+    return kernel
