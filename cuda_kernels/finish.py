@@ -173,8 +173,8 @@ def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
         threads.wait_for_previous_kernel()
         fill_tail(args)
         while index < share.end:
-            job = find_job(args, index)
             sums, slot = multiply_tile(share, ring, slot, source, lane)
+            job = find_job(args, index)  # only now, since the main loop has no register to spare
             token = u32(job.token + place.token)
             columns = find_columns(args, job, token, job.row_tile * panels + place.panel, place.strip, lane)
             finish(args, columns, sums, i32(job.token_end - token))

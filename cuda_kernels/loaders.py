@@ -17,15 +17,18 @@ def _every_lane() -> int:
     return u32(1)
 
 
+def loading_lanes(spec: Matmul) -> DeviceFunction:
+    """`f()` says which lanes of a loader's warp take part: one, or all if they must find experts."""
+    return _every_lane if spec.grouped else threads.elect_one
+
+
 def _loader(spec: Matmul, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
-    """`f(arguments, share, ring, buffers)`, for a warp. Only finding an expert takes all its lanes."""
+    """`f(arguments, share, ring, buffers)`."""
     stage_k, find_job = spec.tile.stage_k, job_finder(spec)
-    walks, copies = (_every_lane, threads.elect_one) if spec.grouped else (threads.elect_one, _every_lane)
+    copies = threads.elect_one if spec.grouped else _every_lane
 
     @device
     def load(arguments: Any, share: Share, ring: Ring, buffers: int) -> None:
-        if not walks():
-            return
         slot, index = pipeline.first_slot(), share.first
         while index < share.end:
             job, k = find_job(arguments.matmul, index), share.k_begin

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
 from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
-from nvfp4.cuda_kernels.loaders import slab_token_loader, weight_loader
+from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, tcgen05, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
@@ -197,7 +197,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     open_block, free = opener(tile), tcgen05.free(tile.columns, tile.blocks)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
     multiply, pass_on, finish = multiplier(tile), relay(tile), finisher(spec, tile)
-    find_share = share_finder(spec)
+    find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     blocks, sum_threads, finishers = tile.blocks, tile.sum_threads, tile.sum_threads // 32
 
@@ -215,9 +215,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
                 free(block.tensor)
         else:
             give_registers()
-            if warp == finishers:
+            if warp == finishers and loads():
                 load_weights(arguments, share, block.operands, block.weights)
-            elif warp == finishers + 1:
+            elif warp == finishers + 1 and loads():
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, block.operands, block.x)
             elif warp == finishers + 2 and threads.elect_one():

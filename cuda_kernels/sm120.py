@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
 from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
-from nvfp4.cuda_kernels.loaders import slab_token_loader, weight_loader
+from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
@@ -87,7 +87,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     assert isinstance(tile, Sm120Tile)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
     multiply = tile_walker(spec, tile_multiplier(tile))
-    find_share = share_finder(spec)
+    find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, tile.chunks * CHUNK_BYTES
@@ -105,9 +105,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
             multiply(arguments.matmul, share, ring, Place(u32(0), warp, u32(0)), first)
         else:
             give_registers()
-            if warp == multipliers:
+            if warp == multipliers and loads():
                 load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1:
+            elif warp == multipliers + 1 and loads():
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, ring, x)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels import pipeline
 from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
 from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
-from nvfp4.cuda_kernels.loaders import float_token_loader, weight_loader
+from nvfp4.cuda_kernels.loaders import float_token_loader, loading_lanes, weight_loader
 from nvfp4.cuda_kernels.pipeline import Held, Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads, wgmma
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, u32
@@ -87,7 +87,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     assert isinstance(tile, Sm90Tile)
     load_weights, load_tokens = weight_loader(spec), float_token_loader(spec)
     multiply = tile_walker(spec, tile_multiplier(tile, spec.x_dtype))
-    find_share = share_finder(spec)
+    find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     loaders, multipliers = tile.lone_warps, tile.sum_threads // 32
@@ -107,9 +107,9 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
             multiply(arguments.matmul, share, ring, place, first)
         else:
             give_registers()
-            if warp == multipliers:
+            if warp == multipliers and loads():
                 load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1:
+            elif warp == multipliers + 1 and loads():
                 memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, ring, x)

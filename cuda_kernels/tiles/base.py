@@ -120,6 +120,11 @@ class Tile(ABC):
         return self.tokens * self.rows // self.blocks // self.sums
 
     @property
+    def takes_experts(self) -> bool:
+        """Beside the most sums, no register is left for finding them."""
+        return self.sums <= 128
+
+    @property
     def ring_holds_sums(self) -> bool:
         """The parts of a split are added up in the ring's memory."""
         return 4 * self.sums * self.sum_threads <= self.ring_bytes

@@ -108,7 +108,11 @@ def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
     own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.native else ()
     yield from (quantizers[0], *map(product, own + borrowed[:1]), experts(own[0]))
     if full:
-        yield from (*quantizers[1:], *map(product, borrowed[1:]), *map(experts, own[1:] + borrowed[:1]))
+        yield from (
+            *quantizers[1:],
+            *map(product, borrowed[1:]),
+            *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
+        )
         ops, x_dtypes = (
             cycle(["gemm", "gate_up", "gate_up_swiglu"]),
             cycle(["float16"] if borrowed else ["float16", "nvfp4"]),

@@ -47,10 +47,12 @@ class Rig(NamedTuple):
 _HOSTS = ("sm90", "sm100", "sm120")
 
 
-def rigs(borrowed=TILES["sm80"]):
+def rigs(borrowed=TILES["sm80"], experts=False):
     """Each backend's own tiles, and these portable ones on Blackwell's layouts, each with its marks."""
     for backend in TILES:
         for tile in TILES[backend] + (tuple(borrowed) if BACKENDS[backend].layout.native else ()):
+            if experts and not tile.takes_experts:
+                continue
             hosts = (backend,) if tile.kernel == backend else _HOSTS
             yield Rig(backend, tile, emulated=False), [pytest.mark.gpu(*hosts)]
             yield Rig(backend, tile), EMULATED

@@ -105,7 +105,7 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
         epilogue = Epilogue(
             op, dtype, False, quantizes or tile.strips == 1, recipe * quantizes, quantizes and layout.native
         )
-        check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, grouped=True), target)
+        check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
 
 
 @pytest.mark.parametrize("target", SHARED_KB)

@@ -89,7 +89,7 @@ def test_every_split(rng, rig):
         fused(rng, rig._replace(seed=split_k), rig.tile.tokens + 1, 34, 2320, split_k=split_k)
 
 
-@each_rig(borrowed=SOME_PORTABLE)
+@each_rig(borrowed=SOME_PORTABLE, experts=True)
 @pytest.mark.slow_to_emulate
 def test_groups_of_every_size(rng, rig):
     """Empty, short, exactly a tile, over two tiles, and rows left over; with K whole and split."""
@@ -115,7 +115,7 @@ def test_nvfp4_results(rng, rig):
         run_and_compare(op, x, parts, rig._replace(seed=split_k), None, split_k, **options)
 
 
-@each_rig(borrowed=())
+@each_rig(borrowed=(), experts=True)
 @pytest.mark.too_big_to_emulate
 def test_grouped_nvfp4_results_with_bias_and_gating(rng, rig):
     n, k, offsets = rig.tile.rows // 2 + 16, 80, np.cumsum([rig.tile.tokens + 1, 0, 2])

@@ -87,3 +87,12 @@ def test_every_tile_is_chosen_for_some_layer(kernel):
 def test_impossible_tiles_say_why(kind, fields, message):
     with pytest.raises(ValueError, match=message):
         kind(*fields)
+
+
+@each_kernel
+@given(st.lists(st.integers(0, 600), min_size=1, max_size=64), st.integers(0, 100))
+def test_the_grid_is_large_enough_for_any_groups(kernel, sizes, spare):
+    problem = planner.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
+    plan = planner.choose_schedule(problem, planner.Card(132, 3084), kernel, None)
+    assert plan.split_k == 1 and plan.tile.takes_experts
+    assert sum(-(-size // plan.tile.tokens) for size in sizes) <= plan.token_tiles <= problem.m
