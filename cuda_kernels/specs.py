@@ -125,7 +125,9 @@ class Matmul(KernelSpec):
 
     @property
     def blocks_per_sm(self) -> int:
-        return self.tile.blocks_per_sm
+        """Quantizing two halves would spill in the registers that the smallest tiles are held to."""
+        halves = self.epilogue.dtype == "nvfp4" and self.epilogue.op != "gate_up_swiglu"
+        return 1 if halves and self.tile.strips == 1 else self.tile.blocks_per_sm
 
     @property
     def shared_bytes(self) -> int:
