@@ -60,7 +60,7 @@ class Router:
                 codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
                 rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
             else:
-                rows = self._gather_rows(x, ALIGNMENT, self.on_host)
+                rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
             return rows, self._result(self._offsets)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:

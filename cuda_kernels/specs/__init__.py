@@ -1,0 +1,71 @@
+"""Each kernel's compile-time choices and run-time arguments: the contract between host and device code."""
+
+from nvfp4.cuda_kernels.specs.common import ITEM_BYTES, Rows, Scalar, has_dependent_launch
+from nvfp4.cuda_kernels.specs.elementwise import (
+    FROM_AMAX,
+    FROM_GLOBAL,
+    FROM_RECIPROCAL,
+    Amax,
+    AmaxArguments,
+    Dequantize,
+    DequantizeArguments,
+    Narrow,
+    NarrowArguments,
+    Quantize,
+    QuantizeArguments,
+)
+from nvfp4.cuda_kernels.specs.operands import Arrange, ArrangeArguments, Repack, RepackArguments
+from nvfp4.cuda_kernels.specs.products import (
+    EXCHANGE_BYTES,
+    BlockScaledArguments,
+    Epilogue,
+    Matmul,
+    MatmulArguments,
+    Sm80Arguments,
+    Sm90Arguments,
+)
+from nvfp4.cuda_kernels.specs.routing import (
+    MAX_ROUTED_EXPERTS,
+    Combine,
+    CombineArguments,
+    Gather,
+    GatherArguments,
+    Sort,
+    SortArguments,
+)
+
+__all__ = [
+    "EXCHANGE_BYTES",
+    "FROM_AMAX",
+    "FROM_GLOBAL",
+    "FROM_RECIPROCAL",
+    "ITEM_BYTES",
+    "MAX_ROUTED_EXPERTS",
+    "Amax",
+    "AmaxArguments",
+    "Arrange",
+    "ArrangeArguments",
+    "BlockScaledArguments",
+    "Combine",
+    "CombineArguments",
+    "Dequantize",
+    "DequantizeArguments",
+    "Epilogue",
+    "Gather",
+    "GatherArguments",
+    "Matmul",
+    "MatmulArguments",
+    "Narrow",
+    "NarrowArguments",
+    "Quantize",
+    "QuantizeArguments",
+    "Repack",
+    "RepackArguments",
+    "Rows",
+    "Scalar",
+    "Sm80Arguments",
+    "Sm90Arguments",
+    "Sort",
+    "SortArguments",
+    "has_dependent_launch",
+]

@@ -1,0 +1,132 @@
+"""The matrix products."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
+from nvfp4.cuda_kernels.tiles import Tile
+from nvfp4.reference.slabs import FRAGMENTS, Layout
+
+EXCHANGE_BYTES = 8  # of shared memory for each thread, where two warps share an NVFP4 block
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What becomes of the sums.
+
+    Attributes:
+        op: "gemm", "gate_up" or "gate_up_swiglu".
+        dtype: of the results.
+        plain: there is no bias, limit, alpha or beta, so their instructions are left out.
+        aligned: N is even and the results are aligned, so two columns can go in one store.
+        recipe: for a `dtype` of "nvfp4".
+        native: whether that rounds with Blackwell's own conversions.
+    """
+
+    op: str
+    dtype: str
+    plain: bool = True
+    aligned: bool = True
+    recipe: str = ""
+    native: bool = False
+
+
+class MatmulArguments(NamedTuple):
+    """What every architecture's kernel takes, after those that say where its operands are."""
+
+    out0: Pointer
+    out1: Pointer  # gate_up's second result
+    bias: Pointer  # float32 [expert][weight, or gate and up][N]; 0 for none
+    x_multiplier: Pointer  # 0 for float x
+    multiplier0: F32  # of the weight, or of gate
+    multiplier1: F32  # of the weight, or of up
+    limit: F32
+    alpha: F32
+    beta: F32
+    m: U32
+    n: U32
+    k: U32
+    token_tiles: U32  # with experts, the most that there can be
+    row_tiles: U32
+    band: U32  # token tiles that pass over the weights together
+    # With experts:
+    offsets: Pointer
+    multipliers: Pointer  # float32 [E, 2], in place of the two above
+    experts: U32
+    expert_slabs: U32  # along the rows
+    x_multiplier_stride: U32  # 0 if they share one
+    zeroed_end: U32  # the rows from the last group's end to this one are set to zero
+    # With NVFP4 results, whose codes go to out0 and out1:
+    out_scales0: Pointer
+    out_scales1: Pointer
+    out_global_pointer: Pointer
+    out_global_value: F32
+    out_global_stride: U32
+    out_reciprocal: U32  # whether the recipe wants the other kind of global
+    zero_scale: U32  # the recipe's for a block of zeros
+
+
+class Sm80Arguments(NamedTuple):
+    x: Pointer
+    x_pitch: U64
+    weights: Pointer
+    panels: U32
+    split_k: U32
+    matmul: MatmulArguments
+
+
+class Sm90Arguments(NamedTuple):
+    x_map: TensorMap
+    weight_map: TensorMap
+    matmul: MatmulArguments
+
+
+class BlockScaledArguments(NamedTuple):
+    weight_map: TensorMap
+    x_codes: Pointer  # as `Arrange` leaves them
+    x_scales: Pointer
+    matmul: MatmulArguments
+
+
+@dataclass(frozen=True)
+class Matmul(KernelSpec):
+    """The kernel of the tile's architecture. Only the portable one reads more than one layout."""
+
+    tile: Tile
+    x_dtype: str
+    epilogue: Epilogue
+    layout: Layout = FRAGMENTS
+    grouped: bool = False
+
+    @property
+    def builder(self) -> str:
+        return f"nvfp4.cuda_kernels.{self.tile.kernel}:build"
+
+    @property
+    def arguments(self) -> type:
+        return {"sm80": Sm80Arguments, "sm90": Sm90Arguments}.get(self.tile.kernel, BlockScaledArguments)
+
+    @property
+    def name(self) -> str:
+        op = "grouped_" * self.grouped + self.epilogue.op
+        return f"nvfp4_{self.tile.kernel}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+
+    @property
+    def threads(self) -> int:
+        return self.tile.threads
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Quantizing two halves would spill in the registers that the smallest tiles are held to."""
+        halves = self.epilogue.dtype == "nvfp4" and self.epilogue.op != "gate_up_swiglu"
+        return 1 if halves and self.tile.strips == 1 else self.tile.blocks_per_sm
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
+            return self.exchange_offset + EXCHANGE_BYTES * self.threads
+        return self.tile.shared_bytes
+
+    @property
+    def exchange_offset(self) -> int:
+        return -(-self.tile.shared_bytes // 16) * 16
