@@ -28,12 +28,15 @@ lint: $(READY)
 	$(RUN) -m mypy -p nvfp4
 
 # Copies of NumPy arrays, and torch tensors with caching off, have no pool around them to hide an overrun.
+# Graphs and the allocator's statistics need that caching, so their tests are left out.
 # API errors are off because cuda-bindings probes the driver for functions that it may lack.
 memcheck: $(READY)
 	compute-sanitizer --tool memcheck --report-api-errors no --target-processes all --error-exitcode 1 \
 		env PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(RUN) -m pytest -m gpu \
 		tests/cuda_kernels/test_kernels.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
-		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py $(ARGS)
+		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py tests/nvfp4/test_grouped.py \
+		tests/nvfp4/test_nvfp4_results.py tests/nvfp4/test_blocks.py \
+		-k "not graph and not capture and not workspace" $(ARGS)
 
 ifneq ($(VENV),)
 $(READY): pyproject.toml

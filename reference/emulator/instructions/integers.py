@@ -1,5 +1,7 @@
 """Integer arithmetic, logic and comparison."""
 
+from functools import cache, reduce
+from operator import and_, xor
 from typing import Any
 
 import numpy as np
@@ -105,14 +107,20 @@ def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, kind: str
     warp.set(d, np.where(negative, field | ~mask, field & mask))
 
 
+@cache
+def _products(table: int) -> list[list[int]]:
+    """The function as an XOR of ANDs of its operands, of which a usual table needs two or three."""
+    present = [sum(table >> row & 1 for row in range(8) if row & ~term == 0) % 2 for term in range(8)]
+    return [[i for i in range(3) if term & 4 >> i] for term in range(8) if present[term]]
+
+
 @instruction("lop3.b32", flow=Flow.BITS)
 def truth_table(warp: Warp, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
-    x, y, z = (warp.bits(operand, 32) for operand in (a, b, c))
-    result = np.zeros(32, np.uint32)
-    for row in range(8):
-        if table >> row & 1:
-            result |= (x if row & 4 else ~x) & (y if row & 2 else ~y) & (z if row & 1 else ~z)
-    warp.set(d, result)
+    values = warp.bits(a, 32), warp.bits(b, 32), warp.bits(c, 32)
+    terms = [
+        reduce(and_, [values[i] for i in term]) if term else warp.bits(-1, 32) for term in _products(table)
+    ]
+    warp.set(d, reduce(xor, terms) if terms else warp.bits(0, 32))
 
 
 def set_predicates(warp: Warp, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:

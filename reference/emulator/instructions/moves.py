@@ -1,5 +1,6 @@
 """Moves and selections, which copy bits without reading them as numbers."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,17 @@ def select(warp: Warp, d: Any, a: Any, b: Any, choice: Any, width: str) -> None:
     warp.set(d, np.where(warp.bits(choice, 1), warp.bits(a, int(width)), warp.bits(b, int(width))))
 
 
+@lru_cache(maxsize=256)
+def _byte_picks(choices: bytes) -> tuple[np.ndarray, np.ndarray | None]:
+    """Where each result byte is among all lanes' a and then b, and which spread their sign, if any do."""
+    nibbles = np.frombuffer(choices, np.uint32)[:, None] >> _NIBBLE_SHIFTS
+    places = (nibbles & 4) * 32 + 4 * np.arange(32)[:, None] + (nibbles & 3)
+    return places.astype(np.intp).ravel(), (nibbles & 8).ravel() if (nibbles & 8).any() else None
+
+
 @instruction("prmt.b32", flow=Flow.BITS)
 def permute(warp: Warp, d: Any, a: Any, b: Any, choice: Any) -> None:
     """Each of four nibbles picks one of the eight bytes. Its top bit spreads that byte's sign instead."""
-    both = warp.bits(b, 32).astype(np.uint64) << 32 | warp.bits(a, 32)
-    nibbles = warp.bits(choice, 32)[:, None] >> _NIBBLE_SHIFTS
-    picked = (both[:, None] >> (nibbles & 7) * 8).astype(np.int8)
-    warp.set(d, np.where(nibbles & 8, picked >> 7, picked).view(np.uint32)[:, 0])
+    places, spreads = _byte_picks(warp.bits(choice, 32).tobytes())
+    picked = np.concatenate([warp.bits(a, 32), warp.bits(b, 32)]).view(np.int8)[places]
+    warp.set(d, (picked if spreads is None else np.where(spreads, picked >> 7, picked)).view(np.uint32))
