@@ -41,9 +41,8 @@ def gate_up_swiglu(
         out_global_scale: of an NVFP4 result, which needs it: a number, or one for each expert.
         out_global_kind: whether that is to "multiply" or "divide" by.
         out_recipe: whose bytes an NVFP4 result has, as for `quantize` of the float32 one.
-        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest (1 with
-            experts). With 1,
-            a token's bits do not depend on the rest of its batch.
+        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest, which with
+            experts is 1. With 1, a token's bits do not depend on the rest of its batch.
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """

@@ -216,6 +216,18 @@ def test_bad_blocks(rng):
             op(x, *arguments, **options)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_sort_puts_unchecked_ids_last(rng, dtype):
+    pytest.importorskip("numba_cuda")
+    from nvfp4._gpu_routing import Router
+    from nvfp4._interop import Origin
+
+    w = nvfp4.pack(random_stack(rng, 3, 1, 16), backend="sm120", emulate=True)
+    ids = np.array([[3, 1, -2], [np.iinfo(dtype).max // 2 + 2, np.iinfo(dtype).min, 2]], dtype)
+    rows, offsets = Router(w, Origin("numpy"), None, ids).gather(np.float32([[5] * 16, [7] * 16]))
+    assert offsets.tolist() == [0, 1, 2] and rows[:2, 0].tolist() == [5, 7]
+
+
 def test_ids_on_a_gpu_that_name_no_expert_are_skipped(rng, gpu_backend, gpu_library):
     block, x, weights = Block(rng, gpu_backend, 3), random_x(rng, 2, K), np.ones((2, 3), np.float32)
     ids = np.int64([[3, 1, -2], [2**32, 2**32 + 1, 2]])
