@@ -27,7 +27,7 @@ def read_scalar(pointer: int, value: float, stride: int, expert: int) -> float:
 def write_multipliers(args: Any) -> None:
     """Leaves x's global scale, or each expert's, as a factor for an epilogue. All threads call it."""
     expert = item_index()
-    while expert < (args.rows.experts if args.global_stride != 0 else 1):
+    while expert < u64(args.rows.experts if args.global_stride != 0 else 1):
         scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
         store_float(args.multiplier_out + u64(4) * expert, divide(1.0, scale) if args.divide else scale)
         expert += u64(threads.block_count()) * threads.block_threads()

@@ -134,7 +134,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
             write(args, index, load_block(args.x, index), global_scale)
 
     def by_row(args: QuantizeArguments) -> None:
-        if args.global_out != 0 and item_index() < (args.rows.experts if args.source_stride != 0 else 1):
+        if args.global_out != 0 and item_index() < u64(args.rows.experts if args.source_stride != 0 else 1):
             memory.store_float(args.global_out + u64(4) * item_index(), native_global(args, item_index()))
         expert, index, end = _warp_row(args.rows)
         in_a_group = expert < args.rows.experts

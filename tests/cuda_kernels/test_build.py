@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -112,11 +113,12 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
 def test_the_small_kernels_build_for_any_target(target):
     index, layout = list(SHARED_KB).index(target), own_layout(target)
     dtype = [*DTYPES, "float64"][index % 4]
-    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native, index % 2 == 0)
+    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native)
     for spec in (
         specs.Amax(dtype, index % 2 == 0),
         [specs.Sort(4 + index // 4 * 4), specs.Gather(16), specs.Combine("bfloat16", dtype, 8)][index % 3],
         quantizer,
+        replace(quantizer, grouped=True),
         specs.Dequantize(DTYPES[index % 3], index % 2 == 0),
         specs.Narrow(["float32", "float64"][index % 2]),
         *(specs.Repack(direction, layout) for direction in ("pack", "unpack")),

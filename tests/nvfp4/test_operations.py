@@ -107,6 +107,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow_to_emulate
 def test_views_give_the_bits_of_a_copy(rng, w, library, view, dtype):
     x = view(library(random_x(rng, 64, 128, dtype)))
     assert_bits(nvfp4.gate_up_swiglu(x, w), nvfp4.gate_up_swiglu(to_numpy(x).copy(), w))
