@@ -17,19 +17,14 @@ from nvfp4.cuda_kernels.specs import (
     GatherArguments,
     Sort,
     SortArguments,
-    has_dependent_launch,
 )
 
 Values = tuple[float, ...]
 
 
-def _follower(target: str) -> DeviceFunction:
-    return threads.follow_previous_kernel if has_dependent_launch(target) else threads.no_instruction
-
-
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
     """A counting sort in one block. Slots with no expert go last."""
-    follow, wide, block = _follower(target), spec.id_bytes == 8, spec.threads
+    follow, wide, block = threads.follower(target), spec.id_bytes == 8, spec.threads
 
     @device
     def counter(args: SortArguments, slot: int) -> int:
@@ -67,7 +62,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
 
 def build_gather(spec: Gather, target: str) -> DeviceFunction:
     """A thread reads one piece of a token, and writes it to each of the token's rows."""
-    follow, piece_bytes = _follower(target), spec.piece_bytes
+    follow, piece_bytes = threads.follower(target), spec.piece_bytes
     load, store = {
         16: (memory.load_4, memory.store_4),
         8: (memory.load_2, memory.store_2),
@@ -124,7 +119,7 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
     """A thread makes one piece of a token's result."""
-    follow, count, weight_bytes = _follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
+    follow, count, weight_bytes = threads.follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
     load, load_weight = _float_loader(spec.dtype, count), _float_loader(spec.weights_dtype, 1)
     store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
     zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)

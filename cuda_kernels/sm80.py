@@ -14,7 +14,7 @@ from nvfp4.cuda_kernels.groups import count_token_tiles
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
 from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
-from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, has_dependent_launch
+from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
 
@@ -114,7 +114,7 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
 def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm80Tile)
-    follow = threads.follow_previous_kernel if has_dependent_launch(target) else threads.no_instruction
+    follow = threads.follower(target)
     find_work = work_finder(spec, tile)
     multiply_tile = tile_multiplier(spec, threads.no_instruction if spec.grouped else follow)
     find_columns, fill_tail = column_finder(spec), tail_filler(spec, tile.threads)

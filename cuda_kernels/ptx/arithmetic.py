@@ -24,7 +24,7 @@ multiply_bits = asm("mul.lo.u32 $0, $1, $2;", "r", "rr", pure=True)
 # Likewise: LLVM unrolls any loop whose trips it can count, and a main loop is unrolled enough.
 advance = asm("add.u32 $0, $1, $2;", "r", "rr", pure=True)
 
-_SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
+TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 # One half of a word in both. Before a packed multiply, it costs no instruction.
 both_low = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {lo, lo};}", "r", "r", pure=True)
@@ -33,7 +33,7 @@ both_high = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {hi, hi};}
 
 def fma_pair(dtype: str) -> DeviceFunction:
     """Ampere's only bfloat16 arithmetic. With -0 to add, later cards assemble a plain multiply."""
-    return asm(f"fma.rn.{_SUFFIX[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
+    return asm(f"fma.rn.{TYPES[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
 
 
 def widen_pair(dtype: str) -> DeviceFunction:

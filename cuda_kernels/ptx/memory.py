@@ -1,5 +1,6 @@
 """Loads, stores and TMA copies. Shared addresses have 32 bits and global ones 64."""
 
+from nvfp4.cuda_kernels.ptx.arithmetic import TYPES
 from nvfp4.cuda_kernels.runtime.numba_glue import SHARED_SYMBOL, DeviceFunction, asm
 
 shared_base = asm(f"mov.u32 $0, {SHARED_SYMBOL};", "r", pure=True)
@@ -34,8 +35,6 @@ store_2 = asm("st.global.v2.b32 [$0], {$1, $2};", "", "lrr")
 store_4 = asm("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 atomic_max = asm("red.global.max.u32 [$0], $1;", "", "lr")
 
-_SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
-
 
 def store_results(dtype: str, count: int) -> DeviceFunction:
     """`f(address, values, index, limit)` rounds `count` floats to `dtype` and stores them if index < limit.
@@ -46,11 +45,11 @@ def store_results(dtype: str, count: int) -> DeviceFunction:
     if dtype == "float32":
         convert, kind, words = "", "f32", values
     elif count == 1:
-        convert, kind, words = f".reg .b16 w; cvt.rn.{_SUFFIX[dtype]}.f32 w, $1;", "b16", ["w"]
+        convert, kind, words = f".reg .b16 w; cvt.rn.{TYPES[dtype]}.f32 w, $1;", "b16", ["w"]
     else:
         kind, words = "b32", [f"w{i}" for i in range(count // 2)]
         convert = "".join(
-            f".reg .b32 {word}; cvt.rn.{_SUFFIX[dtype]}x2.f32 {word}, {high}, {low}; "
+            f".reg .b32 {word}; cvt.rn.{TYPES[dtype]}x2.f32 {word}, {high}, {low}; "
             for word, low, high in zip(words, values[0::2], values[1::2], strict=True)
         )
     operand = (

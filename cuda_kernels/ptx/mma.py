@@ -6,9 +6,8 @@ row g at tokens 8j + 2t and 8j + 2t + 1, then row g + 8 at the same two.
 
 from collections.abc import Callable
 
+from nvfp4.cuda_kernels.ptx.arithmetic import TYPES
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
-
-TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 _LOAD = "ldmatrix.sync.aligned.m8n8.x{}.shared.b16"
 _BLOCK_SCALED = (

@@ -1,6 +1,7 @@
 """Who a thread is, and how it waits for others."""
 
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
+from nvfp4.cuda_kernels.specs import has_dependent_launch
 
 thread_index = asm("mov.u32 $0, %tid.x;", "r", pure=True)
 block_threads = asm("mov.u32 $0, %ntid.x;", "r", pure=True)
@@ -57,6 +58,11 @@ wait_for_previous_kernel = asm("griddepcontrol.wait;")
 # And then let the next kernel's blocks start early. Any sooner, and a whole chain could pile up.
 follow_previous_kernel = asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 no_instruction = asm("")
+
+
+def follower(target: str) -> DeviceFunction:
+    """`follow_previous_kernel`, on a target that has dependent launch."""
+    return follow_previous_kernel if has_dependent_launch(target) else no_instruction
 
 
 def register_exchange(fewer: int | None, more: int | None) -> tuple[DeviceFunction, DeviceFunction]:

@@ -3,7 +3,8 @@
 Its accumulators are those of `mma`.
 """
 
-from nvfp4.cuda_kernels.ptx.mma import TYPES, registers
+from nvfp4.cuda_kernels.ptx.arithmetic import TYPES
+from nvfp4.cuda_kernels.ptx.mma import registers
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 
 # The high word of a matrix descriptor for rows of 128 bytes: 128-byte swizzle, 8 rows every 1024 bytes.
