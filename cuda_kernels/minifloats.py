@@ -1,45 +1,48 @@
-"""E2M1 and E4M3 conversions: Blackwell's own, and the same in ordinary instructions for older cards.
+"""E2M1 and E4M3 conversions: Blackwell's own, and the same in ordinary instructions for older cards."""
 
-Where the hardware would make a code of NaN, both give 0.
-"""
+from typing import NamedTuple
 
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     add,
     as_bits,
     as_float,
-    magnitude,
+    fma,
     maximum_number,
     minimum,
     multiply,
+    negate,
     round_to_e2m1_word,
     round_to_e4m3,
 )
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_fold, static_map, u32
-from nvfp4.reference.formats import E2M1_MAX, E4M3_MAX, E4M3_NAN
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
+from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN
 
 SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000  # also the mask of the exponent
 NAN = 0x7FFF_FFFF
 
+_INTEGERS, _INTEGERS_BITS = 2.0**23, 0x4B00_0000  # adding it rounds to an integer, left in the low bits
 
-@device
-def _encode(x: float, largest: float, mantissa_bits: int, min_exponent: int) -> int:
-    """The code of x >= 0, saturating; 0 for NaN.
 
-    Adding a power of two whose ulp is the format's step at x makes the adder round to nearest even,
-    and leaves the count of steps in the low bits.
-    """
-    x = minimum(maximum_number(x, 0.0), largest)
-    least = u32((127 + min_exponent) << 23)
-    exponent = max(u32(as_bits(x) & INFINITY), least)
-    rounder = u32(exponent + ((23 - mantissa_bits) << 23))
-    steps = as_bits(add(x, as_float(rounder))) - rounder
-    return u32(steps + (u32(exponent - least) >> (23 - mantissa_bits)))
+class Normalized(NamedTuple):
+    """A value that is ready for E2M1."""
+
+    size: float  # from 0 to about 6, and never NaN
+    negative: bool
 
 
 @device
 def encode_e4m3_magnitude(x: float) -> int:
-    return _encode(x, E4M3_MAX, 3, -6)
+    """The byte of x >= 0, saturating; 0 for NaN.
+
+    Adding a power of two whose ulp is the format's step at x makes the adder round to nearest even,
+    and leaves the count of steps in the low bits.
+    """
+    x, least = minimum(maximum_number(x, 0.0), E4M3_MAX), u32((127 - 6) << 23)
+    exponent = max(u32(as_bits(x) & INFINITY), least)
+    rounder = u32(exponent + (20 << 23))
+    steps = as_bits(add(x, as_float(rounder))) - rounder
+    return u32(steps + (u32(exponent - least) >> 20))
 
 
 @device
@@ -51,32 +54,36 @@ def scale_encoder(native: bool) -> DeviceFunction:
     return _convert_e4m3_magnitude if native else encode_e4m3_magnitude
 
 
-def word_encoder(native: bool, keeps_negative_zero: bool) -> DeviceFunction:
-    """`f(eight values)` gives their codes, the first in the low nibble."""
+@device
+def _add_code(i: int, word: int, values: tuple[Normalized, ...]) -> int:
+    """As a function of the size, the code is the lowest of three lines: 2y, y + 2 and y / 2 + 4."""
+    y, negative = values[i]
+    steep, middle, flat = fma(y, 2.0, _INTEGERS), add(y, _INTEGERS + 2), fma(y, 0.5, _INTEGERS + 4)
+    code = min(as_bits(steep), as_bits(middle), as_bits(flat)) - _INTEGERS_BITS
+    return u32(word + (code << (4 * i)) + ((8 << (4 * i)) if negative else 0))
 
-    @device
-    def add_code(i: int, word: int, values: tuple[float, ...]) -> int:
-        y = values[i]
-        negative = as_bits(y) >= SIGN if keeps_negative_zero else y < f32(0)  # a computed NaN has no sign
-        return u32(word | ((_encode(magnitude(y), E2M1_MAX, 1, 0) | (8 if negative else 0)) << (4 * i)))
 
-    @device
-    def convertible(i: int, values: tuple[float, ...]) -> float:
-        y = values[i]
-        kept = y == y if keeps_negative_zero else magnitude(y) > f32(0)
-        return y if kept else f32(0)
+@device
+def _signed(i: int, values: tuple[Normalized, ...]) -> float:
+    return negate(values[i].size) if values[i].negative else values[i].size
 
-    add_codes, all_convertible = static_fold(8, add_code), static_map(8, convertible)
 
-    @device
-    def encode_word(values: tuple[float, ...]) -> int:
-        return add_codes(u32(0), values)
+_add_codes, _all_signed = static_fold(8, _add_code), static_map(8, _signed)
 
-    @device
-    def convert_word(values: tuple[float, ...]) -> int:
-        return round_to_e2m1_word(all_convertible(values))
 
-    return convert_word if native else encode_word
+@device
+def _encode_word(values: tuple[Normalized, ...]) -> int:
+    return _add_codes(u32(0), values)
+
+
+@device
+def _convert_word(values: tuple[Normalized, ...]) -> int:
+    return round_to_e2m1_word(_all_signed(values))
+
+
+def word_encoder(native: bool) -> DeviceFunction:
+    """`f(eight Normalized)` gives their codes, the first in the low nibble."""
+    return _convert_word if native else _encode_word
 
 
 @device

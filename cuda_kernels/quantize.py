@@ -1,8 +1,10 @@
 """The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
 
+from typing import Any
+
 from nvfp4.cuda_kernels.elementwise import Block, block_loader, item_index, read_scalar
 from nvfp4.cuda_kernels.groups import expert_of
-from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, decode_e4m3, scale_encoder, word_encoder
+from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, Normalized, decode_e4m3, scale_encoder, word_encoder
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
 from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
@@ -25,7 +27,7 @@ from nvfp4.cuda_kernels.specs import (
     Rows,
 )
 from nvfp4.reference.formats import BLOCK, E4M3_NAN
-from nvfp4.reference.recipes import ONE, RECIPES, arithmetic_dtype
+from nvfp4.reference.recipes import ONE, arithmetic_dtype
 
 _ZEROS = (ONE - ONE,) * BLOCK
 
@@ -84,10 +86,10 @@ def _positive_and_finite(x: float) -> bool:
 def block_quantizer(recipe: str, dtype: str, native: bool) -> DeviceFunction:
     """`f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
     _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native))
-    encode_word = word_encoder(native, RECIPES[recipe].keeps_negative_zero)
+    encode_word = word_encoder(native)
 
     @device
-    def normalized(i: int, first: int, block: Block, factor: float) -> float:
+    def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
         return normalize(block[first + i], factor)
 
     block_maximum, eight = static_fold(BLOCK, _larger), static_map(8, normalized)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nvfp4.cuda_kernels.normalize import Divisor, as_divisor, product, quotient, signed_product
 from nvfp4.cuda_kernels.ptx.arithmetic import divide, maximum, minimum, multiply, round_through
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, u32
 from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
@@ -12,7 +13,7 @@ class DeviceRecipe(NamedTuple):
     global_scale: DeviceFunction  # of the tensor's maximum
     block_scale: DeviceFunction  # (b, global) to an E4M3 byte
     block_factor: DeviceFunction  # (s, global) to the second operand of `normalize`
-    normalize: DeviceFunction  # `divide` or `multiply`
+    normalize: DeviceFunction  # (x, that) to a Normalized
 
 
 @device
@@ -31,7 +32,11 @@ def _modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
         ideal = divide(b, multiply(SIX, g))
         return encode(ONE if ideal == f32(0) else maximum(ideal, 2.0**-9))
 
-    return DeviceRecipe(_multiplying_global, block_scale, multiply, divide)
+    @device
+    def block_factor(s: float, g: float) -> Divisor:
+        return as_divisor(multiply(s, g))
+
+    return DeviceRecipe(_multiplying_global, block_scale, block_factor, quotient)
 
 
 def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
@@ -46,7 +51,11 @@ def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
         scale = encode(multiply(big_g, to_dtype(divide(b, SIX))))
         return scale if scale != 0 else u32(0x20)  # 0.125
 
-    return DeviceRecipe(global_scale, block_scale, divide, divide)
+    @device
+    def block_factor(s: float, big_g: float) -> Divisor:
+        return as_divisor(divide(s, big_g))
+
+    return DeviceRecipe(global_scale, block_scale, block_factor, quotient)
 
 
 def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
@@ -58,7 +67,7 @@ def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     def block_factor(s: float, g: float) -> float:
         return divide(divide(ONE, g), s)
 
-    return DeviceRecipe(_multiplying_global, block_scale, block_factor, multiply)
+    return DeviceRecipe(_multiplying_global, block_scale, block_factor, signed_product)
 
 
 def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
@@ -70,7 +79,7 @@ def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     def block_factor(s: float, big_g: float) -> float:
         return minimum(divide(ONE, multiply(s, divide(ONE, big_g))), FLOAT32_MAX)
 
-    return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
 
 
 def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
@@ -83,7 +92,7 @@ def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
         step = multiply(s, divide(ONE, big_g))
         return divide(ONE, f32(1e8) if step == f32(0) else step)
 
-    return DeviceRecipe(_dividing_global, block_scale, block_factor, multiply)
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
 
 
 # Each takes the dtype of x, and the conversion of a scale to its E4M3 byte.

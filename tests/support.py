@@ -97,6 +97,18 @@ def random_x(rng, m, k, dtype="bfloat16"):
     return rng.standard_normal((m, k), np.float32).astype(dtype)
 
 
+def values_at_ties(rng, rows):
+    """float32 x and options for `quantize`. Each row has its own global scale, and a block for each nudge."""
+    g = np.ldexp(rng.uniform(1, 2, rows), np.linspace(-149, 126, rows).astype(int)).astype(np.float32)
+    with np.errstate(over="ignore"):
+        step = reference.decode_e4m3(rng.integers(1, 0x7F, (rows, 1, 1))) * g[:, None, None]
+        ties = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+        x = (np.concatenate([[6], ties, -ties, [-(2.0**-150)]]) * step).astype(np.float32)
+    bits = np.minimum(np.abs(x), np.float32(3e38)).view(np.int32) + np.arange(-2, 3, dtype=np.int32)[:, None]
+    x = np.copysign(np.maximum(bits, 0).view(np.float32), x).reshape(rows, -1)
+    return x, {"global_scale": g, "expert_offsets": np.arange(rows) + 1}
+
+
 def exact_tensor(values, scale=SCALE_ONE, global_scale=1.0, kind="multiply"):
     """A tensor whose codes are exactly `values`."""
     values = np.asarray(values, np.float32)

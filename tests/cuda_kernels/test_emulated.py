@@ -23,6 +23,7 @@ from tests.support import (
     random_pair,
     random_x,
     run_and_compare,
+    values_at_ties,
 )
 
 pytestmark = EMULATED
@@ -207,6 +208,21 @@ def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, target, recipe, dtyp
     back, q = memory.empty(x.shape, "float32"), reference.quantize(x, recipe=recipe, check_finite=False)
     decode(memory, q, "float32", memory.pointer(back))
     assert_bits(memory.download(back), reference.dequantize(q))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_division_by_a_reciprocal_gives_the_codes_of_true_division(rng, target):
+    """Beside every tie, and where quotients vanish, with divisors from all of float32's range."""
+    from nvfp4._gpu_quantize import quantize_in
+    from nvfp4._memory import HostMemory
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+
+    x, options = values_at_ties(rng, 96)
+    request = check_request(x, "nvfp4", None, None, options["global_scale"], "multiply", np.arange(96) + 1)
+    got = quantize_in(
+        HostMemory(EmulatedGpu(target), None), x, Origin("numpy"), request, False, "10" in target
+    )
+    assert_same_tensor(got, reference.quantize(x, **options))
 
 
 def test_emulation_needs_a_named_backend_and_no_device(rng):

@@ -8,7 +8,15 @@ import pytest
 import nvfp4
 from nvfp4 import QuantizedTensor, reference
 from nvfp4.reference.arrays import to_numpy
-from tests.support import DTYPES, E2M1, RECIPES, assert_bits, assert_same_tensor, random_tensor
+from tests.support import (
+    DTYPES,
+    E2M1,
+    RECIPES,
+    assert_bits,
+    assert_same_tensor,
+    random_tensor,
+    values_at_ties,
+)
 
 PEERS = dict(zip(RECIPES, ["modelopt", "compressed_tensors", "torchao", "te_ref", "vllm_ref"], strict=True))
 
@@ -249,3 +257,16 @@ def test_pickles_keep_their_class_path_and_fields(rng):
     assert (kind.__module__, kind.__name__) == ("nvfp4.reference.tensor", "QuantizedTensor")
     assert set(state) == {"codes", "scales", "global_scale", "format", "global_kind", "expert_offsets"}
     assert_same_tensor(pickle.loads(pickle.dumps(q)), q)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["modelopt", "compressed_tensors"])
+def test_a_gpu_divides_as_the_cpu_does(rng, gpu_library, recipe):
+    x, options = values_at_ties(rng, 5000)
+    if recipe == "compressed_tensors":
+        options |= {
+            "global_scale": 1 / np.maximum(options["global_scale"], 2.0**-127),
+            "global_kind": "divide",
+        }
+    got = nvfp4.quantize(gpu_library(x), recipe=recipe, **options)
+    assert_same_tensor(got, nvfp4.quantize(x, recipe=recipe, **options))
