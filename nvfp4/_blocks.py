@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from nvfp4 import reference
-from nvfp4._call import check_call, check_outs, check_x, deliver
+from nvfp4._call import check_call, check_outs, check_split, check_x, deliver
 from nvfp4._interop import Origin, adopt, stream_handle
 from nvfp4._quantize import quantize
 from nvfp4._weights import HostWeights, PackedWeights, check_packed
@@ -28,14 +28,14 @@ class _Block(NamedTuple):
     def run(self, x: Any, offsets: Any, out: Array = None, fills_tail: bool = True) -> Array:
         """Rows after the last group are left unwritten unless `fills_tail`, or unless a kernel reads them."""
         held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
-        if held.quantized and not isinstance(x, QuantizedTensor):
-            x = quantize(x, **held.x_options(), **shared)
+        if held.format and not isinstance(x, QuantizedTensor):
+            x = quantize(x, **held.options(held.x_global_scale), **shared)
         options = self.gating._asdict() | held.hidden_options(x)
         first = check_call("gate_up_swiglu", x, self.w_gate_up, split_k=self.split_k, **options, **shared)
         read_whole = first.origin.device is None or first.output.request is not None
         (hidden,) = self.w_gate_up._run(first._replace(fills_tail=read_whole))
-        if held.quantized and not isinstance(hidden, QuantizedTensor):
-            hidden = quantize(hidden, recipe=held.recipe, check_finite=False, **shared)
+        if held.format and not isinstance(hidden, QuantizedTensor):
+            hidden = quantize(hidden, **held.options(held.hidden_global_scale), **shared)
         second = check_call(
             "gemm", hidden, self.w_down, out_dtype=self.out_dtype, split_k=self.split_k, out=out, **shared
         )
@@ -86,18 +86,26 @@ def mlp(
         x: [..., K] floats, or a QuantizedTensor.
         w_gate_up: from `pack(gate, up)`.
         w_down: from `pack(down)`, for the same backend and device.
-        activation_format: "nvfp4" to quantize x and the hidden values, as a quantized x implies. Otherwise
-            hidden values are float16 for float16 x, and bfloat16 for the rest.
+        activation_format: "nvfp4", "mxfp4", "fp4" or "fp8", to quantize x and the hidden values, as a
+            quantized x implies. Otherwise hidden values are float16 for float16 x, and else bfloat16.
         x_global_scale: a calibrated one for x, or one for each expert. The default comes from x's maximum.
         hidden_global_scale: likewise for the hidden values, which the first product then quantizes itself.
-            Without it they pass through memory in float32.
+            Without it, or in another format than NVFP4, they pass through memory in float32.
         global_kind: whether those two are to "multiply" or "divide" by.
         recipe: for both quantizations. NaN and Inf spoil only their own rows.
         out_dtype: "bfloat16", "float16" or "float32".
     """
     check_packed(w_down, "w_down")
     x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
-    held = check_activations(x, activation_format, x_global_scale, hidden_global_scale, global_kind, recipe)
+    held = check_activations(
+        x,
+        (w_gate_up.format, w_down.format),
+        activation_format,
+        x_global_scale,
+        hidden_global_scale,
+        global_kind,
+        recipe,
+    )
     dtype, _ = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
     block = _Block(
         w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
@@ -144,7 +152,15 @@ def moe(
     x = with_one_global(x, "x") if isinstance(x, QuantizedTensor) else x
     ids, weights = adopt(topk_ids, "topk_ids")[0], adopt(topk_weights, "topk_weights")[0]
     check_routing(tuple(x.shape), w_gate_up.shape, ids, weights)
-    held = check_activations(x, activation_format, x_global_scale, hidden_global_scale, global_kind, recipe)
+    held = check_activations(
+        x,
+        (w_gate_up.format, w_down.format),
+        activation_format,
+        x_global_scale,
+        hidden_global_scale,
+        global_kind,
+        recipe,
+    )
     dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
     block = _Block(
         w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
@@ -157,6 +173,7 @@ def moe(
 
     assert isinstance(w_down, HostWeights)
     w_gate_up.check_stream(origin, block.stream)
+    check_split(split_k)
     (gate, up), (down,) = w_gate_up._parts, w_down._parts
     result = reference.moe(
         x,

@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K
 from nvfp4.reference.activation import PLAIN_GATING, Gating, check_gating
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
 from nvfp4.reference.layers import Output, check_groups, check_output, default_out_dtype
-from nvfp4.reference.tensor import QuantizedTensor, check_choice, with_one_global
+from nvfp4.reference.tensor import QuantizedTensor, check_choice, check_pairing, with_one_global
 
 OPERATIONS = ("gemm", "gate_up", "gate_up_swiglu")
 _MAX_TOKENS = 2**31 - 256  # TMA coordinates are int32
@@ -72,7 +72,7 @@ def _check_op(op: str | None, w: PackedWeights) -> str:
     return op
 
 
-def _check_split(split_k: Any) -> int | None:
+def check_split(split_k: Any) -> int | None:
     if split_k is None:
         return None
     if isinstance(split_k, bool) or not hasattr(split_k, "__index__"):
@@ -121,9 +121,11 @@ def check_x(x: Any, w: PackedWeights) -> tuple[Any, Origin]:
     """x as a QuantizedTensor or an adopted array."""
     if isinstance(x, QuantizedTensor):
         x, origin = x if w.experts and x.expert_offsets is not None else with_one_global(x, "x"), origin_of(x)
+        check_pairing(x.format, w.format)
     else:
         x, origin = adopt(x, "x")
-        float_dtype(x, "x")
+        if float_dtype(x, "x") == "float16" and w._float16_misfit:
+            raise ValueError(w._float16_misfit)
     shape, (n, k) = tuple(x.shape), w.shape[-2:]
     if shape[-1:] != (k,):
         raise ValueError(f"x has shape {shape}, but the weights are [N={n}, K={k}]; x must be [..., {k}]")
@@ -174,7 +176,7 @@ def check_call(
         out_shape,
         output,
         outs,
-        _check_split(split_k),
+        check_split(split_k),
         stream_handle(stream),
         offsets,
     )

@@ -23,13 +23,14 @@ def quantize(
     expert_offsets: Any = None,
     stream: Any = None,
 ) -> QuantizedTensor:
-    """Quantizes floats [..., K] in blocks of 16 along K. The CPU and the GPU give the same bytes.
+    """Quantizes floats [..., K] in blocks along K. The CPU and the GPU give the same bytes.
 
     Args:
         x: bfloat16, float16, float32, or float64 (which is rounded to float32).
-        format: "nvfp4".
-        recipe: whose bytes to produce: "modelopt" (the default), "compressed_tensors", "torchao",
-            "transformer_engine" or "vllm".
+        format: "nvfp4", "mxfp4", "fp4" (no block scales), "nf4" (for weights) or "fp8" (for activations).
+            MXFP4 and NF4 have no global scale.
+        recipe: whose bytes to produce. For NVFP4: "modelopt" (the default), "compressed_tensors", "torchao",
+            "transformer_engine" or "vllm". For MXFP4: "floor" (the default), "rceil" or "even".
         amax: a calibrated largest |x| to derive the global scale from. Larger values saturate.
         global_scale: the global scale itself, which is stored as given. With neither this nor `amax`,
             the largest |x| is found. Beside a GPU array, either may be a float32 scalar on the GPU.
@@ -37,6 +38,7 @@ def quantize(
             A derived one has its recipe's kind.
         check_finite: whether NaN or Inf raises ValueError. The default is True on the host, and False
             on a GPU, where checking waits for the stream. If False, such a block gets a NaN scale.
+            FP8 marks the value itself, and FP4, which has no NaN, gives 0 or saturates.
         expert_offsets: int32 [E], the end row of each expert's group in x [M, K], which the result keeps.
             Each expert then has its own maximum, and `amax` or `global_scale` may be [E]. Later rows
             count as zeros.

@@ -8,8 +8,9 @@ import numpy as np
 
 from nvfp4._array_ops import device_of, fill, zeros_beside
 from nvfp4._interop import Origin, adopt, check_same_place
-from nvfp4.reference.arrays import Array, is_torch, on_device
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized
+from nvfp4.reference.arrays import Array, dtype_name, is_torch, on_device
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.tensor import QuantizedTensor, check_k, check_quantized
 
 
 def _checked_experts(experts: Any) -> list[QuantizedTensor]:
@@ -28,6 +29,9 @@ def _checked_experts(experts: Any) -> list[QuantizedTensor]:
                 f"{name} has shape {q.shape} and experts[0] {parts[0].shape}, but all must be the same "
                 "[N, K]; stack each shape separately"
             )
+        if q.format != parts[0].format:
+            raise ValueError(f"{name} is {q.format} and experts[0] {parts[0].format}; stack one format")
+        check_k(q.shape[1], FORMATS[q.format].k_unit)
         if q.global_kind != parts[0].global_kind:
             raise ValueError(
                 f"{name} has global_kind={q.global_kind!r} and experts[0] {parts[0].global_kind!r}, but a "
@@ -44,7 +48,7 @@ def _adopt_beside(value: Array, argument: str, origin: Origin) -> Array:
 
 def _stack_bytes(arrays: list[Array], field: str, like: Array, origin: Origin) -> Array:
     """One plain copy each, since CuPy's own `stack` may upload a table of pointers from the host."""
-    stacked = zeros_beside(like, (len(arrays), *arrays[0].shape), "uint8")
+    stacked = zeros_beside(like, (len(arrays), *arrays[0].shape), dtype_name(arrays[0].dtype))
     for index, array in enumerate(arrays):
         stacked[index] = _adopt_beside(array, f"experts[{index}].{field}", origin)
     return origin.export(stacked)
@@ -66,7 +70,7 @@ def _stack_globals(values: list[Any], like: Array, origin: Origin) -> Array:
 def stack(experts: Iterable[QuantizedTensor]) -> QuantizedTensor:
     """Copies E matrices [N, K] into one tensor [E, N, K], in which each keeps its own global scale.
 
-    They must share a shape, a `global_kind`, a library and a device. The result's `global_scale` is
+    They must share a shape, a format, a `global_kind`, a library and a device. The result's `global_scale` is
     float32 [E]: a NumPy array, or a GPU array if any expert's was one. The call does not wait for a GPU.
     """
     parts = _checked_experts(experts)

@@ -12,8 +12,8 @@ from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy, 
 from nvfp4.cuda_kernels.planner import Schedule
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import E4M3_NAN
-from nvfp4.reference.layers import check_bias, check_pair
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized, tensor_to_numpy
+from nvfp4.reference.layers import check_bias, check_pair, misfit
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized, check_weight_format, tensor_to_numpy
 
 if TYPE_CHECKING:
     from nvfp4._call import Call
@@ -45,7 +45,9 @@ class PackedWeights(ABC):
         self.shape, self.format, self.paired = parts[0].shape, parts[0].format, len(parts) == 2
         self.experts = self.shape[0] if len(self.shape) == 3 else None
         self._biases = biases  # float32 on the host, or None, for each part
-        self._origin = origin_of(parts[0])
+        self._origin, self._float16_misfit = origin_of(parts[0]), misfit(parts, "float16")
+        if self._float16_misfit and (reason := misfit(parts, "bfloat16")):
+            raise ValueError(reason)
         self._ends = ..., slice(None, None, max(self.shape[-2] - 1, 1)), slice(None)  # first and last rows
         self._witnesses = [
             (to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts
@@ -110,7 +112,7 @@ class PackedWeights(ABC):
 def check_scale_signs(parts: Sequence[QuantizedTensor]) -> None:
     for part, name in zip(parts, ("gate", "up") if len(parts) == 2 else ("weight",), strict=True):
         scales = to_numpy(part.scales)
-        if scales.max(initial=0) > E4M3_NAN:
+        if part.format == "nvfp4" and scales.max(initial=0) > E4M3_NAN:
             where = tuple(map(int, np.unravel_index((scales > E4M3_NAN).argmax(), scales.shape)))
             raise ValueError(
                 f"{name}.scales{list(where)} is {scales[where]:#04x}, but NVFP4 block scales have no sign; "
@@ -186,6 +188,7 @@ def pack(
         raise ValueError(
             f"the weight has shape {weight.shape}, but must be a matrix [N, K] or a stack [E, N, K]"
         )
+    check_weight_format(weight)
     if any(part.expert_offsets is not None for part in parts):
         raise ValueError("the weight has expert_offsets, which are for activations; see nvfp4.stack")
     origins, handle = [origin_of(part) for part in parts], stream_handle(stream)

@@ -18,7 +18,7 @@ from nvfp4.reference.tensor import check_choice
 ADDERS = ("exact", "ampere", "hopper", "blackwell")
 
 # The exponent that a format's subnormals are counted at.
-MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e8m0": -127}
+MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e2m1": 0, "e8m0": -127}
 DEAD = -4096  # the exponent of a zero: any sum with it loses every maximum
 
 
@@ -79,6 +79,7 @@ class Adder(NamedTuple):
 ADDER_16BIT = Adder(terms=16, aligned_bits=25, min_exponent=-133)  # Hopper and Blackwell alike
 ADDER_16BIT_AMPERE = Adder(terms=8, aligned_bits=24, min_exponent=-132)  # Ada too
 ADDER_FP8_HOPPER = Adder(terms=32, aligned_bits=13, min_exponent=-133, fraction_bits=13)
+ADDER_8BIT_BLACKWELL = Adder(terms=32, aligned_bits=25, min_exponent=-133)  # FP4 in bytes, and FP8
 ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # a term is 16 products
 
 

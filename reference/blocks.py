@@ -1,18 +1,23 @@
 """The whole feed-forward block, dense and routed. Each is defined by the products that it is made of."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
+from nvfp4.reference.encoders import recipe_name
+from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.layers import default_out_dtype, gate_up_swiglu, gemm
 from nvfp4.reference.quantization import quantize
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
-    FORMATS,
     GLOBAL_KINDS,
     QuantizedTensor,
     check_choice,
+    check_pairing,
+    check_weight_format,
     tensor_to_numpy,
     with_one_global,
 )
@@ -23,27 +28,28 @@ SKIPPED = -1
 class Activations(NamedTuple):
     """How x and the hidden values are held."""
 
-    quantized: bool
+    format: str | None  # None for floats
     x_global_scale: Any
     hidden_global_scale: Any
     global_kind: str
     recipe: str | None
 
-    def x_options(self) -> dict[str, Any]:
+    def options(self, global_scale: Any) -> dict[str, Any]:
         """For `quantize`."""
-        kind = "multiply" if self.x_global_scale is None else self.global_kind
+        kind = "multiply" if global_scale is None else self.global_kind
         return {
+            "format": self.format,
             "recipe": self.recipe,
-            "global_scale": self.x_global_scale,
+            "global_scale": global_scale,
             "global_kind": kind,
             "check_finite": False,
         }
 
     def hidden_options(self, x: Any) -> dict[str, Any]:
-        """For `gate_up_swiglu`. With no scale for them, hidden values wait in float32 for their maximum."""
-        if not self.quantized:
+        """For `gate_up_swiglu`. Hidden values that it cannot quantize itself wait in float32."""
+        if not self.format:
             return {"out_dtype": "float16" if dtype_name(x.dtype) == "float16" else "bfloat16"}
-        if self.hidden_global_scale is None:
+        if self.hidden_global_scale is None or self.format != "nvfp4":
             return {"out_dtype": "float32"}
         return {
             "out_dtype": "nvfp4",
@@ -55,6 +61,7 @@ class Activations(NamedTuple):
 
 def check_activations(
     x: Any,
+    weight_formats: tuple[str, str],
     format: str | None,
     x_global_scale: Any,
     hidden_global_scale: Any,
@@ -64,14 +71,23 @@ def check_activations(
     if format is not None:
         check_choice("activation_format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
-    quantized = format is not None or isinstance(x, QuantizedTensor)
-    if not quantized and any(option is not None for option in (x_global_scale, hidden_global_scale, recipe)):
+    if isinstance(x, QuantizedTensor):
+        if format not in (None, x.format):
+            raise ValueError(f"x is {x.format}, but activation_format={format!r}; leave that out")
+        format = x.format
+    if format is not None:
+        recipe_name(recipe, format)
+        for weight_format in weight_formats:
+            check_pairing(format, weight_format)
+        if format == "mxfp4" and not (x_global_scale is hidden_global_scale is None):
+            raise ValueError("mxfp4 has no global scale; leave out x_global_scale and hidden_global_scale")
+    elif any(option is not None for option in (x_global_scale, hidden_global_scale, recipe)):
         raise ValueError(
             "global scales and a recipe are for quantized activations; pass activation_format='nvfp4'"
         )
     if isinstance(x, QuantizedTensor) and x_global_scale is not None:
         raise ValueError("x is quantized already, and has its own global scale; leave out x_global_scale")
-    return Activations(quantized, x_global_scale, hidden_global_scale, global_kind, recipe)
+    return Activations(format, x_global_scale, hidden_global_scale, global_kind, recipe)
 
 
 def check_chain(gate_shape: tuple[int, ...], down_shape: tuple[int, ...]) -> None:
@@ -133,19 +149,29 @@ def mlp(
 ) -> np.ndarray:
     """What `nvfp4.mlp` returns. `summation` is one for both products, or one for each."""
     x = x if isinstance(x, QuantizedTensor) else to_numpy(x)
-    held = check_activations(x, activation_format, x_global_scale, hidden_global_scale, global_kind, recipe)
+    for weight in (gate, down):
+        check_weight_format(weight)
+    held = check_activations(
+        x,
+        (gate.format, down.format),
+        activation_format,
+        x_global_scale,
+        hidden_global_scale,
+        global_kind,
+        recipe,
+    )
     first, second = _pair(summation, "summation", "(for gate and up, for down)")
     dtype = default_out_dtype(x) if out_dtype is None else result_dtype(out_dtype, "out_dtype")
     check_chain(gate.shape, down.shape)
     if expert_offsets is None and len(gate.shape) == 3:
         expert_offsets = getattr(x, "expert_offsets", None)
 
-    if held.quantized and not isinstance(x, QuantizedTensor):
-        x = quantize(x, expert_offsets=expert_offsets, **held.x_options())
+    if held.format and not isinstance(x, QuantizedTensor):
+        x = quantize(x, expert_offsets=expert_offsets, **held.options(x_global_scale))
     options = {"limit": limit, "alpha": alpha, "beta": beta, **held.hidden_options(x)}
     hidden = gate_up_swiglu(x, gate, up, bias=bias, expert_offsets=expert_offsets, summation=first, **options)
-    if held.quantized and not isinstance(hidden, QuantizedTensor):
-        hidden = quantize(hidden, recipe=recipe, expert_offsets=expert_offsets, check_finite=False)
+    if held.format and not isinstance(hidden, QuantizedTensor):
+        hidden = quantize(hidden, expert_offsets=expert_offsets, **held.options(hidden_global_scale))
     return gemm(
         hidden, down, bias=down_bias, expert_offsets=expert_offsets, summation=second, out_dtype=dtype
     )
@@ -174,15 +200,15 @@ def moe(
     offsets = np.bincount(ids.ravel()[slots], minlength=gate.shape[0]).cumsum()
 
     def gather(array: np.ndarray) -> np.ndarray:
-        return array.reshape(-1, array.shape[-1])[slots // max(top_k, 1)]
+        return array.reshape(math.prod(leading), array.shape[-1])[slots // max(top_k, 1)]
 
     if isinstance(x, QuantizedTensor):
-        x = QuantizedTensor(gather(x.codes), gather(x.scales), x.global_scale, global_kind=x.global_kind)
+        x = replace(x, codes=gather(x.codes), scales=gather(x.scales), expert_offsets=None)
     else:
         x = gather(x)
     results = mlp(x, gate, up, down, expert_offsets=offsets, **options)
 
-    total = np.zeros((int(np.prod(leading)), results.shape[1]), np.float32)
+    total = np.zeros((math.prod(leading), results.shape[1]), np.float32)
     with np.errstate(all="ignore"):
         weighted = results.astype(np.float32) * weights.ravel()[slots, None].astype(np.float32)
         for choice in range(top_k):

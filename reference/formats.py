@@ -1,7 +1,9 @@
-"""The narrow number formats: E2M1 codes, E4M3 and E8M0 scales.
+"""The narrow number formats: E2M1 and NF4 codes, E4M3 and E8M0 scales, and the tensors made of them.
 
 The encoders follow PTX's `cvt.satfinite`: overflow and infinity give the largest finite value.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +13,38 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
 E8M0_NAN = 0xFF
+E8M0_ONE = 127
+
+
+class Format(NamedTuple):
+    """How a tensor's values lie in its codes and scales."""
+
+    block: int  # values that share a scale; 0 if there are no scales
+    per_byte: int = 2  # codes
+    scale_dtype: str = "uint8"
+
+    @property
+    def k_unit(self) -> int:
+        return self.block or BLOCK
+
+    def shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the codes and the scales. They are flat if blocks straddle rows, which only NF4's may."""
+        *leading, k = shape
+        if k % self.k_unit:
+            count = int(np.prod(shape))
+            return (-(-count // self.per_byte),), (-(-count // self.block),)
+        return (*leading, k // self.per_byte), (*leading, k // self.block if self.block else 0)
+
+
+FORMATS = {
+    "nvfp4": Format(BLOCK),
+    "mxfp4": Format(32),
+    "fp4": Format(0),
+    "nf4": Format(64, scale_dtype="float32"),
+    "fp8": Format(0, per_byte=1),
+}
+# The quantized activations that each kind of weight takes: those that Blackwell has an instruction for.
+ACTIVATION_FORMATS = {"nvfp4": ("nvfp4",), "mxfp4": ("mxfp4", "fp8"), "fp4": ("fp4", "fp8"), "nf4": ()}
 
 
 def _minifloat_values(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
@@ -26,6 +60,15 @@ E2M1_VALUES = _minifloat_values(2, 1)
 E4M3_VALUES = _minifloat_values(4, 3)
 E4M3_VALUES[[E4M3_NAN, E4M3_NAN | 0x80]] = np.nan
 E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
+# The codebook of QLoRA (Dettmers and others, arXiv 2305.14314), as bitsandbytes stores it.
+NF4_VALUES = np.concatenate(
+    [
+        [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0],
+        [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1],
+    ],
+    dtype=np.float32,
+)
+NF4_MIDPOINTS = (NF4_VALUES[:-1] + NF4_VALUES[1:]) / 2
 
 
 class _NearestEven:
@@ -116,3 +159,19 @@ def unpack_nibbles(packed: ArrayLike) -> np.ndarray:
     """[..., K/2] bytes to [..., K] codes."""
     pairs = np.atleast_1d(_checked_codes(packed, 256)).astype("<u2", order="C")
     return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)
+
+
+def _byte_values() -> dict[str, np.ndarray]:
+    nibbles = unpack_nibbles(np.arange(256)[:, None])
+    pairs = dict.fromkeys(("nvfp4", "mxfp4", "fp4"), E2M1_VALUES[nibbles])
+    return pairs | {"nf4": NF4_VALUES[nibbles[:, ::-1]], "fp8": E4M3_VALUES[:, None]}
+
+
+BYTE_VALUES = _byte_values()  # float32 [256, codes in a byte], before any scale
+
+
+def scale_values(scales: np.ndarray, format: str) -> np.ndarray:
+    """float32. A format with no block scales gets a 1 for each row."""
+    if not FORMATS[format].block:
+        return np.ones((*scales.shape[:-1], 1), np.float32)
+    return scales if format == "nf4" else (E4M3_VALUES if format == "nvfp4" else E8M0_VALUES).take(scales)

@@ -3,7 +3,7 @@
 With weights [E, N, K] each expert takes its own rows of x, as a dense call would, and later rows are +0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,12 +12,21 @@ import numpy as np
 from nvfp4.reference.activation import apply_gating, check_gating
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
+from nvfp4.reference.encoders import recipe_name
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.groups import check_offsets
+from nvfp4.reference.operands import mxfp4_misfit
 from nvfp4.reference.products import pick, project
 from nvfp4.reference.quantization import Request, check_given_global, quantize
 from nvfp4.reference.rounding import round_result
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized, has_group_globals, tensor_to_numpy
+from nvfp4.reference.tensor import (
+    QuantizedTensor,
+    check_pairing,
+    check_quantized,
+    check_weight_format,
+    has_group_globals,
+    tensor_to_numpy,
+)
 
 
 class Output(NamedTuple):
@@ -50,6 +59,7 @@ def check_output(
         raise ValueError(
             f"N={n} is not a positive multiple of {BLOCK}, which out_dtype='nvfp4' needs; pad it"
         )
+    recipe = recipe_name(recipe, dtype)
     return Output(dtype, check_given_global(recipe, "float32", global_scale, global_kind, offsets, "out_"))
 
 
@@ -71,11 +81,18 @@ def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
     check_quantized(up, "up")
     if gate.shape != up.shape:
         raise ValueError(f"gate has shape {gate.shape} and up {up.shape}; both must be the same [N, K]")
+    if gate.format != up.format:
+        raise ValueError(f"gate is {gate.format} and up {up.format}; quantize both to one format")
     if bias is None:
         return None, None
     if not isinstance(bias, tuple | list) or len(bias) != 2:
         raise TypeError("a gate and up pair takes bias=(gate_bias, up_bias); either may be None")
     return bias[0], bias[1]
+
+
+def misfit(parts: Sequence[QuantizedTensor], dtype: str) -> str | None:
+    """Why a tensor core cannot be given these weights in `dtype`, if it cannot."""
+    return next(filter(None, (mxfp4_misfit(q, dtype) for q in parts if q.format == "mxfp4")), None)
 
 
 def check_groups(x: Any, weights_shape: tuple[int, ...], given: Any) -> Array:
@@ -131,8 +148,11 @@ def _run(
     """`finish` makes float32 results of the projections."""
     x, shape = tensor_to_numpy(x) if isinstance(x, QuantizedTensor) else to_numpy(x), parts[0].shape
     offsets = check_groups(x, shape, None if expert_offsets is None else to_numpy(expert_offsets))
-    if not isinstance(x, QuantizedTensor):
-        float_dtype(x, "x")
+    check_weight_format(parts[0])
+    if isinstance(x, QuantizedTensor):
+        check_pairing(x.format, parts[0].format)
+    elif float_dtype(x, "x") == "float16" and (reason := misfit(parts, "float16")):
+        raise ValueError(reason)
     dtype = default_out_dtype(x) if out_dtype is None else out_dtype
     global_scale = to_numpy(out_global_scale) if on_device(out_global_scale) else out_global_scale
     output = check_output(dtype, global_scale, out_global_kind, out_recipe, shape[-2], offsets)

@@ -7,73 +7,126 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference import formats
-from nvfp4.reference.adders import Terms, nominal_exponents
+from nvfp4.reference.adders import DEAD, MIN_EXPONENT, Terms, nominal_exponents
 from nvfp4.reference.arrays import dtype_name, float_dtype, to_numpy
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import BLOCK, BYTE_VALUES, E8M0_NAN, E8M0_ONE, FORMATS, scale_values
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy, with_one_global
 
+# The scale bytes under which every MXFP4 code is a number of that type.
+MXFP4_SCALES = {"bfloat16": range(253), "float16": range(104, 141)}
+
+
+def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
+    """Why `dtype` cannot hold these weights, if it cannot. A block of zeros may have any lower scale."""
+    allowed, scales = MXFP4_SCALES[dtype], to_numpy(q.scales)
+    bad, low = (scales >= allowed.stop) & (scales != E8M0_NAN), scales < allowed.start
+    if low.any():
+        bad[low] = (to_numpy(q.codes).reshape(*scales.shape, -1)[low] & 0x77).any(-1)
+    if not bad.any():
+        return None
+    where = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
+    least, most = allowed[0] - E8M0_ONE, allowed[-1] - E8M0_ONE
+    return (
+        f"the MXFP4 weight's scales{list(where)} is 2**{int(scales[where]) - E8M0_ONE}, but {dtype} holds "
+        f"its values only from 2**{least} to 2**{most}; "
+        + ("pass bfloat16 x" if dtype == "float16" else "rescale the weights")
+    )
+
 
 @cache
-def _scaled_pairs() -> np.ndarray:
+def _scaled_pairs(format: str) -> np.ndarray:
     """float64 [scale byte * 256 + code byte, 2]: one look-up decodes and scales two values."""
-    pairs = formats.decode_e2m1(formats.unpack_nibbles(np.arange(256)[:, None]))
-    return (formats.E4M3_VALUES[:, None, None] * pairs).astype(np.float64).reshape(-1, 2)
+    steps = scale_values(np.arange(256), format).astype(np.float64)
+    return (steps[:, None, None] * BYTE_VALUES[format]).reshape(-1, 2)
 
 
 @dataclass(frozen=True)
 class Operand:
-    data: np.ndarray  # floats [R, K], or packed codes [R, K/2]
-    scales: np.ndarray | None
+    data: np.ndarray  # floats [R, K], or codes
+    scales: np.ndarray  # [R, 0] if it has none
+    format: str | None
     multiplier: np.float32
     leading: tuple[int, ...]  # the shape that R stands for
+    dtype: str = "bfloat16"  # that a 16-bit tensor core gets its values in
 
     @classmethod
     def of(cls, x: Any, argument: str) -> "Operand":
         if isinstance(x, QuantizedTensor):
-            x = tensor_to_numpy(with_one_global(x, argument))
-            codes, scales = (part.reshape(-1, part.shape[-1]) for part in (x.codes, x.scales))
-            return cls(codes, scales, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
+            check_k(x.shape[-1], FORMATS[x.format].k_unit)
+            x, rows = tensor_to_numpy(with_one_global(x, argument)), math.prod(x.shape[:-1])
+            codes, scales = (part.reshape(rows, part.shape[-1]) for part in (x.codes, x.scales))
+            return cls(codes, scales, x.format, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
         array = to_numpy(x)
         if array.ndim == 0:
             raise TypeError(f"{argument} is a {type(x).__name__}; pass an array or a QuantizedTensor")
         float_dtype(array, argument)
         *leading, k = array.shape
         check_k(k)
-        return cls(array.reshape(math.prod(leading), k), None, np.float32(1), tuple(leading))
+        data = array.reshape(math.prod(leading), k)
+        dtype = "float16" if dtype_name(array.dtype) == "float16" else "bfloat16"
+        return cls(data, data[:, :0], None, np.float32(1), tuple(leading), dtype)
+
+    def beside(self, other: "Operand") -> "Operand":
+        """Codes are decoded to the type of the floats that they meet."""
+        return replace(self, dtype=other.dtype) if self.format else self
 
     @property
     def k(self) -> int:
-        return self.data.shape[1] * (1 if self.scales is None else 2)
+        return self.data.shape[1] * (FORMATS[self.format].per_byte if self.format else 1)
 
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Operand":
         data = self.data[rows]
-        scales = None if self.scales is None else self.scales[rows]
-        return replace(self, data=data, scales=scales, leading=(len(data),))
+        return replace(self, data=data, scales=self.scales[rows], leading=(len(data),))
+
+    def _codes(self) -> np.ndarray:
+        """float32 [R, K], before any scale."""
+        assert self.format is not None
+        return BYTE_VALUES[self.format].take(self.data, 0).reshape(len(self), self.k)
 
     def values(self, out: np.ndarray | None = None) -> np.ndarray:
-        """float64 [R, K]."""
+        """float64 [R, K]. Only NF4 is rounded, just as `dequantize` to the 16-bit type would."""
         out = np.empty((len(self), self.k)) if out is None else out
-        if self.scales is None:
+        if self.format is None:
             out[...] = round_operand(self.data)
-        else:
-            index = np.repeat(self.scales.astype(np.uint16) << 8, BLOCK // 2, axis=1)
+        elif self.format == "nf4":
+            out[...] = (self._codes() * self.scales.repeat(FORMATS["nf4"].block, 1)).astype(self.dtype)
+        elif block := FORMATS[self.format].block:
+            index = np.repeat(self.scales.astype(np.uint16) << 8, block // 2, axis=1)
             index |= self.data
-            _scaled_pairs().take(index, 0, out.reshape(*index.shape, 2), mode="clip")
+            _scaled_pairs(self.format).take(index, 0, out.reshape(*index.shape, 2), mode="clip")
+        else:
+            out[...] = self._codes()
         return out
 
     @property
-    def format(self) -> str:
-        """The 16-bit type of the values. A code times a scale is a normal number in both."""
-        return "float16" if dtype_name(self.data.dtype) == "float16" else "bfloat16"
+    def least_normal(self) -> float:
+        """Smaller values are aligned as if they were this."""
+        return 2.0 ** MIN_EXPONENT["e4m3" if self.format == "fp8" else self.dtype]
 
-    def terms(self, per_block: bool) -> Terms:
+    def decoded_terms(self) -> Terms:
+        """For a 16-bit tensor core."""
         values = np.ascontiguousarray(self.values().T)
-        if per_block:
-            assert self.scales is not None
-            return Terms(values, nominal_exponents(formats.decode_e4m3(self.scales.T), "e4m3"))
-        return Terms(values, nominal_exponents(values, self.format))
+        if self.format == "mxfp4":  # under its two largest scales, some codes overflow
+            values = values.astype(np.float32).astype(np.float64)
+        return Terms(values, nominal_exponents(values, self.dtype))
+
+    def _scale_exponents(self, per: int) -> np.ndarray:
+        """[K / per, R]."""
+        assert self.format is not None
+        steps = scale_values(self.scales, self.format).T
+        exponents = nominal_exponents(steps, "e4m3" if self.format == "nvfp4" else "e8m0")
+        return exponents.repeat(self.k // per // len(exponents), 0)
+
+    def block_terms(self) -> Terms:
+        """For Blackwell's instructions on packed FP4."""
+        return Terms(np.ascontiguousarray(self.values().T), self._scale_exponents(BLOCK))
+
+    def byte_terms(self) -> Terms:
+        """For those that give each code a byte."""
+        exponents = nominal_exponents(self._codes().T, "e4m3" if self.format == "fp8" else "e2m1")
+        scaled = np.where(exponents == DEAD, exponents, exponents + self._scale_exponents(1))
+        return Terms(np.ascontiguousarray(self.values().T), scaled)

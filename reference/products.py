@@ -5,15 +5,16 @@ of the two global scales. `rows` (tokens, counted over all leading axes of x) an
 pick a part of the result, which then has shape [rows, cols].
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nvfp4.reference.adders import (
+    ADDER_8BIT_BLACKWELL,
     ADDER_16BIT,
     ADDER_16BIT_AMPERE,
-    MIN_EXPONENT,
     Summation,
     Terms,
     as_summation,
@@ -22,7 +23,7 @@ from nvfp4.reference.adders import (
 )
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.chunks import map_chunks, slices
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK
 from nvfp4.reference.operands import Operand
 from nvfp4.reference.rounding import round_result
 
@@ -59,20 +60,28 @@ def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
     return sums
 
 
+def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Terms], Callable[..., Any], int]:
+    """What makes terms of an operand, what adds their products, and how many k share an exponent."""
+    if adder != "blackwell" or a.format is None or b.format is None:
+        rule = ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT
+        return Operand.decoded_terms, partial(sum_products, adder=rule), 1
+    if not any(x.format in ACTIVATION_FORMATS.get(str(w.format), ()) for x, w in ((a, b), (b, a))):
+        raise ValueError(f"Blackwell has no instruction for {a.format} times {b.format}; use 'exact'")
+    if a.format == b.format != "fp4":
+        return Operand.block_terms, sum_blocks, BLOCK
+    return Operand.byte_terms, partial(sum_products, adder=ADDER_8BIT_BLACKWELL), 1
+
+
 def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.ndarray:
-    sums = np.zeros((len(a), len(b)), np.float32)
-    block_scaled = adder == "blackwell" and a.scales is not None and b.scales is not None
-    add_16bit = partial(sum_products, adder=ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT)
-    add: Any = sum_blocks if block_scaled else add_16bit
-    per_exponent = BLOCK if block_scaled else 1
+    sums, (terms_of, add, per_exponent) = np.zeros((len(a), len(b)), np.float32), _instruction(a, b, adder)
 
     def within(terms: Terms, k: slice) -> Terms:
         return Terms(terms.values[k], terms.exponents[k.start // per_exponent : k.stop // per_exponent])
 
     def fill(cols: slice) -> None:
-        right = b[cols].terms(block_scaled)
+        right = terms_of(b[cols])
         for rows in slices(len(a), _ADDER_TOKENS):
-            left = a[rows].terms(block_scaled)
+            left = terms_of(a[rows])
             for k in ranges:
                 sums[rows, cols] += add(within(left, k), within(right, k), np.zeros_like(sums[rows, cols]))
 
@@ -83,6 +92,7 @@ def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.n
 
 def _operands(x: Any, weight: Any, rows: Any, cols: Any) -> tuple[Operand, Operand]:
     a, b = Operand.of(x, "x"), Operand.of(weight, "the weight")
+    a, b = a.beside(b), b.beside(a)
     if len(b.leading) != 1:
         raise ValueError(f"the weight has shape {(*b.leading, b.k)}, but must be a matrix [N, K]")
     if a.k != b.k:
@@ -117,7 +127,7 @@ def matmul(
     """float32 `a @ b.T`, where each side is a QuantizedTensor or a float array.
 
     float32 and float64 arrays are rounded to bfloat16 first, as the kernels do. "blackwell" is the
-    block-scaled FP4 adder when both sides are quantized, and otherwise the same as "hopper".
+    adder of the formats' own instruction when both sides are quantized, and otherwise the same as "hopper".
     """
     return round_result(project(a, b, None, summation, rows, cols), "float32")
 
@@ -133,8 +143,8 @@ def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.nda
     left, right = _operands(a, b, rows, cols)
 
     def magnitudes(side: Operand) -> np.ndarray:
-        values = np.abs(side.values())  # a subnormal is aligned as if it were the least normal number
-        return np.where(values == 0, 0, np.maximum(values, 2.0 ** MIN_EXPONENT[side.format]))
+        values = np.abs(side.values())
+        return np.where(values == 0, 0, np.maximum(values, side.least_normal))
 
     with np.errstate(all="ignore"):
         total = magnitudes(left) @ magnitudes(right).T

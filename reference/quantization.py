@@ -1,25 +1,26 @@
-"""Floats to NVFP4 and back, a few rows at a time so that extra memory does not grow with the tensor."""
+"""Floats to any format and back, a few rows at a time so that extra memory does not grow with the tensor."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4.reference import formats
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.chunks import map_chunks
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.encoders import ENCODERS, recipe_name
+from nvfp4.reference.formats import BLOCK, BYTE_VALUES, FORMATS, scale_values
 from nvfp4.reference.groups import check_offsets, expert_rows
-from nvfp4.reference.recipes import ONE, RECIPES, Recipe, arithmetic_dtype, recipe_name
+from nvfp4.reference.recipes import ONE, arithmetic_dtype
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
-    FORMATS,
     GLOBAL_KINDS,
     QuantizedTensor,
+    check_activation_format,
     check_choice,
-    check_k,
     check_quantized,
+    check_shape,
     checked_globals,
     device_scalar,
     has_expert_globals,
@@ -30,7 +31,6 @@ from nvfp4.reference.tensor import (
 )
 
 _CHUNK_VALUES = 1 << 17
-_BYTE_VALUES = formats.decode_e2m1(formats.unpack_nibbles(np.arange(256)[:, None]))  # [256, 2]
 
 
 class Request(NamedTuple):
@@ -43,24 +43,30 @@ class Request(NamedTuple):
     global_kind: str  # of the result
     offsets: Array = None  # with them, `amax` and `global_scale` may be [E]
 
+    @property
+    def format(self) -> str:
+        return ENCODERS[self.recipe].format
+
+    @property
+    def needs_reciprocal(self) -> bool:
+        """Whether the recipe works with the other kind of global scale."""
+        return self.global_kind != ENCODERS[self.recipe].global_kind
+
 
 def check_given_global(
-    recipe: str | None, dtype: str, global_scale: Any, global_kind: str, offsets: Array, prefix: str = ""
+    recipe: str, dtype: str, global_scale: Any, global_kind: str, offsets: Array, prefix: str = ""
 ) -> Request:
     """`prefix` starts the caller's names for these arguments."""
     check_choice(f"{prefix}global_kind", global_kind, GLOBAL_KINDS)
-    recipe, argument = recipe_name(recipe), f"{prefix}global_scale"
+    argument = f"{prefix}global_scale"
     global_scale = checked_globals(global_scale, None if offsets is None else offsets.shape[0], argument)
-    if (
-        global_kind != RECIPES[recipe].global_kind
-        and not on_device(global_scale)
-        and global_scale.min() <= 2.0**-128
-    ):
+    request = Request(recipe, dtype, None, global_scale, global_kind, offsets)
+    if request.needs_reciprocal and not on_device(global_scale) and global_scale.min() <= 2.0**-128:
         raise ValueError(
             f"{argument}={global_scale.min()} has no float32 reciprocal, "
             f"which recipe {recipe!r} needs; rescale x"
         )
-    return Request(recipe, dtype, None, global_scale, global_kind, offsets)
+    return request
 
 
 def _checked_amax(amax: Any, offsets: Array) -> Any:
@@ -83,13 +89,19 @@ def check_request(
 ) -> Request:
     check_choice("format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
-    recipe = recipe_name(recipe)
-    native_kind = RECIPES[recipe].global_kind
+    recipe = recipe_name(recipe, format)
+    native_kind = ENCODERS[recipe].global_kind
     dtype = arithmetic_dtype(float_dtype(x, "x"))
     if x.ndim == 0:
         raise ValueError("x is a scalar, but must have shape [..., K]")
-    check_k(x.shape[-1])
-    offsets = None if offsets is None else check_offsets(offsets, tuple(x.shape))
+    check_shape(tuple(x.shape), format)
+    if offsets is not None:
+        check_activation_format(format, "expert_offsets")
+        offsets = check_offsets(offsets, tuple(x.shape))
+    if ENCODERS[recipe].global_scale is None:
+        if amax is not None or global_scale is not None or global_kind != native_kind:
+            raise ValueError(f"{format} has no global scale; leave out amax, global_scale and global_kind")
+        return Request(recipe, dtype, None, ONE, native_kind, offsets)
     if global_scale is not None:
         if amax is not None:
             raise ValueError("amax and global_scale both set the global scale; pass only one")
@@ -108,8 +120,10 @@ def global_from_amax(request: Request, amax: Any) -> Any:
     """The recipe's global scale, or 1 where that is zero or infinite, as for an all-zero tensor."""
     if np.ndim(amax):
         return np.array([global_from_amax(request, one) for one in amax], np.float32)
+    derive = ENCODERS[request.recipe].global_scale
+    assert derive is not None
     with np.errstate(all="ignore"):
-        scale = RECIPES[request.recipe].global_scale(amax, request.dtype)
+        scale = derive(amax, request.dtype)
     return scale if 0 < scale < np.inf else ONE
 
 
@@ -141,29 +155,6 @@ def finite_amax(x: np.ndarray, check_finite: bool) -> np.float32:
         return magnitudes.max(where=finite, initial=0)
 
     return max(map_chunks(scan, x.size // k, _CHUNK_VALUES // k), default=np.float32(0))
-
-
-def _block_maxima(blocks: np.ndarray) -> np.ndarray:
-    """Halving one long array is several times faster than reducing many short rows. NaN wins."""
-    largest = np.abs(blocks).reshape(-1)
-    while largest.size > len(blocks):
-        largest = np.maximum(largest[0::2], largest[1::2])
-    return largest
-
-
-def quantize_blocks(
-    blocks: np.ndarray, recipe: Recipe, native_global: np.float32, dtype: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """float32 [B, 16] to packed codes [B, 8] and scale bytes [B]."""
-    maxima = _block_maxima(blocks)
-    scales = recipe.block_scales(maxima, native_global, dtype)
-    scales[~np.isfinite(maxima)] = formats.E4M3_NAN
-    y = recipe.normalize(blocks, formats.decode_e4m3(scales)[:, None], native_global)
-    if not recipe.keeps_negative_zero:
-        y += 0.0  # -0 + 0 is +0
-    if np.isnan(y.max()):  # under a NaN scale, or 0/0 and 0*inf at the ends of float32's range
-        y[np.isnan(y)] = 0
-    return formats.pack_nibbles(formats.encode_e2m1(y)), scales
 
 
 @cache
@@ -199,7 +190,7 @@ def quantize(
             amax = largest if check_finite else finite_amax(x, False)
         stored = global_from_amax(request, amax)
     if groups is None:
-        return QuantizedTensor(*_encode(x, request, stored), stored, global_kind=request.global_kind)
+        return tensor_of(request, x.shape, *_encode(x, request, stored), stored)
 
     after = np.broadcast_to(np.zeros(1, x.dtype), (len(x) - groups[-1].stop, x.shape[1]))
     parts = [
@@ -207,36 +198,64 @@ def quantize(
         for rows, g in zip(groups, np.broadcast_to(stored, len(groups)), strict=True)
     ]
     codes, scales = map(np.concatenate, zip(*parts, _encode(after, request, ONE), strict=True))
+    return tensor_of(request, x.shape, codes, scales, stored)
+
+
+def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored: Any) -> QuantizedTensor:
     return QuantizedTensor(
-        codes, scales, stored, global_kind=request.global_kind, expert_offsets=request.offsets
+        codes,
+        scales,
+        stored,
+        format=request.format,
+        global_kind=request.global_kind,
+        expert_offsets=request.offsets,
+        flat_shape=tuple(shape) if request.format == "nf4" else None,
     )
 
 
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
-    rule = RECIPES[request.recipe]
-    native = stored if request.global_kind == rule.global_kind else ONE / stored
-    *leading, k = x.shape
-    codes = np.empty((math.prod(leading), k // 2), np.uint8)
-    scales = np.empty((math.prod(leading), k // BLOCK), np.uint8)
+    encode, form, k = ENCODERS[request.recipe].encode, FORMATS[request.format], x.shape[-1]
+    native, (codes_shape, scales_shape) = (
+        ONE / stored if request.needs_reciprocal else stored,
+        form.shapes(x.shape),
+    )
+    codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
+    together = form.k_unit // math.gcd(k, form.k_unit)  # rows that end on a block's edge
+
+    def write(first: int, blocks: np.ndarray) -> None:
+        some_codes, some_scales = encode(blocks, native, request.dtype)
+        codes.reshape(-1)[first // form.per_byte :][: some_codes.size] = some_codes.reshape(-1)
+        scales.reshape(-1)[first // form.k_unit :][: some_scales.size] = some_scales
 
     def fill(rows: slice) -> None:
-        blocks = _float32_rows(x, rows).reshape(-1, BLOCK)
-        some_codes, some_scales = quantize_blocks(blocks, rule, native, request.dtype)
-        codes[rows], scales[rows] = some_codes.reshape(-1, k // 2), some_scales.reshape(-1, k // BLOCK)
+        values = _float32_rows(x, rows).reshape(-1)
+        whole = values.size - values.size % form.k_unit
+        if whole:
+            write(rows.start * k, values[:whole].reshape(-1, form.k_unit))
+        if whole < values.size:
+            write(rows.start * k + whole, values[None, whole:])
 
-    map_chunks(fill, len(codes), _CHUNK_VALUES // k)
-    return codes.reshape(*leading, k // 2), scales.reshape(*leading, k // BLOCK)
+    map_chunks(fill, x.size // k, max(_CHUNK_VALUES // k // together, 1) * together)
+    return codes, scales
 
 
 def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
-    codes, scales, values = q.codes.reshape(-1, BLOCK // 2), q.scales.reshape(-1, 1), out.reshape(-1, BLOCK)
-    apply_global, dtype = np.multiply if q.global_kind == "multiply" else np.divide, dtype_name(out.dtype)
+    form, dtype = FORMATS[q.format], dtype_name(out.dtype)
+    codes, scales, values = q.codes.reshape(-1), q.scales.reshape(-1), out.reshape(-1)
+    apply_global, block_bytes = (
+        np.multiply if q.global_kind == "multiply" else np.divide,
+        form.k_unit // form.per_byte,
+    )
 
     def fill(blocks: slice) -> None:
-        steps = apply_global(formats.decode_e4m3(scales[blocks]), q.global_scale)
-        values[blocks] = round_result(_BYTE_VALUES.take(codes[blocks], 0).reshape(-1, BLOCK) * steps, dtype)
+        some = codes[blocks.start * block_bytes : blocks.stop * block_bytes]
+        some = np.pad(some, (0, -some.size % block_bytes)) if some.size % block_bytes else some
+        steps = apply_global(scale_values(scales[blocks], q.format), q.global_scale)
+        decoded = BYTE_VALUES[q.format].take(some, 0).reshape(-1, form.k_unit) * steps[:, None]
+        part = values[blocks.start * form.k_unit : blocks.stop * form.k_unit]
+        part[:] = round_result(decoded, dtype).reshape(-1)[: part.size]
 
-    map_chunks(fill, len(codes), _CHUNK_VALUES // BLOCK)
+    map_chunks(fill, -(-values.size // form.k_unit), _CHUNK_VALUES // form.k_unit)
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
@@ -250,9 +269,8 @@ def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
     elif q.expert_offsets is not None:
         for expert, rows in enumerate(expert_rows(q.expert_offsets, q.shape)):
             scale = q.global_scale[expert] if has_group_globals(q) else q.global_scale
-            _decode_into(
-                values[rows], QuantizedTensor(q.codes[rows], q.scales[rows], scale, global_kind=q.global_kind)
-            )
+            group = {"codes": q.codes[rows], "scales": q.scales[rows], "global_scale": scale}
+            _decode_into(values[rows], replace(q, **group, expert_offsets=None))
         values[q.expert_offsets[-1] :] = 0
     else:
         _decode_into(values, q)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.formats import E2M1_MAX, E4M3_MAX, encode_e4m3
-from nvfp4.reference.tensor import check_choice
 
 ONE = np.float32(1)
 SIX = np.float32(E2M1_MAX)
@@ -110,9 +109,3 @@ RECIPES: dict[str, Recipe] = {
     "transformer_engine": TransformerEngine(),
     "vllm": VLLM(),
 }
-
-
-def recipe_name(recipe: str | None) -> str:
-    name = "modelopt" if recipe is None else recipe
-    check_choice("recipe", name, RECIPES)
-    return name

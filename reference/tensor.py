@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.arrays import Array, as_bytes, dtype_name, on_device, to_numpy
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, FORMATS
 from nvfp4.reference.groups import check_offsets
 
-FORMATS = ("nvfp4",)
 GLOBAL_KINDS = ("multiply", "divide")
+_CODE_DTYPES = {"fp8": "float8_e4m3fn"}
+_SCALE_DTYPES = {"mxfp4": "float8_e8m0fnu"}
 
 
 def check_choice(argument: str, value: Any, choices: Any) -> None:
@@ -20,10 +21,16 @@ def check_choice(argument: str, value: Any, choices: Any) -> None:
         raise ValueError(f"{argument}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
 
 
-def check_k(k: int) -> None:
-    if k <= 0 or k % BLOCK:
-        padded = max(-(-k // BLOCK), 1) * BLOCK
-        raise ValueError(f"K={k} is not a positive multiple of {BLOCK}; pad K to {padded} with zeros")
+def check_k(k: int, unit: int = BLOCK) -> None:
+    if k <= 0 or k % unit:
+        padded = max(-(-k // unit), 1) * unit
+        raise ValueError(f"K={k} is not a positive multiple of {unit}; pad K to {padded} with zeros")
+
+
+def check_shape(shape: tuple[int, ...], format: str) -> None:
+    """Of values that are to be held in this format."""
+    if format != "nf4" or shape[-1] == 0:
+        check_k(shape[-1], FORMATS[format].k_unit)
 
 
 def _host_reals(value: Any, argument: str) -> np.ndarray:
@@ -103,21 +110,51 @@ def _beside(value: Any, codes: Array) -> Array:
     return value if on_device(codes) and on_device(value) else to_numpy(value)
 
 
+def _sizes(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape))
+    if not sizes or min(sizes) < 0:
+        raise ValueError(f"flat_shape={sizes} is not the shape of an array; pass (N, K)")
+    return sizes
+
+
+def _nf4_rows(codes: Array, scales: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    if not hasattr(scales, "dtype") or dtype_name(scales.dtype) != "float32":
+        raise TypeError("NF4 scales must be a float32 array of absmax values; undo any double quantization")
+    wanted = FORMATS["nf4"].shapes(shape)
+    found, needed = ([math.prod(s) for s in pair] for pair in ((codes.shape, scales.shape), wanted))
+    if found != needed:
+        raise ValueError(
+            f"there are {found[0]} bytes of codes and {found[1]} scales, but NF4 values of shape {shape} need "
+            f"{needed[0]} and {needed[1]}, in blocks of 64; check flat_shape"
+        )
+    return codes.reshape(wanted[0]), scales.reshape(wanted[1])
+
+
+def check_activation_format(format: str, argument: str) -> None:
+    if format == "nf4":
+        raise ValueError(f"NF4 is for weights, and {argument} for activations; use another format")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """An NVFP4 tensor of shape [..., K]: value = code * block scale, times or over the global scale.
+    """A tensor of shape [..., K]: value = code * block scale, times or over the global scale.
 
     If it is a stack of experts [E, N, K], `q[e]` is one expert's [N, K] tensor, over the same memory.
 
     Attributes:
-        codes: uint8 [..., K/2], two E2M1 codes a byte, the even element in the low nibble.
-        scales: uint8 [..., K/16], one E4M3 scale for each 16 values, row-major.
+        codes: uint8 [..., K/2], two E2M1 codes a byte, the even element in the low nibble. NF4 has its own
+            codes, with the even element in the high nibble, and FP8 is E4M3 [..., K].
+        scales: row-major. They are uint8 E4M3 [..., K/16] for NVFP4, uint8 E8M0 [..., K/32] for MXFP4, and
+            float32 [..., K/64] for NF4. FP4 and FP8 have none: pass None, which is held as [..., 0].
+        format: "nvfp4", "mxfp4", "fp4", "nf4" or "fp8".
         global_scale: a float32 number, on the host or (beside GPU codes) a one-element GPU array.
             For [E, N, K] it may be float32 [E], one for each expert.
         global_kind: whether decoding is to "multiply" or "divide" by it. It is never converted,
             because 1/(1/g) is not always g.
         expert_offsets: None, or int32 [E] for activations [M, K] whose rows are grouped by expert.
             `global_scale` may then be [E] too. Rows after the last group decode to +0.
+        flat_shape: the shape of NF4 values whose codes and scales are flat, as bitsandbytes keeps them.
+            If K is a multiple of 64 they are viewed as rows, and this becomes None.
     """
 
     codes: Array
@@ -127,25 +164,17 @@ class QuantizedTensor:
     format: str = "nvfp4"
     global_kind: str = "multiply"
     expert_offsets: Array = None
+    flat_shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
         check_choice("global_kind", self.global_kind, GLOBAL_KINDS)
-        object.__setattr__(self, "codes", as_bytes(self.codes, "codes", ("float4_e2m1fn_x2",)))
-        object.__setattr__(self, "scales", as_bytes(self.scales, "scales", ("float8_e4m3fn",)))
-        if self.codes.ndim == 0:
-            raise ValueError("codes is a scalar, but must have shape [..., K/2]")
-        *leading, k = self.shape
-        check_k(k)
-        if tuple(self.scales.shape) != (*leading, k // BLOCK):
-            raise ValueError(
-                f"scales have shape {tuple(self.scales.shape)}, but codes of shape {tuple(self.codes.shape)} "
-                f"need {(*leading, k // BLOCK)}: one for each {BLOCK} values, unswizzled and unpadded"
-            )
+        self._take_bytes()
         if on_device(self.codes) != on_device(self.scales):
             raise ValueError("one of codes and scales is on a GPU and the other is not; move them together")
-        experts = leading[0] if len(leading) == 2 else None
+        experts = self.shape[0] if self.codes.ndim == 3 else None
         if self.expert_offsets is not None:
+            check_activation_format(self.format, "expert_offsets")
             object.__setattr__(
                 self, "expert_offsets", check_offsets(_beside(self.expert_offsets, self.codes), self.shape)
             )
@@ -154,10 +183,37 @@ class QuantizedTensor:
             self, "global_scale", checked_globals(_beside(self.global_scale, self.codes), experts)
         )
 
+    def _take_bytes(self) -> None:
+        codes = as_bytes(self.codes, "codes", (_CODE_DTYPES.get(self.format, "float4_e2m1fn_x2"),))
+        if codes.ndim == 0:
+            raise ValueError("codes is a scalar, but must have shape [..., K/2]")
+        form, scales, flat = FORMATS[self.format], self.scales, self.flat_shape
+        if flat is not None and self.format != "nf4":
+            raise ValueError(f"flat_shape is for NF4; reshape {self.format} codes to rows, and leave it out")
+        shape = (*codes.shape[:-1], form.per_byte * codes.shape[-1]) if flat is None else _sizes(flat)
+        check_shape(shape, self.format)
+        codes_shape, scales_shape = form.shapes(shape)
+        if self.format == "nf4":
+            codes, scales = _nf4_rows(codes, scales, shape)
+        elif scales is None and not form.block:
+            scales = codes[..., :0]
+        else:
+            scales = as_bytes(scales, "scales", (_SCALE_DTYPES.get(self.format, "float8_e4m3fn"),))
+        if tuple(scales.shape) != scales_shape:
+            rule = f"one for each {form.block} values, unswizzled and unpadded"
+            raise ValueError(
+                f"scales have shape {tuple(scales.shape)}, but codes of shape {codes_shape} need "
+                f"{scales_shape}: " + (rule if form.block else f"{self.format} has none, so pass None")
+            )
+        object.__setattr__(self, "codes", codes)
+        object.__setattr__(self, "scales", scales)
+        object.__setattr__(self, "flat_shape", shape if shape[-1] % form.k_unit else None)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+        *leading, row_bytes = self.codes.shape
+        return self.flat_shape or (*leading, FORMATS[self.format].per_byte * row_bytes)
 
     def __getitem__(self, expert: int) -> "QuantizedTensor":
         if self.codes.ndim != 3:
@@ -185,6 +241,21 @@ class QuantizedTensor:
 def check_quantized(q: Any, argument: str) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{argument} is a {type(q).__name__}, not a QuantizedTensor; call nvfp4.quantize")
+
+
+def check_weight_format(q: QuantizedTensor) -> None:
+    if q.format not in ACTIVATION_FORMATS:
+        raise ValueError(f"the weight is {q.format}, which is for activations; quantize it to a 4-bit format")
+    check_k(q.shape[-1], FORMATS[q.format].k_unit)
+
+
+def check_pairing(x_format: str, weight_format: str) -> None:
+    """Of quantized x."""
+    if x_format not in (allowed := ACTIVATION_FORMATS[weight_format]):
+        raise ValueError(
+            f"x is {x_format}, but {weight_format} weights take {' or '.join(('float', *allowed))} "
+            "activations; pass one of those"
+        )
 
 
 def has_expert_globals(q: QuantizedTensor) -> bool:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -16,6 +17,10 @@ from nvfp4.reference.arrays import to_numpy
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ["modelopt", "compressed_tensors", "torchao", "transformer_engine", "vllm"]
+OTHER_RECIPES = [
+    *(("mxfp4", rule) for rule in ("floor", "rceil", "even")),
+    *((format, None) for format in ("fp4", "fp8", "nf4")),
+]
 DTYPES = ["bfloat16", "float16", "float32"]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 SCALE_ONE = 0x38
@@ -63,7 +68,8 @@ def assert_same_tensor(actual, expected):
     assert_bits(actual.scales, expected.scales)
     assert_bits(actual.codes, expected.codes)
     assert_bits(to_numpy(actual.global_scale).reshape(expected.global_scale.shape), expected.global_scale)
-    assert actual.global_kind == expected.global_kind
+    assert (actual.global_kind, actual.format) == (expected.global_kind, expected.format)
+    assert actual.shape == expected.shape
     if actual.expert_offsets is not None or expected.expert_offsets is not None:
         assert_bits(actual.expert_offsets, expected.expert_offsets)
 
@@ -107,6 +113,16 @@ def values_at_ties(rng, rows):
     bits = np.minimum(np.abs(x), np.float32(3e38)).view(np.int32) + np.arange(-2, 3, dtype=np.int32)[:, None]
     x = np.copysign(np.maximum(bits, 0).view(np.float32), x).reshape(rows, -1)
     return x, {"global_scale": g, "expert_offsets": np.arange(rows) + 1}
+
+
+def awkward_values(rng, rows, dtype):
+    """[rows, 64]: rows of every magnitude, then zeros, ties and values that are not numbers."""
+    limits = ml_dtypes.finfo("float32" if dtype == "float64" else dtype)
+    exponents = np.linspace(limits.minexp - limits.nmant, limits.maxexp - 1, rows).astype(int)
+    x = np.ldexp(rng.uniform(-1.99, 1.99, (rows, 64)), rng.permutation(exponents)[:, None])
+    x[0], x[1], x[2], x[3] = 0, -0.0, np.arange(-32, 32) % 49 * 0.25 - 6, np.arange(64) * 2.0**-10
+    x[4, 5], x[5, 60], x[6, 7] = np.nan, -np.inf, -0.0
+    return x.astype(dtype)
 
 
 def exact_tensor(values, scale=SCALE_ONE, global_scale=1.0, kind="multiply"):

@@ -255,7 +255,8 @@ def test_pickles_keep_their_class_path_and_fields(rng):
     q = random_tensor(rng, 2, 32, kind="divide")
     _, (kind,), state, *_ = q.__reduce_ex__(4)
     assert (kind.__module__, kind.__name__) == ("nvfp4.reference.tensor", "QuantizedTensor")
-    assert set(state) == {"codes", "scales", "global_scale", "format", "global_kind", "expert_offsets"}
+    released = {"codes", "scales", "global_scale", "format", "global_kind", "expert_offsets"}
+    assert set(state) == released | {"flat_shape"}
     assert_same_tensor(pickle.loads(pickle.dumps(q)), q)
 
 
