@@ -40,6 +40,11 @@ class Data:
 
         return self.rearranged(place)
 
+    def nibbles(self) -> "Data":
+        """Each byte of the last axis as two, the low nibble first."""
+        both = np.stack([self.bytes & 15, self.bytes >> 4], -1).reshape(*self.bytes.shape[:-1], -1)
+        return Data(both, None if self.marks is None else self.marks.repeat(2, -1))
+
     def filled(self, byte: int) -> np.ndarray:
         return self.bytes if self.marks is None else np.where(self.marks != 0, np.uint8(byte), self.bytes)
 

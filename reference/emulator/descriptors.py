@@ -10,6 +10,8 @@ from nvfp4.reference.emulator.tensor_maps import swizzle
 _SWIZZLE_WIDTHS = (0, 128, 64, 32)
 _MATRIX_FIELDS = 0xC000_3FFF_3FFF_3FFF  # without the base offset, for tiles off their swizzle's period
 _TCGEN05_VERSION = 1 << 46
+_BYTE_TYPES = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
+_RESERVED_BITS = {"f8f6f4": (0, 1, 3, 6, 23, 29, 30, 31), "mxf8f6f4": (0, 1, 3, 6, 31)}
 
 
 def operand_addresses(
@@ -32,38 +34,56 @@ def operand_addresses(
     return swizzle(start + row // 8 * stride + row % 8 * width + byte, width)
 
 
-class ScaledProduct(NamedTuple):
-    """The instruction descriptor of the kinds mxf4 and mxf4nvf4 (PTX ISA 9.7.16.4.2)."""
+class Product(NamedTuple):
+    """The instruction descriptor of `tcgen05.mma` (PTX ISA 9.7.16.4.2)."""
 
     m: int
     n: int
-    scale_format: str
+    k: int  # 64 packed nibbles, or 32 byte containers
+    types: tuple[str, str]
+    scale_format: str | None
     a_scale_byte: int
     b_scale_byte: int
     negated: bool
 
     @classmethod
-    def decode(cls, descriptor: int, block: int, cta_group: int) -> "ScaledProduct":
+    def decode(cls, descriptor: int, kind: str, block: int, cta_group: int) -> "Product":
+        """`block` is how many values share a scale, or 0 for the kind that has none."""
+
         def field(low: int, high: int) -> int:
             return descriptor >> low & (1 << high - low + 1) - 1
 
-        m, n, step, ids = 16 * field(24, 28), 8 * field(17, 22), 8 * cta_group, (field(29, 30), field(4, 5))
-        if field(2, 2) or field(31, 31) or (m, cta_group) == (128, 2):
-            raise EmulationError(
-                f"instruction descriptor {descriptor:#010x} is not modelled:"
-                " it asks for sparsity, K = 96, or M = 128 across a pair"
-            )
-        legal_ids = (0,) if block == 16 else (0, 2)
+        m, n, k, step = 16 * field(24, 28), 8 * field(17, 22), 64 if "mxf4" in kind else 32, 8 * cta_group
+        names, reserved = _BYTE_TYPES if k == 32 else {1: "e2m1"}, _RESERVED_BITS.get(kind, (0, 1, 3, 6))
+        types = names.get(field(7, 9), ""), names.get(field(10, 12), "")
+        ids = (field(29, 30), field(4, 5)) if block else (0, 0)
+        legal_ids = tuple(range(0, 4, k // block)) if block else (0,)
+        unmodelled = {
+            "sparsity": field(2, 2),
+            "K = 96": k == 64 and field(31, 31),
+            "M = 128 across a pair": (m, cta_group) == (128, 2),
+            "M = 64": (m, cta_group, block) == (64, 1, 0),
+            "an f16 accumulator": not block and field(4, 5) == 0,
+            "e5m2 or a 6-bit type": set(types) - {"e2m1", "e4m3", ""},
+            "an MN-major operand": any(field(15 + i, 15 + i) and types[i] == "e4m3" for i in range(2)),
+        }
+        for feature, asked in unmodelled.items():
+            if asked:
+                raise EmulationError(
+                    f"instruction descriptor {descriptor:#010x} is not modelled: it asks for {feature}"
+                )
         rules = {
-            "the reserved bits 0, 1, 3 and 6 clear": not field(0, 3) and not field(6, 6),
-            "type 1, e2m1, for both A and B": field(7, 9) == field(10, 12) == 1,
+            f"the reserved bits {reserved} clear": not any(field(bit, bit) for bit in reserved),
+            f"types for A and B from {names}": all(types),
             "K-major operands, with bits 15 and 16 clear": not field(15, 16),
             f"M = {128 * cta_group} for cta_group::{cta_group}, not {m}": m == 128 * cta_group,
             f"N from {step} to 256 in steps of {step}, not {n}": 0 < n <= 256 and n % step == 0,
             f"scale ids in {legal_ids} for blocks of {block}": set(ids) <= set(legal_ids),
-            "ue8m0 scales for blocks of 32": block == 16 or field(23, 23),
+            "ue8m0 scales for blocks of 32": block != 32 or field(23, 23),
+            "type 1, f32, for D": block or field(4, 5) == 1,
         }
         for rule, holds in rules.items():
             if not holds:
                 raise EmulationError(f"illegal instruction descriptor {descriptor:#010x}: it needs {rule}")
-        return cls(m, n, "ue8m0" if field(23, 23) else "ue4m3", *ids, field(13, 13) != field(14, 14))
+        scale_format = ("ue8m0" if field(23, 23) else "ue4m3") if block else None
+        return cls(m, n, k, types, scale_format, *ids, field(13, 13) != field(14, 14))

@@ -60,6 +60,12 @@ def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
 
 
 @cache
+def padded_matrix_coordinates(matrices: int) -> Coordinates:
+    """Likewise for `b4x16_p64`, whose rows have 8 bytes of data. A register is unpacked from two."""
+    return _full(8 * np.arange(matrices)[:, None] + _GROUP[..., None], 2 * _THREAD[..., None] + np.arange(2))
+
+
+@cache
 def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
     """For tcgen05.ld and st: the lane and column, from the address, of each [thread, register]."""
     if shape == "32x32b":

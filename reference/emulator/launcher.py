@@ -27,11 +27,15 @@ class TiledArray:
         array: 1 to 5 axes. The last is contiguous, and the others' strides are multiples of 16 bytes.
         box: the shape of one copy, in the array's order of axes. PTX lists coordinates in the opposite order.
         swizzle: 0 for none, or 32, 64 or 128, which must be the number of bytes in a row of the box.
+        padded_nibbles: the type `16U4_ALIGN16B`. The array's bytes hold two values each, and a copy leaves
+            a gap of 8 bytes after every 8. The last side of `box`, which must be 128, and the first
+            coordinate count 4-bit values.
     """
 
     array: np.ndarray
     box: tuple[int, ...]
     swizzle: int = 0
+    padded_nibbles: bool = False
 
     def __post_init__(self) -> None:
         array = _checked_array(self.array, "a TiledArray's array")
@@ -51,8 +55,10 @@ class TiledArray:
 
     def _map(self, pointer: int) -> TensorMap:
         array, box = self.array, tuple(map(operator.index, self.box))
+        padded = bool(self.padded_nibbles)
+        sizes = (array.shape[-1] * (2 if padded else 1), *array.shape[-2::-1])
         return TensorMap(
-            pointer, array.itemsize, array.shape[::-1], array.strides[-2::-1], box[::-1], self.swizzle
+            pointer, array.itemsize, sizes, array.strides[-2::-1], box[::-1], self.swizzle, padded
         )
 
 

@@ -7,7 +7,14 @@ from functools import cache
 
 import numpy as np
 
-from nvfp4.reference.adders import Adder, Terms, nominal_exponents, sum_blocks, sum_products
+from nvfp4.reference.adders import (
+    ADDER_8BIT_BLACKWELL,
+    Adder,
+    Terms,
+    nominal_exponents,
+    sum_blocks,
+    sum_products,
+)
 from nvfp4.reference.formats import BLOCK, E2M1_VALUES, E4M3_VALUES, E8M0_VALUES
 from nvfp4.reference.rounding import round_result
 
@@ -18,7 +25,11 @@ _CODE_PAIRS = E2M1_VALUES[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1
 @cache
 def _table(kind: str) -> Terms:
     """The value and nominal exponent of every bit pattern."""
-    if kind == "ue4m3":
+    if kind == "e2m1":
+        values, name = np.tile(E2M1_VALUES, 16), "e2m1"  # by the low nibble
+    elif kind == "e4m3":
+        values, name = E4M3_VALUES, "e4m3"
+    elif kind == "ue4m3":
         values, name = np.tile(E4M3_VALUES[:128], 2), "e4m3"  # hardware ignores bit 7
     elif kind == "ue8m0":
         values, name = E8M0_VALUES, "e8m0"
@@ -40,6 +51,17 @@ def _floats(c: np.ndarray) -> np.ndarray:
 def multiply_halves(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, kind: str, adder: Adder) -> np.ndarray:
     left, right = (_look_up(np.ascontiguousarray(side).view(np.uint16), kind) for side in (a, b))
     return round_result(sum_products(left, right, _floats(c), adder), "float32")
+
+
+def multiply_bytes(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, *scales: np.ndarray, types: tuple[str, str]
+) -> np.ndarray:
+    """On one E4M3 or E2M1 code to a byte. `scales` is nothing, or a ue8m0 for each row of `a` and of `b`."""
+    sides = [_look_up(a, types[0]), _look_up(b, types[1])]
+    for index, patterns in enumerate(scales):
+        (values, exponents), scale = sides[index], _look_up(patterns, "ue8m0")
+        sides[index] = Terms(values * scale.values, exponents + scale.exponents)
+    return round_result(sum_products(sides[0], sides[1], _floats(c), ADDER_8BIT_BLACKWELL), "float32")
 
 
 def _scaled(codes: np.ndarray, scales: np.ndarray, scale_format: str) -> Terms:

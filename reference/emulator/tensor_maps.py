@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
 
 _MAGIC = b"tmap"
 _MAX_RANK = 5
-_LAYOUT = struct.Struct("<4s3BxQ5Q5Q5H22x")
+_LAYOUT = struct.Struct("<4s3B?Q5Q5Q5H22x")
+_PADDED_ROW = 128  # nibbles in a row of a padded box, and its bytes in shared memory
 
 
 def swizzle(addresses: np.ndarray, width: int) -> np.ndarray:
@@ -18,9 +20,21 @@ def swizzle(addresses: np.ndarray, width: int) -> np.ndarray:
     return addresses ^ ((addresses >> 7) % max(width // 16, 1) << 4)
 
 
+def with_gaps(packed: Data) -> Data:
+    """8 uninitialised bytes after every 8. Nothing promises that a copy leaves the gaps as they were."""
+    values = np.full((len(packed.bytes) // 8, 16), GARBAGE, np.uint8)
+    marks = np.full(values.shape, UNWRITTEN, np.int32)
+    values[:, :8] = packed.bytes.reshape(-1, 8)
+    marks[:, :8] = 0 if packed.marks is None else packed.marks.reshape(-1, 8)
+    return Data(values.ravel(), marks.ravel())
+
+
 @dataclass(frozen=True)
 class TensorMap:
-    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, held to its rules."""
+    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, held to its rules.
+
+    `padded_nibbles` is the type `16U4_ALIGN16B`. The first size, box side and coordinate then count nibbles.
+    """
 
     pointer: int
     item_bytes: int
@@ -28,6 +42,7 @@ class TensorMap:
     byte_strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int = 0
+    padded_nibbles: bool = False
 
     def __post_init__(self) -> None:
         row = (self.box or (0,))[0] * self.item_bytes
@@ -42,6 +57,15 @@ class TensorMap:
                 self.swizzle_bytes == 0 or (self.swizzle_bytes == row and row in (32, 64, 128))
             ),
         }
+        if self.padded_nibbles:
+            rules |= {
+                "items of 1 byte for padded nibbles": self.item_bytes == 1,
+                "a box row of 128 nibbles": self.box[:1] == (_PADDED_ROW,),
+                "rows in multiples of 128 nibbles": not any(size % _PADDED_ROW for size in self.sizes[:1]),
+                "an address and strides in multiples of 32 bytes for padded nibbles": not any(
+                    value % 32 for value in (self.pointer, *self.byte_strides)
+                ),
+            }
         for rule, holds in rules.items():
             if not holds:
                 raise EmulationError(f"illegal {self}: it needs {rule}")
@@ -50,27 +74,32 @@ class TensorMap:
         axes = [
             value for part in (self.sizes, self.byte_strides, self.box) for value in (*part, *[0] * 5)[:5]
         ]
-        return _LAYOUT.pack(_MAGIC, len(self.sizes), self.item_bytes, self.swizzle_bytes, self.pointer, *axes)
+        form = len(self.sizes), self.item_bytes, self.swizzle_bytes, self.padded_nibbles
+        return _LAYOUT.pack(_MAGIC, *form, self.pointer, *axes)
 
     @classmethod
     def load(cls, memory: GlobalMemory, address: int) -> "TensorMap":
         raw = memory.read(address + np.arange(_LAYOUT.size)).tobytes()
-        magic, rank, item_bytes, swizzle_bytes, pointer, *axes = _LAYOUT.unpack(raw)
+        magic, rank, item_bytes, swizzle_bytes, padded, pointer, *axes = _LAYOUT.unpack(raw)
         if magic != _MAGIC or address % 64:
             raise EmulationError(f"there is no tensor map, aligned to 64 bytes, at {address:#x}")
         sizes, strides, box = tuple(axes[:rank]), tuple(axes[5 : 4 + rank]), tuple(axes[10 : 10 + rank])
-        return cls(pointer, item_bytes, sizes, strides, box, swizzle_bytes)
+        return cls(pointer, item_bytes, sizes, strides, box, swizzle_bytes, padded)
 
     def box_addresses(self, corner: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The address of each byte of a box, in row-major order, and whether it lies in the tensor."""
         if len(corner) != len(self.sizes):
             raise EmulationError(f"{len(corner)} coordinates were given for {len(self.sizes)} axes")
+        if self.padded_nibbles and corner[0] % _PADDED_ROW:
+            raise EmulationError(f"misaligned: a box starts at nibble {corner[0]}, not on a multiple of 128")
         if corner[0] * self.item_bytes % 16:
             raise EmulationError(
                 f"misaligned: a box starts at element {corner[0]}, not on a multiple of 16 bytes"
             )
         addresses, inside = np.array([self.pointer]), np.array([True])
-        axes = zip(corner, self.box, self.sizes, (self.item_bytes, *self.byte_strides), strict=True)
+        axes = list(zip(corner, self.box, self.sizes, (self.item_bytes, *self.byte_strides), strict=True))
+        if self.padded_nibbles:
+            axes[0] = corner[0] // 2, self.box[0] // 2, self.sizes[0] // 2, 1
         for start, side, size, stride in axes:
             index = start + np.arange(side)[:, None]
             addresses, inside = (

@@ -21,8 +21,8 @@ from nvfp4.reference.emulator.instructions.spaces import (
 )
 from nvfp4.reference.emulator.machine import AsyncGroup, Block, Signal, Warp
 from nvfp4.reference.emulator.parser import Address, Register
-from nvfp4.reference.emulator.targets import TCGEN05, since
-from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle
+from nvfp4.reference.emulator.targets import TCGEN05, Target, since
+from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle, with_gaps
 
 _HINT = "(.L2::cache_hint)?"
 _LOAD = "<space=shared::cta|shared::cluster>.global(.tile)?.mbarrier::complete_tx::bytes"
@@ -107,18 +107,25 @@ def _linear(warp: Warp, operand: Address, size: Any) -> np.ndarray:
     )
 
 
-def _box(warp: Warp, operand: Address, rank: str) -> tuple[np.ndarray, np.ndarray, int]:
-    """Its global addresses, which of them are in the tensor, and its swizzle."""
+def _box(warp: Warp, operand: Address, rank: str) -> tuple[np.ndarray, np.ndarray, TensorMap]:
+    """Its global addresses, which of them are in the tensor, and the tensor's map."""
     tensor = TensorMap.load(warp.launch.memory, uniform_address(warp, operand, 64))
     if len(operand.coordinates) != int(rank):
         raise EmulationError(f"{len(operand.coordinates)} coordinates were given to a {rank}d copy")
     corner = [warp.uniform(coordinate, "s32") for coordinate in operand.coordinates]
-    return *tensor.box_addresses(corner), tensor.swizzle_bytes
+    return *tensor.box_addresses(corner), tensor
 
 
-def _land(block: Block, offsets: np.ndarray, barrier: Mbarrier) -> None:
+def _check_padded_load(target: Target, space: str) -> None:
+    if target.number < 100:
+        raise EmulationError(f"{target} does not have tensor maps of padded nibbles")
+    if target.number >= 120 and space == "shared::cluster":
+        raise EmulationError(f"{target} copies padded nibbles only to a .shared::cta destination")
+
+
+def _land(block: Block, offsets: np.ndarray, barrier: Mbarrier, nbytes: int) -> None:
     block.shared.end_async_write(offsets, barrier.phase + 1)
-    barrier.credit(len(offsets))
+    barrier.credit(nbytes)
 
 
 def _send(
@@ -126,12 +133,16 @@ def _send(
     block: Block,
     offsets: np.ndarray,
     data: Data,
+    nbytes: int,
     signal: Address,
     space: str,
     mask: Any,
     pair: bool,
 ) -> None:
-    """To `block`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer block."""
+    """To `block`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer block.
+
+    It counts the `nbytes` that were read, and so not the gaps between padded nibbles.
+    """
     named = find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster" if pair else space)
     deliveries = [(block, named)]
     if mask is not None:
@@ -153,7 +164,7 @@ def _send(
             )
         receiver.shared.begin_async_write(warp, offsets, data, barrier.agent)
         receiver.cluster.in_flight.append(
-            Signal(receiver, "copy", partial(_land, receiver, offsets, barrier))
+            Signal(receiver, "copy", partial(_land, receiver, offsets, barrier, nbytes))
         )
 
 
@@ -173,7 +184,7 @@ def load_bytes(
         warp.active = np.arange(32) == lane
         (block, start), addresses = _shared_start(warp, target, space, 16), _linear(warp, source, size)
         offsets, mask = start + np.arange(len(addresses)), options[0] if multicast else None
-        _send(warp, block, offsets, read_global(warp, addresses), signal, space, mask, False)
+        _send(warp, block, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
     warp.active = lanes
 
 
@@ -197,13 +208,17 @@ def load_box(
 ) -> None:
     """What lies beyond the tensor arrives as zeros."""
     warp.only_lane()
-    (block, start), (addresses, inside, width) = (
+    (block, start), (addresses, inside, tensor) = (
         _shared_start(warp, target, space, 128),
         _box(warp, source, rank),
     )
     data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
-    offsets, mask = swizzle(start + np.arange(len(inside)), width), options[0] if multicast else None
-    _send(warp, block, offsets, data, signal, space, mask, group == "2")
+    if tensor.padded_nibbles:
+        _check_padded_load(warp.launch.target, space)
+        data = with_gaps(data)
+    offsets = swizzle(start + np.arange(len(data.bytes)), tensor.swizzle_bytes)
+    mask = options[0] if multicast else None
+    _send(warp, block, offsets, data, len(inside), signal, space, mask, group == "2")
 
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
@@ -221,11 +236,13 @@ def store_bytes(warp: Warp, target: Address, source: Address, size: Any, policy:
 @instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_STORE}", needs=since(90))
 def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, *, rank: str) -> None:
     warp.only_lane()
-    (_, start), (addresses, inside, width) = (
+    (_, start), (addresses, inside, tensor) = (
         _shared_start(warp, source, "shared::cta", 128),
         _box(warp, target, rank),
     )
-    data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), width))
+    if tensor.padded_nibbles:
+        raise EmulationError("a tensor map of padded nibbles can only be loaded from")
+    data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), tensor.swizzle_bytes))
     write_global(warp, addresses[inside], data[inside])
 
 

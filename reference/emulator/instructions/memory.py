@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.fragments import matrix_coordinates
+from nvfp4.reference.emulator.fragments import matrix_coordinates, padded_matrix_coordinates
 from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import (
@@ -21,12 +21,13 @@ from nvfp4.reference.emulator.instructions.spaces import (
 )
 from nvfp4.reference.emulator.machine import Warp, dtype_of
 from nvfp4.reference.emulator.parser import Address
-from nvfp4.reference.emulator.targets import since
+from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 
 _SPACE = "(.<space=param|const|global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
 _MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
+_PADDED_MATRICES = "sync.aligned.(m8n16.x[124]|x[124].m8n16)(.shared(::cta)?)?.b8x16.b4x16_p64"
 _ADDRESS_LANES = {matrices: np.arange(32) < 8 * matrices for matrices in (1, 2, 4)}
 _RELAXED = "(.relaxed)?(.(cta|cluster|gpu|sys))?"
 _ATOMIC = f"{_RELAXED}{_SPACE}{_RELAXED}.<op=add|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
@@ -88,14 +89,19 @@ def store(
         block.shared.write(warp, byte_addresses(offsets, nbytes), data[chosen])
 
 
-def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.ndarray:
-    """[lane, register, byte]. Only the first 8 lanes for each matrix give an address."""
+def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
+    """The offset of each [row, byte]. Only the first 8 lanes for each matrix give an address."""
     warp.require_all_lanes()
     if f".x{matrices}" not in warp.instruction.opcode:
         raise EmulationError(f"this instruction does not take {matrices} registers")
     everyone, warp.active = warp.active, _ADDRESS_LANES[matrices]
     starts, warp.active = own_offsets(warp, rows), everyone
-    return byte_addresses(starts, 16)[matrix_coordinates(matrices, bool(trans))]
+    return byte_addresses(starts, 16)
+
+
+def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.ndarray:
+    """[lane, register, byte]."""
+    return _matrix_rows(warp, rows, matrices)[matrix_coordinates(matrices, bool(trans))]
 
 
 @instruction(f"ldmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(75))
@@ -103,6 +109,17 @@ def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
     warp.scatter(
         _vector(d), warp.block.shared.read(warp, _matrix_offsets(warp, rows, len(_vector(d)), trans))
     )
+
+
+@instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=PADDED_LDMATRIX)
+def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
+    """Each code lands in bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
+    registers = _vector(d)
+    offsets = _matrix_rows(warp, rows, len(registers))[padded_matrix_coordinates(len(registers))]
+    warp.scatter(registers, warp.block.shared.read(warp, offsets).nibbles())
+    for register in registers:
+        if register is not None and (found := warp.undefined.get(register.name)):
+            warp.mark(register, found.mask & 0x0F0F_0F0F, found.origin)
 
 
 @instruction(f"stmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(90))

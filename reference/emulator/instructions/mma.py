@@ -1,4 +1,4 @@
-"""`mma.sync`: one warp's 16 x 8 product, on 16-bit types or on block-scaled FP4."""
+"""`mma.sync`: one warp's 16 x 8 product, on 16-bit types, on block-scaled FP4, or on FP8 and FP4 in bytes."""
 
 from typing import Any
 
@@ -7,16 +7,14 @@ import numpy as np
 from nvfp4.reference.adders import ADDER_16BIT, ADDER_16BIT_AMPERE
 from nvfp4.reference.emulator import fragments
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.instructions.registry import Flow, instruction
+from nvfp4.reference.emulator.instructions.registry import Flow, Handler, instruction
 from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.targets import SCALED_MMA_SYNC, since
-from nvfp4.reference.emulator.tensor_cores import multiply_halves, multiply_scaled
+from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled
 
-_KIND = (
-    "kind::mxf4nvf4.block_scale.scale_vec::<count=4>X",
-    "kind::mxf4(nvf4)?.block_scale.scale_vec::<count=2>X",
-)
-_SCALE_FORMATS = {"4": "ue4m3", "2": "ue8m0"}
+_NIBBLES, _BYTES = "f32.e2m1.e2m1.f32", "f32.<a_type=e2m1|e4m3>.<b_type=e2m1|e4m3>.f32"
+_SCALE_COUNTS = {"ue4m3": 4, "ue8m0": 2}
+_E2M1_PADDING = 0b1100_0011
 
 
 def _gathering_order(coordinates: fragments.Coordinates, shape: tuple[int, int]) -> np.ndarray:
@@ -77,19 +75,56 @@ def multiply_blocks(
     a_selectors: list[Any],
     b_word: Any,
     b_selectors: list[Any],
-    count: str,
+    scale_format: str,
 ) -> None:
-    operands = _operands(warp, d, a, b, c)
-    operands.append(_scales(warp, a_word, a_selectors, "A", int(count)))
-    operands.append(_scales(warp, b_word, b_selectors, "B", int(count)))
-    _set(warp, d, multiply_scaled(*operands, scale_format=_SCALE_FORMATS[count]))
+    operands, count = _operands(warp, d, a, b, c), _SCALE_COUNTS[scale_format]
+    operands.append(_scales(warp, a_word, a_selectors, "A", count))
+    operands.append(_scales(warp, b_word, b_selectors, "B", count))
+    _set(warp, d, multiply_scaled(*operands, scale_format=scale_format))
 
 
-for _kind, _format in zip(_KIND, _SCALE_FORMATS.values(), strict=True):
-    for _middle in (f"m16n8k64.row.col.{_kind}", f"{_kind}.m16n8k64.row.col"):  # ptxas takes either order
+def _codes(containers: np.ndarray, kind: str, side: str) -> np.ndarray:
+    """Hardware does not ignore the padding: it can take the low bits for more of the mantissa."""
+    if kind == "e4m3":
+        return containers
+    if np.count_nonzero(padding := containers & _E2M1_PADDING):
+        row, k = np.argwhere(padding)[0]
+        raise EmulationError(
+            f"the e2m1 container of {side} at row {row}, k = {k} has padding bits that are set"
+            " or uninitialised; the code belongs in bits 5:2"
+        )
+    return containers >> 2
+
+
+def multiply_containers(
+    warp: Warp,
+    d: list[Any],
+    a: list[Any],
+    b: list[Any],
+    c: list[Any],
+    *scaling: Any,
+    a_type: str,
+    b_type: str,
+) -> None:
+    """`scaling` is a word and its selectors for A, then for B."""
+    if len(scaling) != (expected := 4 * ("block_scale" in warp.instruction.opcode)):
+        raise EmulationError(f"this instruction takes {expected} operands after c, not {len(scaling)}")
+    left, right, sums = _operands(warp, d, a, b, c)
+    scales = [_scales(warp, scaling[i], scaling[i + 1], "AB"[i // 2], 1) for i in range(0, expected, 2)]
+    left, right = _codes(left, a_type, "A"), _codes(right, b_type, "B")
+    _set(warp, d, multiply_bytes(left, right, sums, *scales, types=(a_type, b_type)))
+
+
+def _register(handler: Handler, k: int, kind: str, types: str) -> None:
+    shape = f"m16n8k{k}.row.col"
+    for middle in (f"{shape}.kind::{kind}", f"kind::{kind}.{shape}"):  # ptxas takes either order
         instruction(
-            f"mma.sync.aligned.{_middle}.f32.e2m1.e2m1.f32.{_format}",
-            convergent=True,
-            flow=Flow.WORDS,
-            needs=SCALED_MMA_SYNC,
-        )(multiply_blocks)
+            f"mma.sync.aligned.{middle}.{types}", convergent=True, flow=Flow.WORDS, needs=SCALED_MMA_SYNC
+        )(handler)
+
+
+_register(multiply_blocks, 64, "mxf4nvf4.block_scale.scale_vec::4X", f"{_NIBBLES}.<scale_format=ue4m3>")
+_register(multiply_blocks, 64, "mxf4nvf4.block_scale.scale_vec::2X", f"{_NIBBLES}.<scale_format=ue8m0>")
+_register(multiply_blocks, 64, "mxf4.block_scale(.scale_vec::2X)?", f"{_NIBBLES}.<scale_format=ue8m0>")
+_register(multiply_containers, 32, "f8f6f4", _BYTES)
+_register(multiply_containers, 32, "mxf8f6f4.block_scale(.scale_vec::1X)?", f"{_BYTES}.ue8m0")

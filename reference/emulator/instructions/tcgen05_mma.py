@@ -1,4 +1,4 @@
-"""The tcgen05 instructions that one thread issues: cp, the block-scaled FP4 mma, and commit."""
+"""The tcgen05 instructions that one thread issues: cp, the mma on FP4 and FP8, and commit."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.data import Data, trace_product
-from nvfp4.reference.emulator.descriptors import ScaledProduct, operand_addresses
+from nvfp4.reference.emulator.descriptors import Product, operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import scale_cells
 from nvfp4.reference.emulator.instructions.mbarriers import find_mbarrier, mbarrier_at
@@ -16,12 +16,12 @@ from nvfp4.reference.emulator.instructions.tcgen05_memory import GROUP, fence_be
 from nvfp4.reference.emulator.machine import Block, Signal, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import TCGEN05, Target
-from nvfp4.reference.emulator.tensor_cores import multiply_scaled
+from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_scaled
 from nvfp4.reference.emulator.tensor_memory import COPY, LANE_COUNT, Access, Region
 
 _MMA = f"tcgen05.mma.{GROUP}.kind::"
 _COLLECTOR = "(.collector::a::(fill|use|lastuse|discard))?"  # a cache of A, which the hardware may ignore
-_BLOCK_SIZES = {"block16": 16, "scale_vec::4X": 16, "block32": 32, "scale_vec::2X": 32}
+_PADDED_DATA = np.flatnonzero(np.arange(32) % 16 < 8)  # the bytes of a row that hold e2m1 when K = 32
 
 
 def _has_scale_vec(target: Target) -> bool:
@@ -55,10 +55,7 @@ def _region(warp: Warp, operand: Address, columns: int, what: str, unit: int = 4
     return Region.at(address, LANE_COUNT, columns)
 
 
-def _read_shared(
-    access: Access, blocks: list[Block], descriptor: Any, rows: int, row_bytes: int = 32
-) -> list[Data]:
-    offsets = operand_addresses(access.warp.uniform(descriptor, "u64"), rows, row_bytes, tcgen05=True)
+def _read_shared(access: Access, blocks: list[Block], offsets: np.ndarray) -> list[Data]:
     return [block.shared.read_as(access.warp, offsets, access.agent, access.time) for block in blocks]
 
 
@@ -71,7 +68,8 @@ def _concatenate(parts: list[Data]) -> Data:
 def copy(warp: Warp, target: Address, descriptor: Any, group: str) -> None:
     """32 rows of 16 bytes go to each quarter of the lanes."""
     (access, blocks), region = _issue(warp, group, COPY), _region(warp, target, 4, "a copy")
-    for block, rows in zip(blocks, _read_shared(access, blocks, descriptor, 32, 16), strict=True):
+    offsets = operand_addresses(warp.uniform(descriptor, "u64"), 32, 16, tcgen05=True)
+    for block, rows in zip(blocks, _read_shared(access, blocks, offsets), strict=True):
         data = rows.rearranged(lambda array: np.tile(array.reshape(32, 4, 4), (4, 1, 1)))
         block.tensor_memory.write(access, region, data)
 
@@ -95,11 +93,58 @@ def _scales(
     return copies[0]
 
 
-@instruction(f"{_MMA}mxf4nvf4.block_scale.<size=block16|block32>{_COLLECTOR}", needs=TCGEN05)
-@instruction(f"{_MMA}mxf4nvf4.block_scale.<size=scale_vec::[24]X>{_COLLECTOR}", needs=_has_scale_vec)
-@instruction(f"{_MMA}mxf4.block_scale.<size=block32>{_COLLECTOR}", needs=TCGEN05)
-@instruction(f"{_MMA}mxf4.block_scale.<size=scale_vec::2X>{_COLLECTOR}", needs=_has_scale_vec)
-def multiply(
+def _operand(access: Access, blocks: list[Block], descriptor: Any, rows: int, padded: bool) -> list[Data]:
+    """32 bytes for each row. Padding is not read, and the codes beside it are unpacked, one to a byte."""
+    offsets = operand_addresses(access.warp.uniform(descriptor, "u64"), rows, tcgen05=True)
+    if padded:
+        return [part.nibbles() for part in _read_shared(access, blocks, offsets[:, _PADDED_DATA])]
+    return _read_shared(access, blocks, offsets)
+
+
+def _multiply(
+    warp: Warp,
+    d: Address,
+    a: Any,
+    b: Any,
+    descriptor: Any,
+    scales: list[Address],
+    accumulate: Any,
+    group: str,
+    kind: str,
+    block_size: int,
+) -> None:
+    """In a pair each block has 128 rows of A, of its scales and of D, half of B, and all of B's scales."""
+    if isinstance(a, Address):
+        raise EmulationError("only A in shared memory is modelled")
+    shape = Product.decode(warp.uniform(descriptor, "u32"), kind, block_size, int(group))
+    region = _region(warp, d, shape.n, "the accumulator")
+    access, blocks = _issue(warp, group, shape.k // 32 << 25 | shape.n << 16 | region.columns.start)
+    if shape.k == 32:
+        product = partial(multiply_bytes, types=shape.types)
+    else:
+        product = partial(multiply_scaled, scale_format=str(shape.scale_format))
+    a_padded, b_padded = (shape.k == 32 and name == "e2m1" for name in shape.types)
+    count = shape.k // block_size if scales else 0
+    a_bytes, b_bytes = (slice(first, first + count) for first in (shape.a_scale_byte, shape.b_scale_byte))
+    right = _concatenate(_operand(access, blocks, b, shape.n // len(blocks), b_padded))
+    right_scales = [_scales(access, blocks, scales[1], shape.n, b_bytes, "B")] if scales else []
+    for block, left in zip(blocks, _operand(access, blocks, a, LANE_COUNT, a_padded), strict=True):
+        left_scales = [_scales(access, [block], scales[0], LANE_COUNT, a_bytes, "A")] if scales else []
+        if shape.negated:
+            left = Data(left.bytes ^ (0x80 if shape.types[0] == "e4m3" else 0x88), left.marks)
+        sums = Data(np.zeros((LANE_COUNT, shape.n, 4), np.uint8))
+        if warp.uniform(accumulate, "pred"):
+            sums = block.tensor_memory.read(access, region, note=False)
+        result = trace_product(product, [left, right, sums, *left_scales, *right_scales])
+        block.tensor_memory.write(access, region, result)
+
+
+@instruction(f"{_MMA}<kind=mxf4nvf4>.block_scale.<size=block16|block32>{_COLLECTOR}", needs=TCGEN05)
+@instruction(f"{_MMA}<kind=mxf4nvf4>.block_scale.<size=scale_vec::[24]X>{_COLLECTOR}", needs=_has_scale_vec)
+@instruction(f"{_MMA}<kind=mxf4|mxf8f6f4>.block_scale(.block32)?{_COLLECTOR}", needs=TCGEN05)
+@instruction(f"{_MMA}<kind=mxf4>.block_scale.scale_vec::2X{_COLLECTOR}", needs=_has_scale_vec)
+@instruction(f"{_MMA}<kind=mxf8f6f4>.block_scale.scale_vec::1X{_COLLECTOR}", needs=_has_scale_vec)
+def multiply_blocks(
     warp: Warp,
     d: Address,
     a: Any,
@@ -109,27 +154,25 @@ def multiply(
     b_scales: Address,
     accumulate: Any,
     group: str,
-    size: str,
+    kind: str,
+    size: str = "block32",
 ) -> None:
-    """In a pair each block has 128 rows of A, of its scales and of D, half of B, and all of B's scales."""
-    if isinstance(a, Address):
-        raise EmulationError("only A in shared memory is modelled")
-    shape = ScaledProduct.decode(warp.uniform(descriptor, "u32"), _BLOCK_SIZES[size], int(group))
-    region, count = _region(warp, d, shape.n, "the accumulator"), 64 // _BLOCK_SIZES[size]
-    access, blocks = _issue(warp, group, shape.n << 16 | region.columns.start)
-    a_bytes, b_bytes = (slice(first, first + count) for first in (shape.a_scale_byte, shape.b_scale_byte))
-    right = _concatenate(_read_shared(access, blocks, b, shape.n // len(blocks)))
-    right_scales = _scales(access, blocks, b_scales, shape.n, b_bytes, "B")
-    for block, left in zip(blocks, _read_shared(access, blocks, a, LANE_COUNT), strict=True):
-        left_scales = _scales(access, [block], a_scales, LANE_COUNT, a_bytes, "A")
-        if shape.negated:
-            left = Data(left.bytes ^ 0x88, left.marks)
-        sums = Data(np.zeros((LANE_COUNT, shape.n, 4), np.uint8))
-        if warp.uniform(accumulate, "pred"):
-            sums = block.tensor_memory.read(access, region, note=False)
-        product = partial(multiply_scaled, scale_format=shape.scale_format)
-        result = trace_product(product, [left, right, sums, left_scales, right_scales])
-        block.tensor_memory.write(access, region, result)
+    block_size = 16 if size in ("block16", "scale_vec::4X") else 32
+    _multiply(warp, d, a, b, descriptor, [a_scales, b_scales], accumulate, group, kind, block_size)
+
+
+@instruction(f"{_MMA}f8f6f4{_COLLECTOR}", needs=TCGEN05)
+def multiply_unscaled(
+    warp: Warp, d: Address, a: Any, b: Any, descriptor: Any, *rest: Any, group: str
+) -> None:
+    """Before the predicate may come a mask of the lanes of D to leave alone."""
+    *masks, accumulate = rest
+    for mask in masks:
+        if not isinstance(mask, list) or len(mask) != 4 * int(group):
+            raise EmulationError(f"the mask of disabled lanes needs {4 * int(group)} words")
+        if any(warp.uniform(word, "u32") for word in mask):
+            raise EmulationError("disabled output lanes are not modelled")
+    _multiply(warp, d, a, b, descriptor, [], accumulate, group, "f8f6f4", 0)
 
 
 @instruction(

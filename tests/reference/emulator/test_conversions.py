@@ -51,7 +51,20 @@ def test_e2m1_conversions_recorded_on_a_b200(golden):
         assert np.array_equal(apply(body, *sources), expected)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("f16x2", "float16"), ("bf16x2", "bfloat16")])
+HALVES = [("f16x2", "float16"), ("bf16x2", "bfloat16")]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), HALVES)
+def test_packed_narrowing_and_subtraction_round_to_even(kind, dtype):
+    ulp = float(ml_dtypes.finfo(dtype).eps)
+    x = np.float32([1 + ulp / 2, 1 + 3 * ulp / 2, -1 - 3 * ulp / 4, -0.0])
+    rounded = np.array([1, 1 + 2 * ulp, -1 - ulp, -0.0], dtype)
+    assert np.array_equal(apply(f"cvt.rn.{kind}.f32 r0, r0, r1;", x[1::2], x[::2]), rounded.view(np.uint32))
+    a, b = np.array([[1, 1 + ulp, -1, -0.0], [-ulp / 2, -ulp / 2, 3 * ulp / 4, 0]], dtype)
+    assert np.array_equal(apply(f"sub.rn.{kind} r0, r0, r1;", a, b), rounded.view(np.uint32))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), HALVES)
 def test_a_packed_fma_rounds_once(rng, kind, dtype):
     info = ml_dtypes.finfo(dtype)
     exponents = rng.integers(info.minexp // 2 - 4, 5, (3, 1024))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nvfp4.reference.emulator import EmulationError, fragments
-from nvfp4.reference.emulator.descriptors import ScaledProduct, operand_addresses
+from nvfp4.reference.emulator.descriptors import Product, operand_addresses
 from nvfp4.reference.emulator.kernel import Kernel
 from tests.reference.emulator.snippets import module
 from tests.reference.emulator.test_tcgen05 import AFTER, BEFORE, WAIT_FULL, Case
@@ -38,7 +38,7 @@ def test_operand_fragments(warp_tables):
         assert np.array_equal(np.stack(fragments.d_coordinates(8), -1), warp_tables[name])
 
 
-@pytest.mark.parametrize(("name", "count"), [("k64_4X", 4), ("k64_2X", 2)])
+@pytest.mark.parametrize(("name", "count"), [("k64_4X", 4), ("k64_2X", 2), ("k32_1X", 1)])
 def test_scale_fragments(warp_tables, name, count):
     for side, lanes_of, selectors in (("A", fragments.a_scale_lanes, 2), ("B", fragments.b_scale_lanes, 4)):
         for lanes in map(lanes_of, range(selectors)):
@@ -50,6 +50,11 @@ def test_ldmatrix(warp_tables):
     assert np.array_equal(
         np.stack(fragments.matrix_coordinates(4, False), -1)[:, :, 0], warp_tables["ldmatrix_x4"]
     )
+
+
+def test_padded_ldmatrix_fills_the_same_bytes_of_k_from_half_as_many(warp_tables):
+    rows, first = (axis[:, :, 0] for axis in fragments.padded_matrix_coordinates(4))
+    assert np.array_equal(np.stack([rows, 2 * first], -1), warp_tables["ldmatrix_x4"])
 
 
 def test_shared_tiles(golden, descriptors):
@@ -118,12 +123,13 @@ def copied(copies, image):
 
 
 def test_instruction_descriptors(descriptors):
-    entries = [entry for entry in descriptors["instruction"] if entry["kind"].startswith("mxf4")]
-    assert entries
+    entries = [entry for entry in descriptors["instruction"] if entry["kind"] != "f16"]
+    assert {entry["kind"] for entry in entries} == {"mxf4nvf4", "mxf8f6f4", "f8f6f4"}
     for entry in entries:
-        block, group = 16 if entry["scale"] == "ue4m3" else 32, entry["M"] // 128
-        expected = *(entry[key] for key in ("M", "N", "scale", "sfa_id", "sfb_id")), False
-        assert ScaledProduct.decode(int(entry["value"], 16), block, group) == expected
+        kind, block = entry["kind"], {"ue4m3": 16, "ue8m0": 32, None: 0}[entry["scale"]]
+        shape = entry["M"], entry["N"], 64 if kind == "mxf4nvf4" else 32, (entry["a"], entry["b"])
+        expected = *shape, entry["scale"], entry["sfa_id"], entry["sfb_id"], False
+        assert Product.decode(int(entry["value"], 16), kind, block, entry["M"] // 128) == expected
 
 
 def test_targets_are_those_that_ptxas_accepted(golden):

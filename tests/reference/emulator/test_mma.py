@@ -6,7 +6,7 @@ import pytest
 
 from nvfp4.reference import adders
 from nvfp4.reference.emulator import EmulationError
-from tests.reference.emulator.operands import Scaled, random_scaled, scaled_product
+from tests.reference.emulator.operands import Scaled, extreme_scales, random_scaled, scaled_product
 from tests.reference.emulator.snippets import assert_fault, run, run_on_registers, vector
 
 OPERANDS = f"{vector(6, 4)}, {vector(0, 4)}, {vector(4, 2)}, {vector(6, 4)}"
@@ -35,14 +35,14 @@ def multiply_halves(kind, a, b, c, target):
     )
 
 
-def multiply_scaled(a, b, c, threads=(0, 0), byte=0):
+def multiply_scaled(a, b, c, threads=(0, 0), byte=0, opcode=None):
     """The lanes that the selectors do not name hold NaN."""
     count, (thread_a, thread_b) = a.scales.shape[1], threads
     words = np.full((2, 8, 4, 4), 0xFF, np.uint8)  # side, group, thread, byte
     a_scales = a.scales.view(np.uint8).reshape(2, 8, count).swapaxes(0, 1)
     words[0, :, 2 * thread_a : 2 * thread_a + 2, byte : byte + count] = a_scales
     words[1, :, thread_b, byte : byte + count] = b.scales.view(np.uint8)
-    opcode = SCALED.format(count, "ue4m3" if count == 4 else "ue8m0")
+    opcode = opcode or SCALED.format(count, "ue4m3" if count == 4 else "ue8m0")
     text = f"mov.b16 h, {thread_b}; {opcode} {OPERANDS}, r10, {{{byte}, {thread_a}}}, {{r11}}, {{{byte}, h}};"
     return multiply(text, a.packed, b.packed, c, words.view(np.uint32), target="sm_120a")
 
@@ -80,6 +80,13 @@ def test_a_scale_s_top_bit_is_ignored_and_nan_spoils_only_its_row(rng):
     expected[5] = 0x7FFF_FFFF
     a.scales[5, 2] = np.nan
     assert np.array_equal(multiply_scaled(a, Scaled(b.codes, -b.scales), c), expected)
+
+
+@pytest.mark.parametrize(("size", "byte"), [("", 0), (".scale_vec::2X", 2)])
+def test_the_least_and_the_nan_ue8m0_scales(size, byte):
+    (a, b, expected), c = extreme_scales(16, 8, 64), np.zeros((16, 8), np.float32)
+    opcode = f"mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale{size}.f32.e2m1.e2m1.f32.ue8m0"
+    assert np.array_equal(multiply_scaled(a, b, c, byte=byte, opcode=opcode), expected)
 
 
 @pytest.mark.parametrize(("exponent", "expected"), [(-35, 0x3F7F_FFFF), (-36, 0x3F80_0000)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nvfp4.reference.emulator import EmulationError
-from tests.reference.emulator.operands import random_scaled, scaled_product
+from tests.reference.emulator.operands import Scaled, extreme_scales, random_scaled, scaled_product
 from tests.reference.emulator.snippets import assert_fault, run, run_on_registers, vector
 
 # Shared memory: A, B, A's scales, B's scales, two mbarriers and the allocation's address.
@@ -22,14 +22,14 @@ WAIT_LOAD = "tcgen05.wait::ld.sync.aligned;"
 
 
 def tile(packed, width):
-    """A K-major tile of 64 bytes a row, and a descriptor for each half (PTX ISA 9.7.16.3.3)."""
-    rows, slab = len(packed), width or 16
-    padded = np.pad(packed, ((0, 0), (0, max(slab - 64, 0))))
+    """A K-major tile, and a descriptor for each 32 bytes of its rows (PTX ISA 9.7.16.3.3)."""
+    (rows, length), slab = packed.shape, width or 16
+    padded = np.pad(packed, ((0, 0), (0, -length % slab)))
     pieces = padded.reshape(rows, -1, slab // 16, 16).transpose(1, 0, 2, 3).copy()
     for row in range(rows):
         pieces[:, row] = pieces[:, row, np.arange(slab // 16) ^ row * slab // 128 % (slab // 16)]
     fields = SWIZZLE_BITS[width] << 61 | 1 << 46 | 8 * slab // 16 << 32 | (0 if width else rows) << 16
-    return pieces.ravel(), [fields, fields + (2 if slab > 32 else 2 * rows)]
+    return pieces.ravel(), [fields + (k // slab * rows * slab + k % slab) // 16 for k in range(0, length, 32)]
 
 
 def scale_tiles(scales):
@@ -41,9 +41,10 @@ def scale_tiles(scales):
 class Case:
     """D = A B^T with K = 128. r0 is the allocation: D at column 0, A's scales at 256 and B's at 272."""
 
-    def __init__(self, n=16, group=1, width=128, block=16, size=None):
-        rng, self.n, self.group = np.random.default_rng(n), n, group
-        self.a, self.b = random_scaled(rng, 128 * group, 128, block), random_scaled(rng, n, 128, block)
+    def __init__(self, n=16, group=1, width=128, block=16, kind=None, operands=None):
+        self.n, self.group, self.block = n, group, block
+        self.kind = kind or f"mxf4nvf4.block_scale.block{block}"
+        self.a, self.b = operands or self.make_operands(np.random.default_rng(n))
         self.words = np.zeros(OUTPUT + 4 * 128 * group * n, np.uint8)
         for rank in range(group):
             rows, half = slice(128 * rank, 128 * rank + 128), n // group
@@ -55,23 +56,7 @@ class Case:
             for start, part in parts.items():
                 self.words[IMAGE * rank + start :][: len(part)] = part
 
-        g, tiles, steps = f"cta_group::{group}", -(-n // 128), []
-        self.instruction = 0x480 | n >> 3 << 17 | (block == 32) << 23 | 8 * group << 24
-        for step in range(2):
-            held, byte = (step, 0) if block == 16 else (0, 2 * step)  # four scales of 32 last two steps
-            copies = [(256 + 4 * step, SFA + 512 * step)]
-            copies += [(272 + 8 * step + 4 * t, SFB + 512 * (tiles * step + t)) for t in range(tiles)]
-            steps += [
-                f"tcgen05.cp.{g}.32x128b.warpx4 [r0+{column}], {SCALE_DESCRIPTOR + start // 16:#x};"
-                for column, start in copies
-                if not byte
-            ]
-            steps.append(
-                f"tcgen05.mma.{g}.kind::mxf4nvf4.block_scale.{size or f'block{block}'} [r0],"
-                f" {a_descriptors[step]:#x}, {b_descriptors[step] + B // 16:#x},"
-                f" {self.instruction | byte << 29 | byte << 4:#x},"
-                f" [r0+{256 + 4 * held}], [r0+{272 + 8 * held}], {step};"
-            )
+        g, steps = f"cta_group::{group}", self.make_steps(a_descriptors, b_descriptors)
         self.steps, signal = (
             steps,
             f".b64 [r7+{DONE}]" if group == 1 else f".multicast::cluster.b64 [r7+{DONE}], 3",
@@ -101,6 +86,30 @@ class Case:
             words=self.words, threads=128, cluster=group, target="sm_100a", shared_bytes=SLOT + 8
         )
 
+    def make_operands(self, rng):
+        return [random_scaled(rng, rows, 128, self.block) for rows in (128 * self.group, self.n)]
+
+    def make_steps(self, a_descriptors, b_descriptors):
+        n, group, block = self.n, self.group, self.block
+        g, tiles, steps = f"cta_group::{group}", -(-n // 128), []
+        self.instruction = 0x480 | n >> 3 << 17 | (block == 32) << 23 | 8 * group << 24
+        for step in range(2):
+            held, byte = (step, 0) if block == 16 else (0, 2 * step)  # four scales of 32 last two steps
+            copies = [(256 + 4 * step, SFA + 512 * step)]
+            copies += [(272 + 8 * step + 4 * t, SFB + 512 * (tiles * step + t)) for t in range(tiles)]
+            steps += [
+                f"tcgen05.cp.{g}.32x128b.warpx4 [r0+{column}], {SCALE_DESCRIPTOR + start // 16:#x};"
+                for column, start in copies
+                if not byte
+            ]
+            steps.append(
+                f"tcgen05.mma.{g}.kind::{self.kind} [r0],"
+                f" {a_descriptors[step]:#x}, {b_descriptors[step] + B // 16:#x},"
+                f" {self.instruction | byte << 29 | byte << 4:#x},"
+                f" [r0+{256 + 4 * held}], [r0+{272 + 8 * held}], {step};"
+            )
+        return steps
+
     def product(self, body=None, **options):
         return run(body or self.body, **self.options, **options)[OUTPUT // 4 :].reshape(-1, self.n)
 
@@ -113,16 +122,45 @@ class Case:
     "shape",
     [
         *({"width": width, "group": group, "n": 48} for width in SWIZZLE_BITS for group in (1, 2)),
-        {"n": 8, "size": "scale_vec::4X"},
+        {"n": 8, "kind": "mxf4nvf4.block_scale.scale_vec::4X"},
         {"n": 256},
         {"n": 256, "group": 2},
         {"block": 32, "n": 136},
+        {"block": 32, "kind": "mxf4.block_scale"},
+        {"block": 32, "kind": "mxf4.block_scale.scale_vec::2X", "width": 32},
+        {"block": 32, "kind": "mxf4.block_scale.block32", "width": 64, "group": 2},
     ],
     ids=str,
 )
 def test_products(shape):
     case = Case(**shape)
     assert np.array_equal(case.product(), case.expected)
+
+
+def test_the_least_and_the_nan_ue8m0_scales():
+    a, b, expected = extreme_scales(128, 16, 128)
+    assert np.array_equal(Case(block=32, kind="mxf4.block_scale", operands=(a, b)).product(), expected)
+
+
+def test_mxf4_products_of_mma_sim(golden):
+    """The 64 values are the second half of K, so that they take scale id 2, and c goes in by tcgen05.st."""
+    vectors = dict(np.load(golden / "hardware/simulated_fp4_dot_ue8m0.npz"))
+
+    def operand(side, cases):
+        codes = np.stack([vectors[side][cases] & 15, vectors[side][cases] >> 4], -1).reshape(-1, 64)
+        scales = np.pad(vectors[f"s{side}"][cases], ((0, 0), (2, 0)))
+        return Scaled(np.pad(codes, ((0, 0), (64, 0))), scales.view("float8_e8m0fnu"))
+
+    fill = f"""and.b32 r1, tid, 96; shl.b32 r1, r1, 16; add.u32 r1, r1, r0;
+    ld.global.b32 r3, [mine+{IMAGE}];
+    tcgen05.st.sync.aligned.32x32b.x128.b32 [r1], {{{", ".join(["r3"] * 128)}}};
+    tcgen05.wait::st.sync.aligned; {BEFORE} bar.sync 2; {AFTER}"""
+    for cases in np.arange(len(vectors["d"])).reshape(-1, 128):
+        operands = operand("a", cases), operand("b", cases)
+        case = Case(n=128, block=32, kind="mxf4.block_scale.block32", operands=operands)
+        case.words[IMAGE:][:512] = vectors["c"][cases].view(np.uint8)
+        body = case.body.replace(case.steps[2], "").replace(WAIT_FULL, WAIT_FULL + fill)
+        assert np.array_equal(case.product(body).diagonal(), vectors["d"][cases])
 
 
 ONE, TWO = Case(), Case(group=2)
