@@ -2,6 +2,8 @@
 
 from nvfp4 import reference
 from nvfp4._blocks import mlp, moe
+from nvfp4._checkpoints.blocks import Block, PackedBlock
+from nvfp4._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nvfp4._from_packed import from_packed
 from nvfp4._operations import gate_up, gate_up_swiglu, gemm
 from nvfp4._plan import Plan, plan
@@ -15,6 +17,9 @@ from nvfp4.reference.tensor import QuantizedTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Block",
+    "Checkpoint",
+    "PackedBlock",
     "PackedWeights",
     "Plan",
     "QuantizedTensor",
@@ -26,6 +31,7 @@ __all__ = [
     "gemm",
     "mlp",
     "moe",
+    "open_checkpoint",
     "pack",
     "plan",
     "quantize",

@@ -1,0 +1,122 @@
+"""A feed-forward block, ready for `mlp` or `moe`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nvfp4._checkpoints import projections
+from nvfp4._checkpoints.faults import Fault
+from nvfp4._checkpoints.files import AGAIN
+from nvfp4._checkpoints.gating import gating, settings_for
+from nvfp4._checkpoints.model import Model, check_chain
+from nvfp4._weights import PackedWeights, pack
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.tensor import QuantizedTensor, check_choice, check_pairing
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A SwiGLU block's weights on the host, from `Checkpoint.block`. The names are those of `nvfp4.mlp`.
+
+    Attributes:
+        gate, up: [N, K], or [E, N, K] for experts.
+        down: [K, N], or [E, K, N].
+        bias: None, or `(gate_bias, up_bias)`, either of which may be None.
+        down_bias: None, [K] or [E, K].
+        x_global_scale, hidden_global_scale: calibrated float32 scalars or [E]; None if there are none.
+        global_kind: whether those two are to "multiply" or "divide" by.
+        limit, alpha, beta: of the activation.
+    """
+
+    gate: QuantizedTensor
+    up: QuantizedTensor
+    down: QuantizedTensor
+    bias: tuple[np.ndarray | None, np.ndarray | None] | None
+    down_bias: np.ndarray | None
+    x_global_scale: Any
+    hidden_global_scale: Any
+    global_kind: str
+    limit: float | None
+    alpha: float
+    beta: float
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBlock:
+    """From `Checkpoint.pack`, for `nvfp4.mlp(x, p.w_gate_up, p.w_down, **p.options)` or `nvfp4.moe`."""
+
+    w_gate_up: PackedWeights
+    w_down: PackedWeights
+    options: dict[str, Any]
+
+
+def _quantized(model: Model, name: str) -> QuantizedTensor:
+    weight = projections.read_weight(model, name)
+    if not isinstance(weight, QuantizedTensor):
+        detail = "the layer is not quantized; run `nvfp4 convert`, or pass it through nvfp4.quantize and pack"
+        raise Fault("unsupported", detail, model.label, name)
+    if len(weight.shape) not in (2, 3):
+        raise Fault("shape", f"shape {list(weight.shape)} is not a matrix's; {AGAIN}", model.label, name)
+    return weight
+
+
+def _bias(model: Model, name: str, weight: QuantizedTensor) -> np.ndarray | None:
+    bias = projections.read_bias(model, name)
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        detail = f"the bias has shape {list(bias.shape)} and the weight {list(weight.shape)}; {AGAIN}"
+        raise Fault("shape", detail, model.label, name)
+    return bias
+
+
+def _input_scales(model: Model, names: list[str]) -> dict[str, Any]:
+    scales = [projections.read_input_scale(model, name) for name in names]
+    present = [scale for scale in scales if scale is not None]
+    kind = model.members(names[0])[0].convention.global_kind
+    if not present:
+        return {"x_global_scale": None, "hidden_global_scale": None, "global_kind": kind}
+    for name, scale in zip(names, scales, strict=True):
+        if scale is None:
+            detail = f"its input scale is missing, though the rest of the block has one; {AGAIN}"
+            raise Fault("missing", detail, model.label, name)
+    # x is quantized once for gate and up. Should their scales differ, the wider range clips neither.
+    wider = np.maximum if kind == "multiply" else np.minimum
+    x_scale = wider(present[0], present[-2])
+    return {"x_global_scale": x_scale, "hidden_global_scale": present[-1][()], "global_kind": kind}
+
+
+def read_block(model: Model, block: str, names: list[str]) -> Block:
+    first = names[0]
+    stacked = first not in model.layers or first.rpartition(".")[0].endswith("experts")
+    options = gating(settings_for(model.config, block), model.family(first), stacked, model.label, block)
+    weights = [_quantized(model, name) for name in names]
+    check_chain({name: weight.shape for name, weight in zip(names, weights, strict=True)}, model.label)
+    *biases, down_bias = (_bias(model, name, weight) for name, weight in zip(names, weights, strict=True))
+    pair: list[Any] = weights[:-1]
+    if len(pair) == 1:
+        pair = [projections.half_of_weight(model, first, pair[0], which) for which in (0, 1)]
+        fused = biases[0]
+        biases = [None if fused is None else projections.half_of_bias(model, first, fused, i) for i in (0, 1)]
+    bias = None if all(part is None for part in biases) else (biases[0], biases[1])
+    return Block(pair[0], pair[1], weights[-1], bias, down_bias, **_input_scales(model, names), **options)
+
+
+def pack_block(block: Block, activation_format: str | None, **place: Any) -> PackedBlock:
+    options: dict[str, Any] = {"limit": block.limit, "alpha": block.alpha, "beta": block.beta}
+    if activation_format is not None:
+        check_choice("activation_format", activation_format, FORMATS)
+        for weight in (block.gate, block.down):
+            check_pairing(activation_format, weight.format)
+        options["activation_format"] = activation_format
+    if activation_format == "nvfp4" and block.x_global_scale is not None:
+        options |= {
+            "x_global_scale": block.x_global_scale,
+            "hidden_global_scale": block.hidden_global_scale,
+            "global_kind": block.global_kind,
+            "recipe": "modelopt" if block.global_kind == "multiply" else "compressed_tensors",
+        }
+    return PackedBlock(
+        pack(block.gate, block.up, bias=block.bias, **place),
+        pack(block.down, bias=block.down_bias, **place),
+        options,
+    )

@@ -1,0 +1,152 @@
+"""`open_checkpoint`."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nvfp4._checkpoints import projections
+from nvfp4._checkpoints.blocks import Block, PackedBlock, pack_block, read_block
+from nvfp4._checkpoints.layers import Weight
+from nvfp4._checkpoints.model import Model, join
+from nvfp4._checkpoints.sources import locate
+
+_HALVES = ("gate_proj", "up_proj")
+
+
+def _hint(name: object, known: Iterable[str], otherwise: str) -> str:
+    """Only names with the same numbers are compared, since a large model has 100,000."""
+    digits = [char for char in str(name) if char.isdigit()]
+    alike = [other for other in known if [char for char in other if char.isdigit()] == digits]
+    close = difflib.get_close_matches(str(name), alike[:1000], 1)
+    return f"did you mean {close[0]!r}?" if close else otherwise
+
+
+class Checkpoint(Mapping[str, Any]):
+    """A model's weights by layer name. Made by `nvfp4.open_checkpoint`.
+
+    `ckpt[name]` reads a QuantizedTensor, or a float NumPy array if the layer is not quantized, as [N, K] or
+    [E, N, K]. Nothing is cached and no file stays open.
+
+    Iteration gives each stored layer once. Two other kinds of name can be looked up: `experts.up_proj` for
+    the stack of every `experts.<e>.up_proj`, and `gate_proj` or `up_proj` for half of a `gate_up_proj`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The contents of config.json; empty if there is none."""
+        return self._model.config
+
+    @property
+    def tensors(self) -> Mapping[str, np.ndarray]:
+        """Every tensor as it is stored, by its full name. Each is read when it is looked up."""
+        return self._model.store
+
+    @property
+    def blocks(self) -> list[str]:
+        """The names of the gated feed-forward blocks, in the model's order."""
+        return self._model.blocks()
+
+    def _resolve(self, name: object) -> tuple[str, int | None] | None:
+        """The projection that holds `name`, and which half of it is meant."""
+        if not isinstance(name, str):
+            return None
+        if self._model.has(name):
+            return name, None
+        prefix, _, last = name.rpartition(".")
+        if last in _HALVES and self._model.has(fused := join(prefix, "gate_up_proj")):
+            return fused, _HALVES.index(last)
+        return None
+
+    def _find(self, name: str) -> tuple[str, int | None]:
+        if found := self._resolve(name):
+            return found
+        if name in self.tensors:
+            hint = "that is a tensor, so look in .tensors, or leave out its suffix"
+        else:
+            hint = _hint(name, self, "list(checkpoint) gives the names")
+        raise KeyError(f"{self._model.label} has no layer {name!r}; {hint}")
+
+    def __getitem__(self, name: str) -> Any:
+        projection, half = self._find(name)
+        weight: Weight = projections.read_weight(self._model, projection)
+        return weight if half is None else projections.half_of_weight(self._model, projection, weight, half)
+
+    def __contains__(self, name: object) -> bool:
+        return self._resolve(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._model.layers)
+
+    def __len__(self) -> int:
+        return len(self._model.layers)
+
+    # A Mapping's own comparison would read the whole model.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self._model.label!r}, layers={len(self)})"
+
+    def bias(self, name: str) -> np.ndarray | None:
+        """A layer's bias, [N] or [E, N], in its stored dtype; None if it has none."""
+        projection, half = self._find(name)
+        bias = projections.read_bias(self._model, projection)
+        if bias is None or half is None:
+            return bias
+        return projections.half_of_bias(self._model, projection, bias, half)
+
+    def input_scale(self, name: str) -> tuple[Any, str] | None:
+        """`(global_scale, global_kind)` for quantizing a layer's input; None if it was not calibrated.
+
+        The scale is a float32 number, or [E] where each expert has its own.
+        """
+        projection, _ = self._find(name)
+        scale = projections.read_input_scale(self._model, projection)
+        if scale is None:
+            return None
+        return scale[()], self._model.members(projection)[0].convention.global_kind
+
+    def block(self, name: str) -> Block:
+        """Reads a block such as "model.layers.0.mlp": its three weights, or those of its routed experts.
+
+        Raises ValueError if one of them is not quantized, or the activation is not SwiGLU.
+        """
+        names = self._model.projections(name) if isinstance(name, str) else None
+        if names is None:
+            hint = _hint(name, self.blocks, "checkpoint.blocks gives the names")
+            raise KeyError(f"{self._model.label} has no gated block {name!r}; {hint}")
+        return read_block(self._model, name, names)
+
+    def pack(
+        self,
+        name: str,
+        *,
+        activation_format: str | None = None,
+        backend: str = "auto",
+        device: Any = None,
+        emulate: bool = False,
+    ) -> PackedBlock:
+        """Reads a block and packs it. The last three arguments are those of `nvfp4.pack`.
+
+        Args:
+            activation_format: None for 16-bit activations, whatever the checkpoint was calibrated for.
+                Otherwise that of `nvfp4.mlp`; "nvfp4" uses the calibrated scales if there are any.
+        """
+        return pack_block(
+            self.block(name), activation_format, backend=backend, device=device, emulate=emulate
+        )
+
+
+def open_checkpoint(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
+    """Opens a model's safetensors files. Only the config and the headers are read until a layer is asked for.
+
+    Args:
+        path: a folder, one safetensors file, or a Hugging Face name, whose shards are downloaded as needed.
+        revision: a branch, tag or commit on the hub.
+    """
+    return Checkpoint(Model(locate(path, revision)))

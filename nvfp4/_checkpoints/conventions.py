@@ -1,0 +1,59 @@
+"""How each exporter names a layer's tensors. The tensors present decide, since skip lists are patterns."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Convention(NamedTuple):
+    """What follows the layer's name. None stands for a tensor that the convention does not have."""
+
+    weight: str
+    bias: str
+    scales: str | None = None
+    weight_global: str | None = None
+    input_global: str | None = None
+    global_kind: str = "multiply"
+
+
+FLOAT = Convention(".weight", ".bias")
+FLOAT_STACK = Convention("", "_bias")
+MODELOPT = Convention(".weight", ".bias", ".weight_scale", ".weight_scale_2", ".input_scale")
+MODELOPT_STACK = Convention("", "_bias", "_weight_scale", "_weight_scale_2", "_input_scale")
+COMPRESSED_TENSORS = Convention(
+    ".weight_packed", ".bias", ".weight_scale", ".weight_global_scale", ".input_global_scale", "divide"
+)
+GPT_OSS = Convention("_blocks", "_bias", "_scales")
+OPENAI = Convention("_weight.blocks", "_bias", "_weight.scales")
+BITSANDBYTES = Convention(".weight", ".bias", ".weight.absmax")
+
+# The most telling first. Any one tensor marks a layer, so that the absence of the others is noticed.
+_MARKS = [
+    (re.compile(pattern), convention)
+    for pattern, convention in (
+        (r"(.+)\.(?:weight_packed|weight_global_scale)", COMPRESSED_TENSORS),
+        (r"(.+)\.weight\.(?:absmax|quant_map|quant_state\.bitsandbytes__nf4)", BITSANDBYTES),
+        (r"(.+)\.weight_scale(?:_2)?", MODELOPT),
+        (r"(.+_proj)_weight_scale(?:_2)?", MODELOPT_STACK),
+        (r"(.+_proj)_(?:blocks|scales)", GPT_OSS),
+        (r"(.+)_weight\.(?:blocks|scales)", OPENAI),
+        (r"(.+)\.weight", FLOAT),
+        (r"((?:.+\.)?experts\.\w+_proj)", FLOAT_STACK),
+    )
+]
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Layer 2 comes before layer 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,9})", name))]
+
+
+def find_layers(tensors: Iterable[str]) -> dict[str, Convention]:
+    """From names alone, so that nothing need be downloaded."""
+    ranks: dict[str, int] = {}
+    for tensor in tensors:
+        for rank, (pattern, _) in enumerate(_MARKS):
+            if match := pattern.fullmatch(tensor):
+                ranks[match[1]] = min(rank, ranks.get(match[1], rank))
+                break
+    return {name: _MARKS[ranks[name]][1] for name in sorted(ranks, key=natural_order)}

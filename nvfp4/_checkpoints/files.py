@@ -1,0 +1,132 @@
+"""The two kinds of file in a checkpoint: JSON and safetensors.
+
+The safetensors library vouches for each header. The bytes are read here, since it cannot give FP8 to
+NumPy, and its memory map would keep every page that was read in the process.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from nvfp4._checkpoints.faults import Fault, unsupported
+
+MAX_JSON_BYTES = 100_000_000  # safetensors' own limit on a header
+LENGTH_BYTES = 8
+DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "C64": np.dtype(np.complex64),
+    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
+    **{f"{sign.upper()}{8 * size}": np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)},
+}
+FLOATS = ("BF16", "F16", "F32", "F64")
+AGAIN = "download or export it again"
+
+
+class Entry(NamedTuple):
+    """Where one tensor lies."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Truncated(Fault):
+    """A file with a whole header, which says what it should have held."""
+
+    entries: dict[str, Entry]
+    size: int
+
+
+def tensor_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * DTYPES[dtype].itemsize
+
+
+def parse_object(text: bytes, file: object, layer: str | None = None) -> dict[str, Any]:
+    try:
+        value = json.loads(text)  # given bytes, it recognises byte-order marks and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise Fault("damaged", f"not valid JSON ({error}); correct it, or {AGAIN}", file, layer) from None
+    if not isinstance(value, dict):
+        raise Fault("damaged", f"the JSON is not an object; {AGAIN}", file, layer)
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise Fault("damaged", f"{size:,} bytes is over the limit of {MAX_JSON_BYTES:,}; {AGAIN}", path)
+    return parse_object(path.read_bytes(), path)
+
+
+def _damaged(path: Path, reason: object) -> Fault:
+    return Fault("damaged", f"the file is damaged, or is not safetensors ({reason}); {AGAIN}", path)
+
+
+def _header_text(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(LENGTH_BYTES)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise Fault("damaged", "this is a Git LFS pointer, not the weights; run `git lfs pull`", path)
+        if length > MAX_JSON_BYTES:
+            raise _damaged(path, f"its header claims {length:,} bytes, over the limit of {MAX_JSON_BYTES:,}")
+        if size < LENGTH_BYTES + length:
+            raise Fault("truncated", f"the file is truncated at {size:,} bytes, in its header; {AGAIN}", path)
+        return file.read(length)
+
+
+def _check_entry(entry: Entry, base: int) -> None:
+    """The library refuses a truncated file whole, but an audit reads what is left of it."""
+    if entry.start < base or not all(type(n) is int and n >= 0 for n in (*entry.shape, *entry[-2:])):
+        raise ValueError
+    if entry.dtype in DTYPES and tensor_bytes(entry.dtype, entry.shape) != entry.stop - entry.start:
+        raise ValueError
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    from safetensors import SafetensorError, safe_open
+
+    size = path.stat().st_size
+    text = _header_text(path, size)
+    base, entries = LENGTH_BYTES + len(text), {}
+    try:
+        for name, info in json.loads(text).items():
+            if name != "__metadata__":
+                start, stop = info["data_offsets"]
+                entries[name] = Entry(path, info["dtype"], tuple(info["shape"]), base + start, base + stop)
+                _check_entry(entries[name], base)
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        raise _damaged(path, "its header is not a consistent table of tensors") from None
+    if (needed := max((entry.stop for entry in entries.values()), default=0)) > size:
+        fault = Truncated(
+            "truncated", f"the file is truncated at {size:,} of {needed:,} bytes; {AGAIN}", path
+        )
+        fault.entries, fault.size = entries, size
+        raise fault
+    try:
+        with safe_open(path, "numpy"):
+            return entries
+    except SafetensorError as error:
+        raise _damaged(path, error) from None
+
+
+def read_tensor(name: str, entry: Entry) -> np.ndarray:
+    if entry.dtype not in DTYPES:
+        raise unsupported(f"dtype {entry.dtype}, which {name} has,", entry.path)
+    size = entry.stop - entry.start
+    data = np.fromfile(entry.path, np.uint8, size, offset=entry.start)
+    if data.size != size:
+        raise Fault("truncated", f"the file is truncated within {name}; {AGAIN}", entry.path)
+    return data.view(DTYPES[entry.dtype]).reshape(entry.shape)

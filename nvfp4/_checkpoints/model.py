@@ -1,0 +1,135 @@
+"""How a checkpoint's layers fit together: experts into stacks, and projections into blocks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from nvfp4._checkpoints import conventions
+from nvfp4._checkpoints.faults import Fault, unsupported
+from nvfp4._checkpoints.files import AGAIN
+from nvfp4._checkpoints.gating import expert_count, settings_for
+from nvfp4._checkpoints.layers import Layer
+from nvfp4._checkpoints.schemes import read_config, refuse_foreign_tensors
+from nvfp4._checkpoints.sources import Source
+from nvfp4._checkpoints.store import Store
+
+_EXPERT = re.compile(r"((?:.+\.)?experts)\.(\d{1,9})\.([^.]+)")
+# Gate, up and down; or gate and up fused, and down.
+_NAMINGS = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("gate_up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("mlp1", "mlp2"),
+)
+_GPT_OSS = (conventions.GPT_OSS, conventions.OPENAI)
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Model:
+    """Built from names alone.
+
+    A *projection* is a stored layer, or a name such as `mlp.experts.up_proj` for that layer of every expert.
+    """
+
+    def __init__(self, source: Source, tolerant: bool = False) -> None:
+        self.label = source.label
+        self.config, self.scheme = read_config(source)
+        self.store = Store(source, tolerant)
+        refuse_foreign_tensors(self.store, self.label)
+        self.layers = {
+            name: Layer(name, convention, self.store, self.scheme)
+            for name, convention in conventions.find_layers(self.store).items()
+        }
+        self._stacks: set[str] = set()
+        self._counts: dict[str, int] = defaultdict(int)
+        for name in self.layers:
+            if match := _EXPERT.fullmatch(name):
+                self._stacks.add(f"{match[1]}.{match[3]}")
+                self._counts[match[1]] = max(self._counts[match[1]], int(match[2]) + 1)
+
+    def has(self, projection: str) -> bool:
+        return projection in self.layers or projection in self._stacks
+
+    def members(self, projection: str) -> list[Layer]:
+        """The layer itself, or that of each expert."""
+        if projection in self.layers:
+            return [self.layers[projection]]
+        prefix, _, last = projection.rpartition(".")
+        count = max(self._counts.get(prefix, 0), expert_count(settings_for(self.config, prefix)))
+        if prefix not in self._counts:
+            raise Fault("missing", f"the layer is missing; {AGAIN}", self.label, projection)
+        members = []
+        for expert in range(count):
+            if (name := f"{prefix}.{expert}.{last}") not in self.layers:
+                raise Fault(
+                    "missing", f"the layer is missing, among {count} experts; {AGAIN}", self.label, name
+                )
+            members.append(self.layers[name])
+        return members
+
+    def _projections_at(self, prefix: str) -> list[str] | None:
+        for naming in _NAMINGS:
+            names = [join(prefix, last) for last in naming]
+            found = [self.has(name) for name in names]
+            # A lone gate_proj gates attention, and the other pairs are MLPs with no gate.
+            if {
+                "gate_proj": found[0] and sum(found) > 1,
+                "gate_up_proj": found[0],
+                "w1": found[1] and sum(found) > 1,
+                "mlp1": names[0] in self.layers and self.layers[names[0]].convention in _GPT_OSS,
+            }[naming[0]]:
+                return names
+        return None
+
+    def projections(self, block: str) -> list[str] | None:
+        """Those that a block should have, or None if there is no such block."""
+        return self._projections_at(block) or self._projections_at(join(block, "experts"))
+
+    def blocks(self) -> list[str]:
+        stored = (name for name in self.layers if not _EXPERT.fullmatch(name))
+        blocks = set()
+        for prefix in {name.rpartition(".")[0] for name in (*stored, *self._stacks)}:
+            if self._projections_at(prefix):
+                parent, _, last = prefix.rpartition(".")
+                blocks.add(parent if last == "experts" and not self._projections_at(parent) else prefix)
+        return sorted(blocks, key=conventions.natural_order)
+
+    def family(self, projection: str) -> str:
+        """The model_type. Where no config states it, the tensor names still give gpt-oss away."""
+        stated = str(settings_for(self.config, projection).get("model_type") or "")
+        layer = self.layers.get(projection)
+        if layer is None or stated.startswith("gpt_oss"):
+            return stated
+        if layer.convention in _GPT_OSS or (layer.convention.weight == "" and layer.has("_bias")):
+            if stated:
+                what = f"gpt-oss's layout under model_type {stated!r}, whose row order is not known,"
+                raise unsupported(what, self.label, projection)
+            return "gpt_oss"
+        return stated
+
+
+def check_alike(members: Sequence[Layer], descriptions: Sequence[str]) -> list[Fault]:
+    """Experts that differ from most of the others."""
+    usual = max(dict.fromkeys(descriptions), key=descriptions.count)
+    return [
+        layer.fault("shape", f"it is {own}, but the other experts are {usual}")
+        for layer, own in zip(members, descriptions, strict=True)
+        if own != usual
+    ]
+
+
+def check_chain(shapes: Mapping[str, tuple[int, ...]], file: str) -> None:
+    """`shapes` are those of a block's projections, in order."""
+    (first, (*experts, n, k)), *others = shapes.items()
+    if len(others) == 1 and n % 2:
+        raise Fault("shape", f"it has {n} rows, which do not split into gate and up; {AGAIN}", file, first)
+    needed = [(*experts, k, n // 2)] if len(others) == 1 else [(*experts, n, k), (*experts, k, n)]
+    for (name, shape), expected in zip(others, needed, strict=True):
+        if shape != expected:
+            detail = (
+                f"it has shape {list(shape)}, but {first} has {[*experts, n, k]} and needs {list(expected)}"
+            )
+            raise Fault("shape", f"{detail}; {AGAIN}", file, name)

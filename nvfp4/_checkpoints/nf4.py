@@ -1,0 +1,66 @@
+"""bitsandbytes' NF4 layers."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nvfp4._checkpoints.faults import unsupported
+from nvfp4._checkpoints.files import FLOATS, parse_object
+from nvfp4.reference.formats import NF4_VALUES
+from nvfp4.reference.tensor import QuantizedTensor
+
+if TYPE_CHECKING:
+    from nvfp4._checkpoints.layers import Layer
+
+_BLOCK = 64
+_STATE = ".weight.quant_state.bitsandbytes__nf4"
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _vector(layer: "Layer", name: str, dtypes: tuple[str, ...], size: int) -> np.ndarray:
+    values = layer.read(f".weight.{name}", dtypes).reshape(-1)
+    if values.size != size:
+        raise layer.fault("shape", f"weight.{name} has {values.size} values, not {size}", f".weight.{name}")
+    return values
+
+
+def _nested_absmax(layer: "Layer", state: dict[str, Any], blocks: int) -> np.ndarray:
+    """Undoes double quantization. The product and the sum are each rounded, as bitsandbytes rounds them."""
+    size, offset = state.get("nested_blocksize"), state.get("nested_offset")
+    if not _is_count(size) or type(offset) not in (int, float):
+        raise layer.fault("damaged", f"its quant_state has nested_blocksize {size} and offset {offset}")
+    assert size is not None
+    codes = _vector(layer, "absmax", ("U8",), blocks)
+    table = _vector(layer, "nested_quant_map", ("F32",), 256)
+    outer = _vector(layer, "nested_absmax", ("F32",), -(-blocks // size))
+    with np.errstate(all="ignore"):
+        return table[codes] * np.repeat(outer, min(size, blocks))[:blocks] + np.float32(offset)
+
+
+def read_nf4(layer: "Layer") -> QuantizedTensor:
+    file = layer.file(_STATE)
+    state = parse_object(layer.read(_STATE, ("U8",)).tobytes(), file, layer.name)
+    if state.get("quant_type") != "nf4":
+        raise unsupported(f"bitsandbytes {state.get('quant_type')}", file, layer.name)
+    if state.get("blocksize") != _BLOCK:
+        raise unsupported(f"NF4 with blocksize {state.get('blocksize')}, not {_BLOCK},", file, layer.name)
+    if not np.array_equal(layer.read(".weight.quant_map", ("F32",)), NF4_VALUES):
+        raise unsupported("a quant_map that is not NF4's codebook", file, layer.name)
+    shape = state.get("shape")
+    if not (isinstance(shape, list) and shape and all(map(_is_count, shape))):
+        raise layer.fault("damaged", f"its quant_state has shape {shape}", _STATE)
+    count = math.prod(shape)
+    # For sharded training the same bytes are stored under a float dtype.
+    codes = layer.read(".weight", ("U8", "I8", *FLOATS)).reshape(-1).view(np.uint8)
+    if codes.size != -(-count // 2):
+        raise layer.fault("shape", f"the weight has {codes.size:,} bytes, but its quant_state says {shape}")
+    blocks = -(-count // _BLOCK)
+    if "nested_offset" in state or layer.has(".weight.nested_absmax"):
+        absmax = _nested_absmax(layer, state, blocks)
+    else:
+        absmax = _vector(layer, "absmax", ("F32",), blocks)
+    return QuantizedTensor(codes, absmax, format="nf4", flat_shape=tuple(shape))
