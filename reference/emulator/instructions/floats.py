@@ -116,6 +116,13 @@ def fused_directed(warp: Warp, d: Any, a: Any, b: Any, c: Any, mode: str) -> Non
     set_float(warp, d, np.where(overshot, np.nextafter(nearest, np.float32(toward)), nearest), "f32")
 
 
+@instruction("<op=add|sub|mul|fma>.rn.sat.f32")
+def saturating(warp: Warp, d: Any, *operands: Any, op: str) -> None:
+    """To [+0, 1], and NaN to +0."""
+    result = (fma if op == "fma" else _FUNCTIONS[op])(*(warp.get(operand, "f32") for operand in operands))
+    set_float(warp, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
+
+
 @instruction("fma.rn.f32")
 @instruction("fma.rn<flush=.ftz>.f32", approximate=True)
 def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
