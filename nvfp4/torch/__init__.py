@@ -1,0 +1,25 @@
+"""PyTorch custom ops and modules on 4-bit weights, and their way into a transformers model."""
+
+from nvfp4._shard import shard
+from nvfp4.torch._functions import dequantize, gate_up, gate_up_swiglu, gemm, mlp, moe, quantize
+from nvfp4.torch._handles import pack
+from nvfp4.torch._load import load_model
+from nvfp4.torch._modules import MLP, MoE
+from nvfp4.torch._replace import Report, replace_mlps
+
+__all__ = [
+    "MLP",
+    "MoE",
+    "Report",
+    "dequantize",
+    "gate_up",
+    "gate_up_swiglu",
+    "gemm",
+    "load_model",
+    "mlp",
+    "moe",
+    "pack",
+    "quantize",
+    "replace_mlps",
+    "shard",
+]

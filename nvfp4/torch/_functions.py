@@ -1,0 +1,154 @@
+"""The operations as torch traces them: `nvfp4`'s own, without `out` and `stream`, through the custom ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4 import PackedWeights, QuantizedTensor
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.recipes import RECIPES
+from nvfp4.reference.tensor import check_choice
+from nvfp4.torch import _ops  # noqa: F401 (registers them)
+from nvfp4.torch._arguments import (
+    check_tensor,
+    dtype_string,
+    optional_tensor,
+    out_dtype_string,
+    quantized,
+    scale_tensor,
+    spread,
+)
+from nvfp4.torch._handles import handle_of
+
+
+def _product(
+    op: Any,
+    x: Any,
+    w: PackedWeights,
+    *gating: float | None,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
+    split_k: int | None = None,
+) -> list[Any]:
+    parts, offsets = spread(x), optional_tensor(expert_offsets)
+    quantizes = isinstance(out_dtype, str) and out_dtype == "nvfp4"
+    dtype = "nvfp4" if quantizes else out_dtype_string(out_dtype, parts[0])
+    scale = scale_tensor(out_global_scale, "out_global_scale", parts[0])
+    output = dtype, scale, out_global_kind, out_recipe
+    results = op(*parts, handle_of(w, "w"), w.shape[-2], offsets, *output, split_k, *gating)
+    if not quantizes:
+        return results
+    if offsets is None and w.experts is not None:
+        offsets = parts[3]
+    return [
+        quantized(results[i : i + 3], global_kind=out_global_kind, expert_offsets=offsets)
+        for i in range(0, len(results), 3)
+    ]
+
+
+def gemm(x: Any, w: PackedWeights, **options: Any) -> Any:
+    """`nvfp4.gemm` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    return _product(torch.ops.nvfp4.gemm.default, x, w, **options)[0]
+
+
+def gate_up(x: Any, w: PackedWeights, **options: Any) -> tuple[Any, Any]:
+    """`nvfp4.gate_up` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    gate, up = _product(torch.ops.nvfp4.gate_up.default, x, w, **options)
+    return gate, up
+
+
+def gate_up_swiglu(
+    x: Any,
+    w: PackedWeights,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    **options: Any,
+) -> Any:
+    """`nvfp4.gate_up_swiglu` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    return _product(torch.ops.nvfp4.gate_up_swiglu.default, x, w, limit, alpha, beta, **options)[0]
+
+
+def _block_arguments(
+    x: Any,
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    activation_format: str | None = None,
+    x_global_scale: Any = None,
+    hidden_global_scale: Any = None,
+    global_kind: str = "multiply",
+    recipe: str | None = None,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+) -> tuple[Any, ...]:
+    parts = spread(x)
+    return (
+        *parts,
+        *(handle_of(w_gate_up, "w_gate_up"), w_gate_up.shape[-2]),
+        *(handle_of(w_down, "w_down"), w_down.shape[-2]),
+        *(limit, alpha, beta, activation_format),
+        scale_tensor(x_global_scale, "x_global_scale", parts[0]),
+        scale_tensor(hidden_global_scale, "hidden_global_scale", parts[0]),
+        *(global_kind, recipe, out_dtype_string(out_dtype, parts[0]), split_k),
+    )
+
+
+def mlp(
+    x: Any, w_gate_up: PackedWeights, w_down: PackedWeights, *, expert_offsets: Any = None, **options: Any
+) -> Tensor:
+    """`nvfp4.mlp` as a custom op, with weights from `nvfp4.torch.pack`."""
+    arguments = _block_arguments(x, w_gate_up, w_down, **options)
+    return torch.ops.nvfp4.mlp.default(*arguments, optional_tensor(expert_offsets))
+
+
+def moe(
+    x: Any,
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    **options: Any,
+) -> Tensor:
+    """`nvfp4.moe` as a custom op, with weights from `nvfp4.torch.pack`."""
+    routing = check_tensor(topk_ids, "topk_ids"), check_tensor(topk_weights, "topk_weights")
+    return torch.ops.nvfp4.moe.default(*_block_arguments(x, w_gate_up, w_down, **options), *routing)
+
+
+def quantize(
+    x: Tensor,
+    format: str = "nvfp4",
+    *,
+    recipe: str | None = None,
+    amax: Any = None,
+    global_scale: Any = None,
+    global_kind: str = "multiply",
+    check_finite: bool | None = None,
+    expert_offsets: Any = None,
+) -> QuantizedTensor:
+    """`nvfp4.quantize` as a custom op."""
+    check_choice("format", format, FORMATS)
+    x, offsets = check_tensor(x, "x"), optional_tensor(expert_offsets)
+    sources = scale_tensor(amax, "amax", x), scale_tensor(global_scale, "global_scale", x)
+    parts = torch.ops.nvfp4.quantize.default(x, format, recipe, *sources, global_kind, check_finite, offsets)
+    if global_scale is None and recipe in RECIPES:
+        global_kind = RECIPES[recipe].global_kind
+    flat_shape = tuple(x.shape) if x.shape[-1] % FORMATS[format].k_unit else None
+    return quantized(
+        parts, format=format, global_kind=global_kind, expert_offsets=offsets, flat_shape=flat_shape
+    )
+
+
+def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> Tensor:
+    """`nvfp4.dequantize` as a custom op."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; call quantize")
+    return torch.ops.nvfp4.dequantize.default(*spread(q, "q"), q.flat_shape, dtype_string(dtype, "dtype"))

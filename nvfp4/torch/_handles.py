@@ -1,0 +1,63 @@
+"""How packed weights cross into a custom op, which takes only tensors and plain values.
+
+They travel as a *handle*: a small tensor on their device that holds a random ticket. Being a tensor, it is an
+input of a compiled graph and not a constant, so one graph serves every layer, and a cached graph names
+nothing that belongs to the process that made it.
+"""
+
+import os
+import struct
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+import nvfp4
+from nvfp4 import PackedWeights, QuantizedTensor
+
+_by_ticket: "WeakValueDictionary[tuple[int, ...], PackedWeights]" = WeakValueDictionary()
+# Reading a ticket on a GPU would wait for it, so there the address is tried first.
+_by_address: "WeakValueDictionary[int, PackedWeights]" = WeakValueDictionary()
+# torch.compile replays a CUDA graph as long as its handles have the addresses that it recorded. If a new
+# handle could take an old one's address, it would replay on freed weights. So none is freed: 512 bytes each.
+_gpu_handles: list[torch.Tensor] = []
+
+
+def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: Any) -> PackedWeights:
+    """`nvfp4.pack`, with a result that the operations of `nvfp4.torch` take as well. Do not compile it."""
+    w = nvfp4.pack(weight, up, **options)
+    ticket = struct.unpack("2q", os.urandom(16))
+    with torch.inference_mode(False):
+        device = "cpu" if w.device is None else torch.device("cuda", w.device)
+        handle = torch.tensor(ticket, dtype=torch.int64, device=device)
+    _by_ticket[ticket] = w
+    if w.device is not None:
+        _by_address[handle.data_ptr()] = w
+        _gpu_handles.append(handle)
+        torch._dynamo.mark_static_address(handle, guard=False)  # or a CUDA graph would be given a copy
+    vars(w)["_handle"] = handle
+    return w
+
+
+def handle_of(w: Any, argument: str) -> torch.Tensor:
+    handle = getattr(w, "_handle", None)
+    if handle is None:
+        raise TypeError(f"{argument} is not from nvfp4.torch.pack; call that once and pass its result")
+    return handle
+
+
+def weights_of(handle: torch.Tensor, n: int, x: torch.Tensor) -> PackedWeights:
+    """For a call on x that was traced with N rows."""
+    if handle.device != x.device:
+        raise ValueError(f"x is on {x.device} and the weights are on {handle.device}; move one of them")
+    w = _by_address.get(handle.data_ptr()) if handle.is_cuda else None
+    if w is None:
+        w = _by_ticket.get(tuple(handle.tolist()))
+    if w is None:
+        raise RuntimeError(
+            "this graph's packed weights were freed, or belong to another process; keep them alive, "
+            "and store a state_dict instead of an exported program"
+        )
+    if w.shape[-2] != n:
+        raise ValueError(f"this graph was traced for N={n}, but its weights are now {w}; trace it again")
+    return w

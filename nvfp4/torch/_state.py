@@ -1,0 +1,110 @@
+"""What a module holds, unpacked, and its way to and from a state_dict."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import nvfp4
+from nvfp4 import QuantizedTensor
+from nvfp4.reference.tensor import GLOBAL_KINDS
+from nvfp4.torch import _stored
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class State(NamedTuple):
+    """The first three fields have an item for gate, up and down. All but the weights is on the host."""
+
+    weights: tuple[QuantizedTensor, ...]
+    biases: tuple[Tensor | None, ...]
+    input_scales: tuple[Any, ...]  # float32, () or [E], or None. Gate and up have the same
+    input_kind: str
+
+    @property
+    def experts(self) -> int | None:
+        shape = self.weights[0].shape
+        return shape[0] if len(shape) == 3 else None
+
+
+def _layer_names(experts: int | None) -> list[list[str]]:
+    """For each projection, the start of each expert's keys."""
+    starts = [""] if experts is None else [f"{expert}." for expert in range(experts)]
+    return [[f"{start}{projection}." for start in starts] for projection in PROJECTIONS]
+
+
+def _layers(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    stacked = state.experts is not None
+    for starts, q, bias, scale in zip(_layer_names(state.experts), *state[:3], strict=True):
+        for expert, start in enumerate(starts):
+            tensors = _stored.write_weight(q[expert] if stacked else q)
+            if bias is not None:
+                tensors["bias"] = (bias[expert] if stacked else bias).clone()
+            if scale is not None:
+                tensors |= _stored.write_input_scale(scale[expert] if scale.ndim else scale, state.input_kind)
+            yield start, tensors
+
+
+def to_tensors(state: State) -> dict[str, Tensor]:
+    return {start + name: tensor for start, tensors in _layers(state) for name, tensor in tensors.items()}
+
+
+class Merged(NamedTuple):
+    state: State
+    missing: list[str]
+    unexpected: list[str]
+
+
+def _merge_layer(own: dict[str, Tensor], given: dict[str, Tensor], q: QuantizedTensor) -> tuple[dict, str]:
+    """The layer's tensors from now on, and its weight's kind. A whole weight may change convention."""
+    names = {kind: _stored.weight_names(q.format, kind) for kind in (q.global_kind, *GLOBAL_KINDS)}
+    kind = next((kind for kind in names if names[kind] <= given.keys()), q.global_kind)
+    scales = _stored.INPUT_SCALES & given.keys() or _stored.INPUT_SCALES & own.keys()
+    # FP4 has NVFP4's names but for the block scales. Taking those in has such a layer refused.
+    wanted = names[kind] | scales | {"bias"} & own.keys() | {"weight_scale"} & given.keys()
+    return {name: given.get(name, own.get(name)) for name in wanted}, kind
+
+
+def _input_scales(found: list[list[tuple[float, str] | None]], stacked: bool) -> tuple[tuple[Any, ...], str]:
+    if found[0] != found[1]:
+        raise ValueError("gate and up have different input scales, but share their input; give them the same")
+    kinds = {scale[1] for scales in found for scale in scales if scale}
+    if len(kinds) > 1 or any(any(scales) and not all(scales) for scales in found):
+        raise ValueError("input scales must be of one kind, and given for all experts or none")
+    values = [np.array([scale[0] for scale in scales if scale], np.float32) for scales in found]
+    return tuple(None if not v.size else v if stacked else v[0] for v in values), next(
+        iter(kinds), "multiply"
+    )
+
+
+def merge(state: State, tensors: dict[str, Tensor]) -> Merged:
+    """`state` with these tensors in place of its own. They may be only some, as one shard of a file has."""
+    own, stacked = dict(_layers(state)), state.experts is not None
+    given: dict[str, dict[str, Tensor]] = {start: {} for start in own}
+    for key, tensor in tensors.items():
+        *path, name = key.split(".", 2 if stacked else 1)
+        given.get("".join(f"{part}." for part in path), {})[name] = tensor.detach().cpu()
+
+    weights, biases, scales, keys = [], [], [], set()
+    for q, starts in zip(state.weights, _layer_names(state.experts), strict=True):
+        parts, layers = [], []
+        for start in starts:
+            layer, kind = _merge_layer(own[start], given[start], q)
+            try:
+                parts.append(_stored.read_weight(layer, q.format, kind))
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{start[:-1]} is not a {q.format} layer: {error}") from None
+            if parts[-1].shape != q.shape[-2:]:
+                raise ValueError(
+                    f"{start[:-1]} has shape {parts[-1].shape}, but the module's is {q.shape[-2:]}"
+                )
+            layers.append(layer)
+            keys |= {start + name for name in layer}
+        weights.append(nvfp4.stack(parts) if stacked else parts[0])
+        bias = [layer["bias"] for layer in layers if "bias" in layer]
+        biases.append(None if not bias else torch.stack(bias) if stacked else bias[0].clone())
+        scales.append([_stored.read_input_scale(layer) for layer in layers])
+    merged = State(tuple(weights), tuple(biases), *_input_scales(scales, stacked))
+    return Merged(merged, sorted(keys - tensors.keys()), sorted(tensors.keys() - keys))

@@ -1,0 +1,105 @@
+"""One linear layer as the tensors of a state_dict, under the exporters' names.
+
+This is a stored format: every later release must read what `write_weight` and `write_input_scale` write.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvfp4 import QuantizedTensor
+from nvfp4.reference.arrays import to_numpy
+from nvfp4.reference.formats import FORMATS, NF4_VALUES
+
+Tensors = Mapping[str, Tensor]
+
+# ModelOpt multiplies by its global scales and compressed-tensors divides, so a name tells the kind.
+_CODES = {"multiply": "weight", "divide": "weight_packed"}
+_GLOBAL = {"multiply": "weight_scale_2", "divide": "weight_global_scale"}
+_INPUT = {"multiply": "input_scale", "divide": "input_global_scale"}
+_GLOBAL_SHAPE = {"multiply": (), "divide": (1,)}
+_NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
+_NF4_BLOCK = FORMATS["nf4"].block
+
+INPUT_SCALES = frozenset(_INPUT.values())
+
+
+def _own(array: Any) -> Tensor:
+    """safetensors refuses tensors that share memory, as a stack's experts do."""
+    return torch.from_numpy(np.array(to_numpy(array), order="C"))
+
+
+def _write_nf4(q: QuantizedTensor) -> dict[str, Tensor]:
+    state = {"quant_type": "nf4", "blocksize": _NF4_BLOCK, "dtype": "bfloat16", "shape": q.shape}
+    return {
+        "weight": _own(q.codes).reshape(-1, 1),
+        "weight.absmax": _own(q.scales).reshape(-1),
+        "weight.quant_map": _own(NF4_VALUES),
+        _NF4_STATE: _own(np.frombuffer(json.dumps(state).encode(), np.uint8)),
+    }
+
+
+def _read_nf4(tensors: Tensors) -> QuantizedTensor:
+    state = json.loads(to_numpy(tensors[_NF4_STATE]).tobytes())
+    if state.get("blocksize") != _NF4_BLOCK or "nested_offset" in state:
+        raise ValueError(f"its NF4 state is {state}; load such a checkpoint with nvfp4.torch.load_model")
+    if not np.array_equal(to_numpy(tensors["weight.quant_map"]), NF4_VALUES):
+        raise ValueError("its weight.quant_map is not NF4's; load NF4 weights")
+    rows = state["shape"][0]
+    codes, scales = (tensors[name].reshape(rows, -1) for name in ("weight", "weight.absmax"))
+    return QuantizedTensor(codes, scales, format="nf4")
+
+
+def check_storable(q: QuantizedTensor) -> None:
+    if q.format in ("mxfp4", "nf4") and np.any(to_numpy(q.global_scale) != 1):
+        raise ValueError(f"{q.format} is stored with no global scale, but this tensor has one; leave it at 1")
+
+
+def write_weight(q: QuantizedTensor) -> dict[str, Tensor]:
+    """Of a matrix, on the CPU."""
+    if q.format == "nf4":
+        return _write_nf4(q)
+    if q.format == "mxfp4":
+        return {"weight_packed": _own(q.codes), "weight_scale": _own(q.scales)}
+    kind = q.global_kind
+    tensors = {_CODES[kind]: _own(q.codes), _GLOBAL[kind]: _own(q.global_scale).reshape(_GLOBAL_SHAPE[kind])}
+    if q.format == "nvfp4":
+        tensors["weight_scale"] = _own(q.scales).view(torch.float8_e4m3fn)
+    return tensors
+
+
+def weight_names(format: str, kind: str) -> set[str]:
+    if format == "nf4":
+        return {"weight", "weight.absmax", "weight.quant_map", _NF4_STATE}
+    if format == "mxfp4":
+        return {"weight_packed", "weight_scale"}
+    return {_CODES[kind], _GLOBAL[kind]} | ({"weight_scale"} if format == "nvfp4" else set())
+
+
+def read_weight(tensors: Tensors, format: str, kind: str) -> QuantizedTensor:
+    """From at least `weight_names(format, kind)`."""
+    if format == "nf4":
+        return _read_nf4(tensors)
+    if format == "mxfp4":
+        return QuantizedTensor(tensors["weight_packed"], tensors["weight_scale"], format=format)
+    codes = tensors[_CODES[kind]]
+    if codes.dtype != torch.uint8:
+        raise TypeError(f"its weight has dtype {codes.dtype}; load float weights before they are replaced")
+    scales = tensors.get("weight_scale")
+    return QuantizedTensor(codes, scales, to_numpy(tensors[_GLOBAL[kind]]), format=format, global_kind=kind)
+
+
+def write_input_scale(value: Any, kind: str) -> dict[str, Tensor]:
+    return {_INPUT[kind]: _own(value).reshape(_GLOBAL_SHAPE[kind])}
+
+
+def read_input_scale(tensors: Tensors) -> tuple[float, str] | None:
+    """With its kind."""
+    found = [(float(tensors[name]), kind) for kind, name in _INPUT.items() if name in tensors]
+    if len(found) > 1:
+        raise ValueError(f"it has both {' and '.join(_INPUT.values())}; keep one")
+    return found[0] if found else None
