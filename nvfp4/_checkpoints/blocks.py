@@ -56,8 +56,6 @@ def _quantized(model: Model, name: str) -> QuantizedTensor:
     if not isinstance(weight, QuantizedTensor):
         detail = "the layer is not quantized; run `nvfp4 convert`, or pass it through nvfp4.quantize and pack"
         raise Fault("unsupported", detail, model.label, name)
-    if len(weight.shape) not in (2, 3):
-        raise Fault("shape", f"shape {list(weight.shape)} is not a matrix's; {AGAIN}", model.label, name)
     return weight
 
 

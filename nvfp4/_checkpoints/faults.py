@@ -27,6 +27,10 @@ class Fault(ValueError):
         return ": ".join(part for part in (self.file, place, self.detail) if part)
 
 
+class Lost(Fault):
+    """A tensor in a file that is itself at fault."""
+
+
 def unsupported(what: str, file: object, layer: str | None = None) -> Fault:
     return Fault(
         "unsupported",

@@ -50,7 +50,7 @@ class Layer:
         try:
             entry = self.store.entry(self.name + suffix)
         except Fault as fault:
-            raise Fault(fault.kind, fault.detail, fault.file, self.name) from None
+            raise type(fault)(fault.kind, fault.detail, fault.file, self.name) from None
         if dtypes is not None and entry.dtype not in dtypes:
             what = f"{_label(suffix)} as {entry}, in place of {' or '.join(dtypes)},"
             raise unsupported(what, self.file(suffix), self.name)

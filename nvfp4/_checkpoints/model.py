@@ -14,6 +14,7 @@ from nvfp4._checkpoints.sources import Source
 from nvfp4._checkpoints.store import Store
 
 _EXPERT = re.compile(r"((?:.+\.)?experts)\.(\d{1,9})\.([^.]+)")
+_MAX_EXPERTS = 1 << 16  # so that one wrong number cannot fill the memory with names
 # Gate, up and down; or gate and up fused, and down.
 _NAMINGS = (
     ("gate_proj", "up_proj", "down_proj"),
@@ -53,21 +54,23 @@ class Model:
     def has(self, projection: str) -> bool:
         return projection in self.layers or projection in self._stacks
 
-    def members(self, projection: str) -> list[Layer]:
-        """The layer itself, or that of each expert."""
-        if projection in self.layers:
-            return [self.layers[projection]]
+    def roll_call(self, projection: str) -> tuple[list[Layer], list[Fault]]:
+        """The layer itself or that of each expert, and a fault for each that is absent."""
         prefix, _, last = projection.rpartition(".")
-        count = max(self._counts.get(prefix, 0), expert_count(settings_for(self.config, prefix)))
-        if prefix not in self._counts:
-            raise Fault("missing", f"the layer is missing; {AGAIN}", self.label, projection)
-        members = []
-        for expert in range(count):
-            if (name := f"{prefix}.{expert}.{last}") not in self.layers:
-                raise Fault(
-                    "missing", f"the layer is missing, among {count} experts; {AGAIN}", self.label, name
-                )
-            members.append(self.layers[name])
+        names = [projection]
+        if projection not in self.layers and prefix in self._counts:
+            count = max(self._counts[prefix], expert_count(settings_for(self.config, prefix)))
+            if count > _MAX_EXPERTS:
+                return [], [Fault("damaged", f"it claims {count:,} experts; {AGAIN}", self.label, projection)]
+            names = [f"{prefix}.{expert}.{last}" for expert in range(count)]
+        absent = [name for name in names if name not in self.layers]
+        faults = [Fault("missing", f"the layer is missing; {AGAIN}", self.label, name) for name in absent]
+        return [self.layers[name] for name in names if name in self.layers], faults
+
+    def members(self, projection: str) -> list[Layer]:
+        members, faults = self.roll_call(projection)
+        if faults:
+            raise faults[0]
         return members
 
     def _projections_at(self, prefix: str) -> list[str] | None:
@@ -123,6 +126,9 @@ def check_alike(members: Sequence[Layer], descriptions: Sequence[str]) -> list[F
 
 def check_chain(shapes: Mapping[str, tuple[int, ...]], file: str) -> None:
     """`shapes` are those of a block's projections, in order."""
+    for name, shape in shapes.items():
+        if len(shape) not in (2, 3):
+            raise Fault("shape", f"it has shape {list(shape)}, and is not a matrix; {AGAIN}", file, name)
     (first, (*experts, n, k)), *others = shapes.items()
     if len(others) == 1 and n % 2:
         raise Fault("shape", f"it has {n} rows, which do not split into gate and up; {AGAIN}", file, first)

@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from nvfp4._checkpoints.faults import Fault
+from nvfp4._checkpoints.faults import Fault, Lost
 from nvfp4._checkpoints.files import AGAIN, Entry, Truncated, read_header, read_json, read_tensor
 from nvfp4._checkpoints.sources import Source
 
@@ -69,7 +69,7 @@ class Store(Mapping[str, np.ndarray]):
         shard = self.shards[name]
         entry, fault = self._header(shard).get(name), self.faults.get(shard)
         if fault and not (isinstance(fault, Truncated) and entry and entry.stop <= fault.size):
-            raise Fault(fault.kind, f"{name} is lost, since the file is {fault.kind}; {AGAIN}", fault.file)
+            raise Lost(fault.kind, f"{name} is lost, since the file is {fault.kind}; {AGAIN}", fault.file)
         if entry is None:
             detail = f"{name} is missing, though the index puts it here; {AGAIN}"
             raise Fault("missing", detail, self.source.describe(shard))

@@ -4,10 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import nvfp4
 from nvfp4._backends import BACKENDS, GPU_BACKENDS
-from nvfp4.cli import bench, demo, info, selftest
+from nvfp4._checkpoints.convert import CONVENTIONS
+from nvfp4.cli import audit, bench, convert, demo, info, selftest
+
+_MODEL = "a folder, a safetensors file or a Hugging Face name"
 
 
 def _positive(text: str) -> int:
@@ -16,16 +20,33 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_convert(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("source", metavar="SRC", help=_MODEL)
+    sub.add_argument("destination", metavar="DST", type=Path, help="a new folder")
+    sub.add_argument(
+        "--convention", choices=CONVENTIONS, default="compressed-tensors", help="(default: %(default)s)"
+    )
+    for flag, text in (
+        ("--include", "quantize only these layers, such as '*.mlp' (default: every linear one but lm_head)"),
+        ("--exclude", "leave these layers as floats"),
+    ):
+        sub.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"{text}; may be repeated")
+    sub.add_argument("--overwrite", action="store_true", help="replace the checkpoint that is at DST")
+    sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nvfp4", description=nvfp4.__doc__)
     parser.add_argument("--version", action="version", version=f"nvfp4 {nvfp4.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
 
-    def command(name: str, module: object) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    def command(name: str, module: ModuleType) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        sub.set_defaults(run=module.run)
+        return sub
 
     run_demo, _, run_bench = command("demo", demo), command("info", info), command("bench", bench)
-    run_demo.add_argument("--model", help="a local folder or a Hugging Face name (default: random weights)")
+    run_demo.add_argument("--model", help=f"{_MODEL} (default: random weights)")
     run_demo.add_argument("--layers", type=_positive, default=3, help="how many to run (default: 3)")
     run_demo.add_argument("--tokens", type=_positive, default=32, help="rows of x (default: 32)")
     run_bench.add_argument("--k", type=_positive, help="hidden size (default: 4096)", default=4096)
@@ -41,18 +62,24 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--emulate", action="store_true", help="run the backend's kernels on the CPU")
     test.add_argument("--short", action="store_true", help="only the cases that a first use runs")
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
+    _add_convert(command("convert", convert))
+    check = command("audit", audit)
+    check.add_argument("path", metavar="PATH", help=_MODEL)
+    check.add_argument("--json", action="store_true", dest="as_json", help="print the findings as JSON")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if a result was wrong, or 2 if the command could not run."""
+    """Returns 0, 1 if a result or a checkpoint was wrong, or 2 if the command could not run."""
     options = vars(_parser().parse_args(argv))
-    commands = {"demo": demo.run, "info": info.run, "bench": bench.run, "selftest": selftest.run}
-    run = commands[options.pop("command")]
+    run = options.pop("run")
+    del options["command"]
     try:
-        return run(**options)  # type: ignore[operator]
+        return run(**options)
     except BrokenPipeError:  # as under `| head`
         return 2
+    except KeyboardInterrupt:
+        return 130
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         print(f"nvfp4: {error}", file=sys.stderr)
         return 2

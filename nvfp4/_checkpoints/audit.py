@@ -1,0 +1,152 @@
+"""Lists everything that is wrong with a checkpoint, holding one layer at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nvfp4._checkpoints import values
+from nvfp4._checkpoints.faults import Fault, Lost
+from nvfp4._checkpoints.layers import Layer
+from nvfp4._checkpoints.model import Model, check_alike, check_chain
+from nvfp4._checkpoints.sources import Source
+from nvfp4.reference.tensor import QuantizedTensor
+
+
+class Audit:
+    """Making one runs it.
+
+    Attributes:
+        errors: faults that spoil the model.
+        notes: what is valid, but may be misread elsewhere.
+        formats: of each layer that could be read; "float" if it is not quantized.
+    """
+
+    def __init__(self, source: Source, progress: Callable[[Any], Iterable[Layer]] = iter) -> None:
+        self.errors: list[Fault] = []
+        self.notes: list[Fault] = []
+        self.formats: dict[str, str] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._globals: dict[tuple[str, str | None], np.ndarray] = {}
+        with self._noting():
+            self._model = Model(source, tolerant=True)
+            self._check_all(progress)
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self.errors.append(type(fault)(*fault.args))  # a copy: a traceback would keep tensors alive
+
+    def _check_all(self, progress: Callable[[Any], Iterable[Layer]]) -> None:
+        model = self._model
+        self.errors += model.store.faults.values()
+        for layer in progress(model.layers.values()):
+            for check in (self._check_weight, self._check_bias):
+                with self._noting():
+                    check(layer)
+            self._check_globals(layer)
+        for block in model.blocks():
+            self._check_block(model.projections(block) or [])
+        self._check_index()
+        # A layer that a broken file took with it is named once, not for each of its tensors.
+        unique: dict[Any, Fault] = {}
+        for fault in self.errors:
+            unique.setdefault((fault.file, fault.layer) if isinstance(fault, Lost) else str(fault), fault)
+        self.errors = list(unique.values())
+
+    def _check_index(self) -> None:
+        """For the tensors that belong to no layer."""
+        store, named = self._model.store, {fault.detail for fault in self.errors}
+        for name, shard in store.shards.items():
+            try:
+                store.entry(name)
+            except Fault as fault:
+                if shard not in store.faults and fault.detail not in named:
+                    self.errors.append(fault)
+
+    def _check_weight(self, layer: Layer) -> None:
+        weight = layer.unscaled()
+        self._shapes[layer.name], self.formats[layer.name] = weight.shape, layer.format or "float"
+        if isinstance(weight, QuantizedTensor):
+            flaws = *values.unusable_scales(weight), *values.erasing_scales(weight)
+            self.errors += layer.faults(flaws, layer.convention.scales)
+        else:
+            stacked = layer.convention.weight == ""
+            self.errors += layer.faults(values.float_flaws(weight, stacked, "weights"), None)
+
+    def _check_bias(self, layer: Layer) -> None:
+        bias, suffix = layer.bias(), layer.convention.bias
+        if bias is None:
+            return
+        shape = self._shapes.get(layer.name)
+        self.errors += layer.faults(values.float_flaws(bias, suffix == "_bias", "biases"), suffix)
+        if shape and layer.format and bias.shape != shape[:-1]:
+            raise layer.fault("shape", f"the bias has shape {list(bias.shape)} and the weight {list(shape)}")
+
+    def _check_globals(self, layer: Layer) -> None:
+        convention, wanted = layer.convention, []
+        with self._noting():
+            if layer.format == "nvfp4":
+                calibrated = layer.scheme.calibrated or layer.has(convention.input_global)
+                wanted = [convention.weight_global, convention.input_global][: 1 + calibrated]
+        for suffix in filter(None, wanted):
+            with self._noting():
+                scale = layer.unchecked_scale(suffix)
+                self.errors += (faults := layer.scale_faults(scale, suffix))
+                if not faults:
+                    self._globals[layer.name, suffix] = scale
+
+    def _check_block(self, names: list[str]) -> None:
+        groups = []
+        for name in names:
+            members, absent = self._model.roll_call(name)
+            self.errors += absent
+            groups.append(members)
+        self._check_optional([layer for members in groups for layer in members], "input_global")
+        shapes = {}
+        for name, members in zip(names, groups, strict=True):
+            self._check_optional(members, "bias")
+            if read := [layer for layer in members if layer.name in self._shapes]:
+                odd = check_alike(read, [str(list(self._shapes[layer.name])) for layer in read])
+                self.errors += odd
+                usual = next(layer for layer in read if layer.name not in {fault.layer for fault in odd})
+                shapes[name] = self._shapes[usual.name]
+        if len(shapes) == len(names):
+            with self._noting():
+                check_chain(shapes, self._model.label)
+        if len(names) == 3:
+            ups = {layer.name.rpartition(".")[0]: layer for layer in groups[1]}
+            for gate in groups[0]:
+                if up := ups.get(gate.name.rpartition(".")[0]):
+                    self._compare_globals(gate, up)
+
+    def _check_optional(self, layers: list[Layer], field: str) -> None:
+        """Among layers that work together, all have such a tensor or none does."""
+        suffixes = [(layer, suffix) for layer in layers if (suffix := getattr(layer.convention, field))]
+        if any(layer.has(suffix) for layer, suffix in suffixes):
+            for layer, suffix in suffixes:
+                with self._noting():
+                    layer.entry(suffix)
+
+    def _compare_globals(self, gate: Layer, up: Layer) -> None:
+        convention = gate.convention
+        for suffix, outcome in (
+            (
+                convention.weight_global,
+                "nvfp4 applies each, but a server that keeps one is wrong by their ratio",
+            ),
+            (convention.input_global, "x is quantized once, so nvfp4 takes the one with the wider range"),
+        ):
+            pair = [self._globals.get((layer.name, suffix)) for layer in (gate, up)]
+            if suffix is None or pair[0] is None or pair[1] is None:
+                continue
+            if pair[0].size != pair[1].size and pair[0].ndim == pair[1].ndim:
+                continue  # the stacks differ in E, which is an error already
+            for expert, (a, b) in enumerate(np.broadcast(pair[0], pair[1])):
+                if a != b:
+                    detail = f"gate and up differ in {suffix[1:]}, {a!s} and {b!s}; {outcome}"
+                    which = expert if pair[0].ndim or pair[1].ndim else None
+                    self.notes.append(Fault("split_globals", detail, gate.file(suffix), gate.name, which))

@@ -1,0 +1,50 @@
+"""A folder that appears whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def check_destination(destination: Path, overwrite: bool) -> None:
+    """`destination` is resolved."""
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise ValueError(f"{destination} is a file; name a new folder")
+    if destination == Path.cwd().resolve() or os.path.ismount(destination):
+        raise ValueError(f"{destination} cannot be replaced as a whole; name a new folder inside it")
+    contents = list(destination.iterdir())
+    if contents and not overwrite:
+        raise ValueError(f"{destination} exists; name a new folder, or pass --overwrite to replace it")
+    is_model = any(path.suffix == ".safetensors" for path in contents)
+    if contents and (not is_model or any(path.is_dir() for path in contents)):
+        raise ValueError(
+            f"{destination} holds other things than one checkpoint, so it is not replaced; name a new folder"
+        )
+
+
+@contextmanager
+def staged(destination: Path, overwrite: bool, nbytes: int) -> Iterator[Path]:
+    """An empty folder beside `destination`, which takes its place if the block ends well."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(destination.parent).free) < nbytes:
+        raise OSError(f"{destination} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free")
+    scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.partial-", dir=destination.parent))
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        yield new
+        for path in new.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        check_destination(destination, overwrite)  # it may have appeared meanwhile
+        if destination.exists():
+            destination.rename(old)
+        new.rename(destination)
+    finally:
+        if old.exists() and new.exists():  # stopped between the two renames
+            old.rename(destination)
+        shutil.rmtree(scratch)
