@@ -115,8 +115,14 @@ class Conversion:
             if (path := self._source.fetch(name)) is None:
                 raise ValueError(f"{self._source.describe(name)} is listed, but could not be read; try again")
             shutil.copyfile(path, folder / name)
+        kept = self.selection.kept
         # A tied lm_head has no tensor of its own, but is a linear layer all the same.
-        ignore = list(dict.fromkeys(["lm_head", *self.selection.kept]))
+        heads = [
+            f"{name.partition('model.embed_tokens')[0]}lm_head"
+            for name in kept
+            if ".model.embed_tokens" in name
+        ]
+        ignore = list(dict.fromkeys(["lm_head", *heads, *kept]))
         settings = exports.quantization_config(self._convention, ignore)
         write_json(folder / CONFIG, self._model.config | {"quantization_config": settings})
         if self._convention == conventions.MODELOPT:

@@ -69,7 +69,8 @@ def pieces(layer: Layer, convention: Convention) -> Iterator[list[Piece]]:
 
 
 def _producer() -> dict[str, str]:
-    return {"name": "nvfp4", "version": nvfp4.__version__}
+    """Servers refuse any other name, so it and the version say whose layout this is."""
+    return {"name": "modelopt", "version": "0.49.0", "written_by": f"nvfp4 {nvfp4.__version__}"}
 
 
 def quantization_config(convention: Convention, ignore: list[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 import nvfp4
 from nvfp4 import _backends
 from nvfp4.cli import main, models
+from tests.nvfp4.checkpoints.builders import serve_as_hub
 from tests.support import ROOT, assert_bits, needs_toolchain, output_of, python
 
 
@@ -71,12 +72,11 @@ def test_a_fused_weight_has_the_gate_first(tmp_path, rng):
 
 
 def test_only_the_shards_in_use_are_downloaded(tmp_path, weights, monkeypatch):
-    hub, fetched = pytest.importorskip("huggingface_hub"), []
     shards = {name: f"layer-{name.split('.')[2]}.safetensors" for name in weights}
     for shard in set(shards.values()):
         save_file({name: weights[name] for name in weights if shards[name] == shard}, tmp_path / shard)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    monkeypatch.setattr(hub, "hf_hub_download", lambda model, name: fetched.append(name) or tmp_path / name)
+    fetched = serve_as_hub(tmp_path, monkeypatch)
     assert main(["demo", "--model", "owner/model", "--layers", "1"]) == 0
     assert set(fetched) == {"model.safetensors.index.json", "layer-2.safetensors"}
 
@@ -91,7 +91,11 @@ def test_bad_models_get_one_clear_line(tmp_path, weights, capsys, monkeypatch):
     assert "has no safetensors" in complaint(tmp_path)
     file.write_bytes(b"not a model")
     assert "is damaged" in complaint(tmp_path)
-    save_file({name: np.zeros((40, 32), np.uint8) for name in weights}, file)
+    codes = {name: np.zeros((40, 32), np.uint8) for name in weights}
+    save_file(codes, file)
+    assert "its scales are missing" in complaint(tmp_path)
+    scales = {f"{name}_scale": np.zeros((40, 4), np.uint8) for name in weights}
+    save_file(codes | scales | {f"{name}_scale_2": np.ones((), np.float32) for name in weights}, file)
     assert "not quantized" in complaint(tmp_path)
     save_file({name: tensor for name, tensor in weights.items() if "gate" in name}, file)
     assert "has no model.layers.2.mlp.up_proj.weight" in complaint(tmp_path)

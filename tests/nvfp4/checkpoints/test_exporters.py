@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4.cli import main
+from tests.nvfp4.checkpoints import builders as b
 from tests.support import assert_bits
 
 NVFP4 = [
@@ -54,3 +56,38 @@ def test_a_block_holds_the_exporter_s_gate_up_and_down(golden, name):
     for q, weight in zip((block.gate, block.up, block.down), wanted, strict=True):
         assert_bits(nvfp4.dequantize(q, dtype).astype(np.float32) + 0, weight + 0)
     assert wanted[0].std() > 2 * wanted[1].std()  # as the gates were made
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_audit_passes_and_notes_only_split_globals(golden, capsys, name):
+    report = b.audit(golden / "checkpoints" / name, capsys)
+    assert report["ok"] and [note["kind"] for note in report["notes"]] == ["split_globals"] * (
+        "split" in name
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in NVFP4 if "split" not in name])
+def test_convert_writes_the_exporter_s_bytes(golden, tmp_path, name):
+    theirs = nvfp4.open_checkpoint(golden / "checkpoints" / name)
+    sources = {}
+    for layer, weight in expected(golden / "checkpoints" / name, ".source")[0].items():
+        stored = (layer, weight.swapaxes(1, 2)) if weight.ndim == 3 else (f"{layer}.weight", weight)
+        sources[stored[0]] = stored[1].astype("bfloat16")
+    convention = "modelopt" if name.startswith("modelopt") else "compressed-tensors"
+    source, out = b.save(tmp_path / "source", sources), tmp_path / "out"
+    assert main(["convert", str(source), str(out), "--convention", convention]) == 0
+    ours = nvfp4.open_checkpoint(out).tensors
+    assert len(ours) == 3 * len(sources)
+    for tensor, values in ours.items():
+        assert_bits(values, theirs.tensors[tensor])
+
+
+def test_gpt_oss_mxfp4_decodes_as_in_transformers(golden, tmp_path):
+    data, name = np.load(golden / "quant/layouts/gpt_oss.npz"), f"{b.MLP}.experts.gate_up_proj"
+    tensors = {f"{name}_blocks": data["blocks"], f"{name}_scales": data["scales"]}
+    ckpt = b.opened(
+        tmp_path, tensors, {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    )
+    assert_bits(nvfp4.dequantize(ckpt[name]) + 0, data["dequant"].swapaxes(1, 2) + 0)
+    up = nvfp4.dequantize(ckpt[f"{b.MLP}.experts.up_proj"])
+    assert_bits(up + 0, data["dequant"][..., 1::2].swapaxes(1, 2) + 0)
