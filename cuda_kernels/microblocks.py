@@ -6,6 +6,7 @@ blocks in a *batch* of tokens. Transposing among them gives each lane one, for t
 
 from nvfp4.cuda_kernels.epilogue import Columns, Quad, token_results
 from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.quantize import block_quantizer
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
@@ -31,26 +32,22 @@ def batch_groups(spec: Matmul) -> int:
 
 
 @device
-def _traded(i: int, items: Items, bit: int, upper: bool) -> Pair:
-    """One of the four pairs that this lane gives for its partner's."""
-    low = (i >> bit << bit + 1) + (i & (1 << bit) - 1)
-    a, b = items[low] if upper else items[low + (1 << bit)]
-    return threads.from_opposite_lane(a, 4 << bit), threads.from_opposite_lane(b, 4 << bit)
+def _swapped(i: int, items: Items, bit: int) -> Pair:
+    return items[i ^ (1 << bit)] if threads.thread_index() & (4 << bit) != 0 else items[i]
+
+
+_swap_all = static_map(8, _swapped)
 
 
 @device
-def _after_trade(i: int, items: Items, received: Items, bit: int, upper: bool) -> Pair:
-    keeps = upper == ((i >> bit) & 1 == 1)
-    return items[i] if keeps else received[(i >> bit + 1 << bit) + (i & (1 << bit) - 1)]
-
-
-_trade, _merge = static_map(4, _traded), static_map(8, _after_trade)
+def _swap_by_bit(bit: int, items: Items) -> Items:
+    return _swap_all(items, bit)
 
 
 @device
-def _transpose_bit(bit: int, items: Items) -> Items:
-    upper = threads.thread_index() & (4 << bit) != 0
-    return _merge(items, _trade(items, bit, upper), bit, upper)
+def _received(i: int, items: Items) -> Pair:
+    a, b = items[i]
+    return (a, b) if i == 0 else (threads.from_opposite_lane(a, 4 * i), threads.from_opposite_lane(b, 4 * i))
 
 
 @device
@@ -58,7 +55,13 @@ def _column(i: int, items: Items) -> float:
     return items[i // 2][i % 2]
 
 
-_transpose, _flatten = static_fold(3, _transpose_bit), static_map(BLOCK, _column)
+_swap, _receive, _flatten = static_fold(3, _swap_by_bit), static_map(8, _received), static_map(BLOCK, _column)
+
+
+@device
+def _transposed(items: Items) -> tuple[float, ...]:
+    """Item g of all eight lanes, pair i from lane g ^ i. Their order is cheaper to mend in bytes."""
+    return _flatten(_receive(_swap(items)))
 
 
 def _item_collector(spec: Matmul) -> DeviceFunction:
@@ -113,12 +116,13 @@ def batch_quantizer(spec: Matmul) -> DeviceFunction:
     def write_half(
         half: int, args: MatmulArguments, columns: Columns, first_group: int, results: tuple
     ) -> None:
-        block, column = _flatten(_transpose(collect(results, half))), columns[half][0]
+        block, column = _transposed(collect(results, half)), columns[half][0]
         g = u32((threads.thread_index() >> 2) & 7)
         group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (threads.thread_index() >> 5) & 1)
         token = u32(8 * (first_group + group) + odd)
         if group < groups and token < column.tokens:
             low, high, scale = quantize_block(block, column.out_global)
+            low, high = pick_bytes(low, high, 0x3210 ^ 0x1111 * g), pick_bytes(low, high, 0x7654 ^ 0x1111 * g)
             index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
             memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
             memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)

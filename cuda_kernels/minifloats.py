@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     add,
+    append_top_bit,
     as_bits,
     as_float,
     fma,
+    mask_or,
     maximum_number,
     minimum,
     multiply,
-    negate,
+    multiply_bits,
     round_to_e2m1_word,
     round_to_e4m3,
 )
@@ -21,14 +23,16 @@ SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000  # also the mask of the exponent
 NAN = 0x7FFF_FFFF
 
-_INTEGERS, _INTEGERS_BITS = 2.0**23, 0x4B00_0000  # adding it rounds to an integer, left in the low bits
+_INTEGERS = 2.0**23  # adding it rounds to an integer, left in the low bits
+_ROUNDERS_IN_A_WORD = 0x4B00_0000 * 0x1111_1111 % 2**32  # its own bits, once under each nibble
+_LAST_SLOPE = 2.3999998569488525  # the float32 below 2.4, so that 5 itself rounds down
 
 
 class Normalized(NamedTuple):
     """A value that is ready for E2M1."""
 
-    size: float  # from 0 to about 6, and never NaN
-    negative: bool
+    eighth: float  # of its magnitude, clamped to 1
+    sign: float  # any number with its sign bit
 
 
 @device
@@ -56,16 +60,16 @@ def scale_encoder(native: bool) -> DeviceFunction:
 
 @device
 def _add_code(i: int, word: int, values: tuple[Normalized, ...]) -> int:
-    """As a function of the size, the code is the lowest of three lines: 2y, y + 2 and y / 2 + 4."""
-    y, negative = values[i]
-    steep, middle, flat = fma(y, 2.0, _INTEGERS), add(y, _INTEGERS + 2), fma(y, 0.5, _INTEGERS + 4)
-    code = min(as_bits(steep), as_bits(middle), as_bits(flat)) - _INTEGERS_BITS
-    return u32(word + (code << (4 * i)) + ((8 << (4 * i)) if negative else 0))
+    """The code of y is the lowest of three lines, rounded: 2y, y + 2, and one that reaches 6.5 at y = 5."""
+    z, sign = values[7 - i]
+    steep, middle = fma(z, 16.0, _INTEGERS), fma(z, 8.0, _INTEGERS + 2)
+    code = min(as_bits(steep), as_bits(middle), as_bits(fma(z, _LAST_SLOPE, _INTEGERS + 5)))
+    return u32(multiply_bits(append_top_bit(word, as_bits(sign)), 8) + code)
 
 
 @device
 def _signed(i: int, values: tuple[Normalized, ...]) -> float:
-    return negate(values[i].size) if values[i].negative else values[i].size
+    return as_float(mask_or(as_bits(values[i].sign), SIGN, as_bits(multiply(values[i].eighth, 8.0))))
 
 
 _add_codes, _all_signed = static_fold(8, _add_code), static_map(8, _signed)
@@ -73,7 +77,7 @@ _add_codes, _all_signed = static_fold(8, _add_code), static_map(8, _signed)
 
 @device
 def _encode_word(values: tuple[Normalized, ...]) -> int:
-    return _add_codes(u32(0), values)
+    return u32(_add_codes(u32(0), values) - _ROUNDERS_IN_A_WORD)
 
 
 @device

@@ -7,8 +7,16 @@ row's bits do not depend on its place, and combining goes by slot.
 from nvfp4.cuda_kernels.elementwise import item_index
 from nvfp4.cuda_kernels.groups import running_total
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import add, as_float, multiply, narrow_double, widen_pair
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
+from nvfp4.cuda_kernels.ptx.arithmetic import add, advance, as_float, multiply, narrow_double, widen_pair
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
 from nvfp4.cuda_kernels.specs import (
     ITEM_BYTES,
     Combine,
@@ -20,6 +28,8 @@ from nvfp4.cuda_kernels.specs import (
 )
 
 Values = tuple[float, ...]
+
+_TOGETHER = 4  # rows that a thread loads before it adds any, to keep enough bytes in flight
 
 
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
@@ -124,18 +134,37 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
     store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
     zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)
 
+    @device
+    def find_row(i: int, args: CombineArguments, token: int, first: int, end: int) -> tuple[int, float]:
+        """Past the token's last choice, or for a skipped one, it is `end`."""
+        slot = token * u64(args.top_k) + u64(min(u32(first + i), u32(args.top_k - 1)))
+        row, weight = memory.load_word(args.rows + u64(4) * slot), args.weights + slot * u64(weight_bytes)
+        return min(row, end) if first + i < args.top_k else end, load_weight(weight)[0]
+
+    @device
+    def fetch(i: int, args: CombineArguments, rows: tuple, piece: int, end: int) -> Values:
+        row = u64(rows[i][0] if rows[i][0] < end else u32(0))
+        return load(args.results + (row * u64(args.pieces) + piece) * u64(piece_bytes))
+
+    @device
+    def add_row(i: int, totals: Values, rows: tuple, fetched: tuple[Values, ...], end: int) -> Values:
+        return add_weighted(totals, fetched[i], rows[i][1]) if rows[i][0] < end else totals
+
+    find_rows, fetch_rows = static_map(_TOGETHER, find_row), static_map(_TOGETHER, fetch)
+    add_rows = static_fold(_TOGETHER, add_row)
+
     def kernel(args: CombineArguments) -> None:
         follow()
         token, piece = divmod(item_index(), u64(args.pieces))
         if token >= args.tokens:
             return
-        totals, end = zeros(), memory.load_word(args.end)
-        for choice in range(args.top_k):
-            slot = token * u64(args.top_k) + u64(choice)
-            row = memory.load_word(args.rows + u64(4) * slot)
-            if row < end:
-                values = load(args.results + (u64(row) * u64(args.pieces) + piece) * u64(piece_bytes))
-                totals = add_weighted(totals, values, load_weight(args.weights + slot * u64(weight_bytes))[0])
+        totals, end, first = zeros(), memory.load_word(args.end), u32(0)
+        while first < args.top_k:
+            rows = find_rows(args, token, first, end)
+            totals, first = (
+                add_rows(totals, rows, fetch_rows(args, rows, piece, end), end),
+                advance(first, _TOGETHER),
+            )
         store(args.out + item_index() * u64(piece_bytes), totals, 0, 1)
 
     return kernel

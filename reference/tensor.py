@@ -119,7 +119,7 @@ def _sizes(shape: Any) -> tuple[int, ...]:
 
 def _nf4_rows(codes: Array, scales: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
     if not hasattr(scales, "dtype") or dtype_name(scales.dtype) != "float32":
-        raise TypeError("NF4 scales must be a float32 array of absmax values; undo any double quantization")
+        raise TypeError("NF4 scales must be a float32 absmax array; undo any double quantization")
     wanted = FORMATS["nf4"].shapes(shape)
     found, needed = ([math.prod(s) for s in pair] for pair in ((codes.shape, scales.shape), wanted))
     if found != needed:

@@ -6,7 +6,11 @@ add = asm("add.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 subtract = asm("sub.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 multiply = asm("mul.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 divide = asm("div.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
+reciprocal = asm("rcp.rn.f32 $0, $1;", "f", "f", pure=True)
 fma = asm("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
+# Clamped to [0, 1] at no cost. NaN gives 0.
+multiply_saturating = asm("mul.rn.sat.f32 $0, $1, $2;", "f", "ff", pure=True)
+fma_saturating = asm("fma.rn.sat.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 negate = asm("neg.f32 $0, $1;", "f", "f", pure=True)
 magnitude = asm("abs.f32 $0, $1;", "f", "f", pure=True)
 minimum = asm("min.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
@@ -17,6 +21,7 @@ as_float = asm("mov.b32 $0, $1;", "f", "r", pure=True)
 as_bits = asm("mov.b32 $0, $1;", "r", "f", pure=True)
 narrow_double = asm("{.reg .f64 d; mov.b64 d, {$1, $2}; cvt.rn.f32.f64 $0, d;}", "f", "rr", pure=True)
 rotate_left = asm("shf.l.wrap.b32 $0, $1, $1, $2;", "r", "rr", pure=True)
+append_top_bit = asm("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr", pure=True)  # of the second, to the first
 mask_or = asm("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "rrr", pure=True)  # (a & b) | c
 pick_bytes = asm("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)  # a nibble of the last picks each
 # Opaque to LLVM, which would move masks across it and lose the cheapest form.
