@@ -27,7 +27,7 @@ def _empty_model(path: str | os.PathLike[str], revision: str | None, dtype: torc
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
-        raise ImportError("load_model needs transformers; install nvfp4[torch]") from error
+        raise ImportError("load_model needs transformers; run `pip install transformers`") from error
     source = str(Path(path).parent if Path(path).is_file() else path)
     config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     vars(config).pop("quantization_config", None)  # transformers would bring in its own 4-bit layers
