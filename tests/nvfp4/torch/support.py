@@ -7,6 +7,7 @@ from tests.support import assert_bits, assert_same_tensor
 
 torch = pytest.importorskip("torch")
 nt = pytest.importorskip("nvfp4.torch")
+torch.set_num_threads(1)  # on such small tensors, threads only spin while other test processes hold the cores
 
 K, N, E = 64, 128, 3
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="this torch has no CUDA")]

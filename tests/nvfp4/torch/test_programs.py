@@ -1,6 +1,7 @@
 """The example, the benchmark and the docs."""
 
 import re
+import runpy
 import sys
 
 import pytest
@@ -12,7 +13,8 @@ def test_two_processes_give_the_result_of_one(tmp_path):
     pytest.importorskip("torch")
     command = ROOT / "examples/tensor_parallel.py", "--init-method", (tmp_path / "store").as_uri()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    ranks = [python(*command, RANK=rank, WORLD_SIZE=2, GLOO_SOCKET_IFNAME=loopback) for rank in (0, 1)]
+    shared = {"WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": 1}
+    ranks = [python(*command, RANK=rank, **shared) for rank in (0, 1)]
     try:
         outputs = [output_of(process) for process in ranks]
     finally:
@@ -20,6 +22,15 @@ def test_two_processes_give_the_result_of_one(tmp_path):
             process.kill()
     for rank, output in enumerate(outputs):
         assert float(re.search(f"rank {rank} of 2: .* by (\\S+)", output)[1]) < 1e-6
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
+    assert examples
+    (tmp_path / "page.py").write_text("\n".join(examples))
+    runpy.run_path("page.py", run_name="page")
 
 
 def test_the_benchmarks_decoder_follows_the_model(device):
