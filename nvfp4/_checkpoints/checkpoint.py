@@ -137,9 +137,11 @@ class Checkpoint(Mapping[str, Any]):
             activation_format: None for 16-bit activations, whatever the checkpoint was calibrated for.
                 Otherwise that of `nvfp4.mlp`; "nvfp4" uses the calibrated scales if there are any.
         """
-        return pack_block(
-            self.block(name), activation_format, backend=backend, device=device, emulate=emulate
-        )
+        block = self.block(name)
+        try:
+            return pack_block(block, activation_format, backend=backend, device=device, emulate=emulate)
+        except ValueError as error:
+            raise ValueError(f"{self._model.label}: {name}: {error}") from None
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:

@@ -43,7 +43,7 @@ def gating(settings: dict[str, Any], family: str, stacked: bool, file: str, name
     activation = next((settings[key] for key in _ACTIVATION_KEYS if settings.get(key)), default)
     shifted = family.startswith(_SHIFTED_UP)
     if str(activation).lower() not in (*_SWIGLU, *(["swigluoai"] if shifted else [])):
-        raise refuse(f"its activation is {activation}, not SwiGLU")
+        raise refuse(f"its activation is {activation!r}, not SwiGLU")
     for key in ("swiglu_limits", "swiglu_limits_shared"):
         if isinstance(limits := settings.get(key), list) and any(limits):
             raise refuse(f"its config has {key}, which may clamp after the SiLU, and SwiGLU clamps before")

@@ -94,7 +94,8 @@ class Hub(Source):
     local = False
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.label, self._revision, self._reached = name, revision, False
+        self.label, self._revision = name, revision
+        self._snapshot: Path | None = None  # the cache's folder, once a file has come
 
     def _library(self) -> Any:
         try:
@@ -117,14 +118,14 @@ class Hub(Source):
             path = Path(hub.hf_hub_download(self.label, name, revision=self._revision))
         except LocalEntryNotFoundError as error:
             # Offline, an optional file that the model lacks looks the same as one that is not cached.
-            if self._reached and name in (INDEX, MODELOPT_CONFIG):
+            if self._snapshot and name in (INDEX, MODELOPT_CONFIG):
                 return None
             raise self._failure(error) from None
         except EntryNotFoundError:
             return None
         except Exception as error:  # the hub's errors come from whichever HTTP library it uses
             raise self._failure(error) from None
-        self._reached = True
+        self._snapshot = self._snapshot or path.parent
         if path.parent.parent.name == "snapshots":  # later files must come from the same commit
             self._revision = path.parent.name
         return path
@@ -134,7 +135,10 @@ class Hub(Source):
         try:
             files = hub.list_repo_files(self.label, revision=self._revision)
         except Exception as error:
-            raise self._failure(error) from None
+            cached = (
+                f" To use only what is cached, name the folder {self._snapshot}" if self._snapshot else ""
+            )
+            raise ValueError(f"{self._failure(error)}{cached}") from None
         return sorted(name for name in files if "/" not in name and not name.startswith("."))
 
     def shards(self) -> list[str]:

@@ -121,9 +121,9 @@ def test_llama_4_stacks_have_the_gate_first(tmp_path, rng):
         ({"model_type": "hy_v4", "swiglu_limit": 10}, (None, 1, 0)),
         ({"model_type": "gpt_oss", "swiglu_limit": 5, "swiglu_alpha": 1.5}, (5, 1.5, 1)),
         ({"text_config": {"swiglu_limit": 3}, "vision_config": {"hidden_act": "gelu"}}, (3, 1, 0)),
-        ({"hidden_act": "gelu"}, "gelu, not SwiGLU"),
-        ({"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"}, "gelu_pytorch_tanh, not SwiGLU"),
-        ({"text_config": {"model_type": "gemma3_text"}}, "gelu_pytorch_tanh, not SwiGLU"),
+        ({"hidden_act": "gelu"}, "'gelu', not SwiGLU"),
+        ({"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"}, "'gelu_pytorch_tanh', not SwiGLU"),
+        ({"text_config": {"model_type": "gemma3_text"}}, "'gelu_pytorch_tanh', not SwiGLU"),
         ({"swiglu_limits": [0, 7]}, "swiglu_limits"),
         ({"swiglu_alpha": 1.7}, "swiglu_alpha"),
         ({"swiglu_limit": "7"}, "swiglu_limit is '7'"),
@@ -147,7 +147,7 @@ def test_what_is_not_a_quantized_gated_block_is_refused(tmp_path, rng):
     assert ckpt.blocks == [MLP, "whole"]
     with pytest.raises(ValueError, match="down_proj: the layer is not quantized"):
         ckpt.block(MLP)
-    with pytest.raises(ValueError, match="nf4 weights take float"):
+    with pytest.raises(ValueError, match="whole: .*nf4 weights take float"):
         ckpt.pack("whole", activation_format="nvfp4", backend="reference")
     with pytest.raises(ValueError, match="activation_format='w4a4' is unknown"):
         ckpt.pack("whole", activation_format="w4a4", backend="reference")

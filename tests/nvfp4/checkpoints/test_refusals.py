@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4.cli import main
 from tests.nvfp4.checkpoints import builders as b
 from tests.nvfp4.checkpoints.builders import MLP, STATE, opened
 from tests.support import assert_same_tensor
@@ -194,6 +195,25 @@ def test_paths_that_are_no_checkpoint(tmp_path, monkeypatch):
         nvfp4.open_checkpoint(tmp_path, revision="main")
     with pytest.raises(TypeError, match="path is a NoneType"):
         nvfp4.open_checkpoint(None)
+
+
+def test_a_cached_model_opens_offline(tmp_path, rng, monkeypatch, capsys):
+    hub = pytest.importorskip("huggingface_hub")
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def cached(model, name="listing", revision=None):
+        if not (tmp_path / name).exists():
+            raise LocalEntryNotFoundError("offline")
+        return tmp_path / name
+
+    monkeypatch.setattr(hub, "hf_hub_download", cached)
+    monkeypatch.setattr(hub, "list_repo_files", cached)
+    with pytest.raises(ValueError, match="could not be downloaded: offline"):
+        nvfp4.open_checkpoint("owner/model")
+    b.save(tmp_path, {"o_proj.weight": b.floats(rng, 2, 16)}, {})
+    assert nvfp4.open_checkpoint("owner/model")["o_proj"].shape == (2, 16)
+    assert main(["convert", "owner/model", str(tmp_path / "out")]) == 2  # it might lack the tokenizer
+    assert f"name the folder {tmp_path}" in capsys.readouterr().err
 
 
 def test_the_hub_gives_only_the_shards_read_and_all_from_one_commit(tmp_path, rng, monkeypatch):
