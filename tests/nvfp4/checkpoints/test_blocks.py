@@ -44,7 +44,8 @@ def test_a_fused_weight_has_the_gate_first(tmp_path, rng, style):
 
 @pytest.mark.parametrize("names", [tuple(b.SHAPES), ("w1", "w3", "w2")])
 @pytest.mark.parametrize(
-    ("style", "kind", "recipe"), [("modelopt", "multiply", None), ("ct", "divide", "compressed_tensors")]
+    ("style", "kind", "recipe"),
+    [("modelopt", "multiply", "modelopt"), ("ct", "divide", "compressed_tensors")],
 )
 def test_experts_use_their_calibration_only_when_asked(tmp_path, rng, style, kind, recipe, names):
     tensors, stacks = b.experts(rng, style, calibrated=True, names=names)
@@ -55,6 +56,7 @@ def test_experts_use_their_calibration_only_when_asked(tmp_path, rng, style, kin
     scales = {"x_global_scale": [1, 2, 3], "hidden_global_scale": [2, 3, 4], "global_kind": kind}
     wanted = reference.moe(x, *stacks, *route, activation_format="nvfp4", recipe=recipe, **scales)
     assert_bits(run(ckpt, x, *route, activation_format="nvfp4"), wanted)
+    assert ckpt.pack(MLP, activation_format="nvfp4", backend="reference").options["recipe"] == recipe
     found = reference.mlp(x, *shared_weights, activation_format="nvfp4")
     assert_bits(run(ckpt, x, name=f"{MLP}.shared_expert", activation_format="nvfp4"), found)
     assert_same_tensor(ckpt.block(f"{MLP}.experts.1").up, stacks[1][1])
@@ -147,7 +149,7 @@ def test_what_is_not_a_quantized_gated_block_is_refused(tmp_path, rng):
     assert ckpt.blocks == [MLP, "whole"]
     with pytest.raises(ValueError, match="down_proj: the layer is not quantized"):
         ckpt.block(MLP)
-    with pytest.raises(ValueError, match="whole: .*nf4 weights take float"):
+    with pytest.raises(ValueError, match=r"whole: .*nf4 weights take float"):
         ckpt.pack("whole", activation_format="nvfp4", backend="reference")
     with pytest.raises(ValueError, match="activation_format='w4a4' is unknown"):
         ckpt.pack("whole", activation_format="w4a4", backend="reference")
