@@ -69,9 +69,8 @@ def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: s
     return out
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    x, (gate, up) = gaussian(M, K), random_weights(N, K)
+def time_format(format: str) -> None:
+    x, (gate, up) = gaussian(M, K), random_weights(N, K, format=format)
     pairs = packed_copies(gate, up)
     singles = [(nvfp4.pack(gate), nvfp4.pack(up)) for _ in pairs]
     contenders = {"fused": [partial(nvfp4.gate_up_swiglu, x, w, split_k=1) for w in pairs]}
@@ -80,10 +79,18 @@ def main() -> None:
             partial(separate, x, weights, dtype) for weights in singles
         ]
     times, fused = microseconds(contenders, rounds=5), contenders["fused"][0]().view(torch.int16)
-    table_head("path", "us", "time over fused", "values that differ from fused")
     for name, calls in contenders.items():
         differing = int((calls[0]().view(torch.int16) != fused).sum())
-        table_row(name, times[name], f"{times[name] / times['fused']:.2f}", f"{differing:,} of {M * N:,}")
+        table_row(
+            format, name, times[name], f"{times[name] / times['fused']:.2f}", f"{differing:,} of {M * N:,}"
+        )
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    table_head("weights", "path", "us", "time over fused", "values that differ from fused")
+    for format in ("nvfp4", "nf4"):
+        time_format(format)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,10 @@ def gaussian(rows: int, k: int, deviation: float = 1.0) -> torch.Tensor:
     return torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") * deviation
 
 
-def random_weights(n: int, k: int, count: int = 2) -> list[nvfp4.QuantizedTensor]:
-    """They share a global scale, since the peers take gate and up as one matrix."""
-    return [nvfp4.quantize(gaussian(n, k, k**-0.5), amax=6 * k**-0.5) for _ in range(count)]
+def random_weights(n: int, k: int, count: int = 2, format: str = "nvfp4") -> list[nvfp4.QuantizedTensor]:
+    """They share any global scale, since the peers take gate and up as one matrix."""
+    amax = 6 * k**-0.5 if format in ("nvfp4", "fp4") else None
+    return [nvfp4.quantize(gaussian(n, k, k**-0.5), format, amax=amax) for _ in range(count)]
 
 
 def copies(nbytes: float) -> range:

@@ -70,7 +70,7 @@ def _then_activation(product: Callable[[], torch.Tensor], dependent_launch: bool
 
 def stacked(gate: nvfp4.QuantizedTensor, up: nvfp4.QuantizedTensor) -> nvfp4.QuantizedTensor:
     codes, scales = torch.cat([gate.codes, up.codes], -2), torch.cat([gate.scales, up.scales], -2)
-    return nvfp4.QuantizedTensor(codes, scales, gate.global_scale)
+    return nvfp4.QuantizedTensor(codes, scales, gate.global_scale, format=gate.format)
 
 
 def _nbytes(q: nvfp4.QuantizedTensor) -> int:
@@ -92,6 +92,20 @@ def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
         return x @ nvfp4.dequantize(weight, "bfloat16").T
 
     return lambda x: [partial(_then_activation, partial(product, x, weight)) for weight in stored]
+
+
+def bitsandbytes_nf4(q: nvfp4.QuantizedTensor) -> Peer:
+    """On the same bytes."""
+    from bitsandbytes import matmul_4bit
+    from bitsandbytes.functional import QuantState, get_4bit_type
+
+    def load() -> Callable[[torch.Tensor], torch.Tensor]:
+        absmax, codebook = q.scales.flatten().clone(), get_4bit_type("nf4", "cuda")
+        state = QuantState(absmax, torch.Size(q.shape), codebook, 64, "nf4", torch.bfloat16)
+        return partial(matmul_4bit, B=q.codes.reshape(-1, 1).clone(), quant_state=state)
+
+    layers = [load() for _ in copies(_nbytes(q))]
+    return lambda x: [partial(_then_activation, partial(layer, x)) for layer in layers]
 
 
 def _humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:

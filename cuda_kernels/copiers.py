@@ -9,10 +9,10 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_map, u32, u64
 from nvfp4.cuda_kernels.scheduler import Job
-from nvfp4.cuda_kernels.slabs import scale_offset
+from nvfp4.cuda_kernels.slabs import chunk_counter, offset_finders, scale_index
 from nvfp4.cuda_kernels.specs import Sm80Arguments
 from nvfp4.cuda_kernels.tiles import Tile
-from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, CHUNK_K, PANEL_ROWS
+from nvfp4.reference.panels import CHUNK_CODE_BYTES, CHUNK_K, PANEL_ROWS
 from nvfp4.reference.slabs import Layout
 
 TOKEN_BYTES = 2 * CHUNK_K
@@ -24,6 +24,7 @@ class PanelSource(NamedTuple):
     """One thread's view of the panel that it helps to copy."""
 
     slab: int  # the global address of the panel's slab at k = 0
+    chunks: int  # along K
     panel: int  # within that slab
     k_end: int  # 0 if the panel does not exist
     thread: int  # among those that copy it
@@ -49,55 +50,62 @@ def swizzled(token: int, piece: int) -> int:
 def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFunction]:
     """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's weights, k)`."""
     panels, chunks, slab_panels, slab_bytes = tile.panels, tile.chunks, layout.panels, layout.slab_bytes
-    sharers = tile.sum_threads // panels
-    code_rounds, slab_rows = CHUNK_CODE_BYTES // _PIECE // sharers, layout.rows
+    sharers, chunk_bytes, scale_bytes = tile.sum_threads // panels, layout.chunk_bytes, layout.scale_bytes
+    code_rounds, scale_pieces = CHUNK_CODE_BYTES // _PIECE // sharers, PANEL_ROWS * scale_bytes // _PIECE
+    count_chunks, (find_codes, find_scales) = chunk_counter(layout), offset_finders(layout)
 
     @device
     def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> PanelSource:
-        panel, row_chunks = (
-            u32(job.row_tile * panels + thread // sharers),
-            (arguments.matmul.k + CHUNK_K - 1) // CHUNK_K,
-        )
-        slab = arguments.weights + u64(
-            job.expert * arguments.matmul.expert_slabs + panel // slab_panels
-        ) * u64(row_chunks) * u64(slab_bytes)
+        panel, row_chunks = u32(job.row_tile * panels + thread // sharers), count_chunks(arguments.matmul.k)
+        slab = u64(job.expert * arguments.matmul.expert_slabs + panel // slab_panels)
         return PanelSource(
-            slab,
+            arguments.weights + slab * u64(row_chunks) * u64(slab_bytes),
+            row_chunks,
             u32(panel % slab_panels),
             k_end if panel < arguments.panels else u32(0),
             u32(thread % sharers),
         )
 
     @device
-    def copy_codes(i: int, source: PanelSource, to: int, slab: int, k_left: int) -> None:
+    def copy_codes(i: int, source: PanelSource, to: int, first: int, k_left: int) -> None:
         chunk, within = i // code_rounds, u32(_PIECE * (source.thread + i % code_rounds * sharers))
+        slab = source.slab + u64(first) * u64(slab_bytes)
         origin = slab + u64(u32(source.panel * CHUNK_CODE_BYTES + within)) + u64(chunk * slab_bytes)
-        memory.copy_16(to + chunk * CHUNK_BYTES + within, origin, chunk * CHUNK_K < k_left)
+        memory.copy_16(to + chunk * chunk_bytes + within, origin, chunk * CHUNK_K < k_left)
 
     @device
-    def copy_scales(source: PanelSource, to: int, slab: int, k_left: int) -> None:
-        chunk = u32(source.thread >> 3)
-        offset = u32(chunk * CHUNK_BYTES + CHUNK_CODE_BYTES + _PIECE * (source.thread & 7))
+    def gather_codes(i: int, source: PanelSource, to: int, first: int, k_left: int) -> None:
+        chunk, piece = i // code_rounds, u32(source.thread + i % code_rounds * sharers)
+        row = u32(source.panel * PANEL_ROWS + 8 * (piece >> 4) + (piece & 7))
+        origin = source.slab + find_codes(u32(first + chunk), row, (piece >> 3) & 1)
+        memory.copy_16(to + chunk * chunk_bytes + _PIECE * piece, origin, chunk * CHUNK_K < k_left)
+
+    @device
+    def copy_scales(source: PanelSource, to: int, first: int, k_left: int) -> None:
+        chunk, piece = divmod(source.thread, u32(scale_pieces))
+        offset = u32(chunk * chunk_bytes + CHUNK_CODE_BYTES + _PIECE * piece)
         if chunk < chunks:
-            memory.copy_16(to + offset, slab + u64(offset), i32(chunk * CHUNK_K) < k_left)
+            origin = source.slab + u64(first) * u64(slab_bytes) + u64(offset)
+            memory.copy_16(to + offset, origin, i32(chunk * CHUNK_K) < k_left)
 
     @device
-    def gather_scales(i: int, source: PanelSource, to: int, slab: int, k_left: int) -> None:
+    def gather_scales(i: int, source: PanelSource, to: int, first: int, k_left: int) -> None:
         chunk, row = u32((source.thread + i * sharers) // PANEL_ROWS), u32(source.thread % PANEL_ROWS)
-        word = slab_panels * CHUNK_CODE_BYTES + scale_offset(source.panel * PANEL_ROWS + row, slab_rows)
-        place = to + chunk * CHUNK_BYTES + CHUNK_CODE_BYTES + scale_offset(row, PANEL_ROWS)
-        memory.copy_4(place, slab + u64(u32(chunk * slab_bytes + word)), i32(chunk * CHUNK_K) < k_left)
+        origin = source.slab + find_scales(
+            source.chunks, u32(first + chunk), u32(source.panel * PANEL_ROWS + row)
+        )
+        place = to + chunk * chunk_bytes + CHUNK_CODE_BYTES + scale_bytes * scale_index(row, PANEL_ROWS)
+        memory.copy_4(place, origin, i32(chunk * CHUNK_K) < k_left)
 
-    all_codes = static_map(chunks * code_rounds, copy_codes)
-    all_scales = (
-        copy_scales if slab_panels == 1 else static_map(chunks * PANEL_ROWS // sharers, gather_scales)
-    )
+    all_codes = static_map(chunks * code_rounds, gather_codes if layout.long_rows else copy_codes)
+    all_scales = static_map(chunks * PANEL_ROWS // sharers if scale_bytes else 0, gather_scales)
+    all_scales = copy_scales if slab_panels == 1 and scale_bytes else all_scales
 
     @device
     def copy(source: PanelSource, to: int, k: int) -> None:
-        slab, k_left = source.slab + u64(k // CHUNK_K) * u64(slab_bytes), i32(source.k_end - k)
-        all_codes(source, to, slab, k_left)
-        all_scales(source, to, slab, k_left)
+        first, k_left = u32(k // CHUNK_K), i32(source.k_end - k)
+        all_codes(source, to, first, k_left)
+        all_scales(source, to, first, k_left)
 
     return find, copy
 

@@ -2,21 +2,27 @@
 
 Put at the bottom of a float's exponent and the top of its mantissa, an E2M1 code is its own value
 times a power of two, the subnormal 0.5 included. Multiplying pays that power back and applies the
-scale. A code times a scale has six significant bits, so nothing is rounded.
+scale. A code times a scale has six significant bits, so nothing is rounded. NF4 is looked up instead.
 """
 
 from typing import Any, NamedTuple
 
-from nvfp4.cuda_kernels.ptx import memory
+from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import (
+    as_float,
     both_high,
     both_low,
     fma_pair,
+    larger_bf16_pair,
     mask_or,
+    multiply,
     multiply_bits,
+    narrow_pair,
+    nf4_value,
     pick_bytes,
     rotate_left,
     widen_e4m3_pair,
+    widen_pair,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 from nvfp4.reference.panels import CHUNK_CODE_BYTES, SCALE_ROTATION
@@ -29,7 +35,7 @@ class Chunk(NamedTuple):
     """One lane's words of 64 k."""
 
     codes: tuple[Any, ...]  # [strip][k16 step], or from a slab [strip][half, k32 step][4 words]
-    scales: tuple[int, ...]  # [strip, k32 step], or from a slab [strip, half]
+    scales: tuple[int, ...]  # a word for each [strip, half] or each strip; NVFP4 fragments' [strip, k32 step]
     lane: int
 
 
@@ -43,7 +49,20 @@ _BF16_ZERO_SCALE = 0x7000_7000
 # in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
 _REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
 _F16_REMAINDER = _REMAINDER["float16"]
+_WHOLE_POWER = {"bfloat16": 0x7E80_7E80, "float16": 0x7400_7400}
+_BF16_LEAST_SCALE = 0x0040_0040  # 2**-127
 _fma_bf16, _fma_f16 = fma_pair("bfloat16"), fma_pair("float16")
+_widen_bf16, _narrow_to_f16 = widen_pair("bfloat16"), narrow_pair("float16")
+
+
+@device
+def _load_one_word(address: int) -> tuple[int]:
+    return (memory.load_shared_word(address),)
+
+
+@device
+def _load_nothing(address: int) -> tuple[int]:
+    return (u32(0),)
 
 
 def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
@@ -65,11 +84,13 @@ def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
         return load_rows(address + strip * _STRIP_CODE_BYTES + 16 * (lane >> 2))
 
     load_strips = static_map(strips, load_both_rows if layout.native else load_words)
-    load_scales = memory.load_shared_4 if strips == 2 else memory.load_shared_2
+    row_bytes = layout.scale_bytes
+    loads = {16: memory.load_shared_4, 8: memory.load_shared_2, 4: _load_one_word, 0: _load_nothing}
+    load_scales = loads[2 * strips * row_bytes]
 
     @device
     def read_chunk(chunk: int, strip: int, lane: int) -> Chunk:
-        scales = chunk + CHUNK_CODE_BYTES + 16 * (lane >> 2) + 8 * strip
+        scales = chunk + CHUNK_CODE_BYTES + 4 * row_bytes * (lane >> 2) + 2 * row_bytes * strip
         return Chunk(load_strips(chunk + strip * _STRIP_CODE_BYTES, lane), load_scales(scales), lane)
 
     return read_chunk
@@ -158,25 +179,76 @@ _SCALES = {
 }
 
 
-def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
-    """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
-    place_codes, place_scales = (
-        _slab_codes if layout.native else _fragment_codes,
-        _SCALES[layout.native, dtype],
-    )
+def _e8m0_scales(layout: Layout, dtype: str) -> DeviceFunction:
+    """A byte is a bfloat16 exponent as it stands, but for 0 and 255. `pack` has seen that it fits `dtype`."""
+    whole_words, to_float16 = layout.scale_bytes == 4, dtype == "float16"
+
+    @device
+    def place_scales(chunk: Chunk, strip: int, step: int) -> int:
+        if whole_words:
+            word = pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x5410)
+        else:
+            word = chunk.scales[strip]
+        powers = larger_bf16_pair(rotate_left(word, 31 if step // 2 else 7) & 0x7F80_7F80, _BF16_LEAST_SCALE)
+        scales = _fma_bf16(powers, 0, powers)  # infinity becomes NaN
+        return _narrow_to_f16(_widen_bf16(scales)) if to_float16 else scales
+
+    return place_scales
+
+
+def _e2m1_decoder(layout: Layout, dtype: str) -> DeviceFunction:
+    """`f(chunk, strip, step)` gives a Fragment."""
+    place_codes, nvfp4 = _slab_codes if layout.native else _fragment_codes, layout.format == "nvfp4"
+    place_scales = _SCALES[layout.native, dtype] if nvfp4 else _e8m0_scales(layout, dtype)
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
-    fma, remainder = fma_pair(dtype), _REMAINDER[dtype]
+    fma, owed = fma_pair(dtype), (_REMAINDER if nvfp4 else _WHOLE_POWER)[dtype]
+
+    @device
+    def unscaled(codes: int) -> int:
+        return fma(retype(codes), owed, _SIGNS)
 
     @device
     def scaled(codes: int, scale: int) -> int:
-        return fma(fma(retype(codes), remainder, _SIGNS), scale, _SIGNS)
+        return fma(unscaled(codes), scale, _SIGNS)
 
     @device
-    def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
-        step, strip = first_step + i // strips, i % strips
+    def decode_plain(chunk: Chunk, strip: int, step: int) -> Fragment:
+        a, b, c, d = place_codes(chunk, strip, step)
+        return unscaled(a), unscaled(b), unscaled(c), unscaled(d)
+
+    @device
+    def decode_scaled(chunk: Chunk, strip: int, step: int) -> Fragment:
         a, b, c, d = place_codes(chunk, strip, step)
         scales = place_scales(chunk, strip, step)
         low, high = both_low(scales), both_high(scales)
         return scaled(a, low), scaled(b, high), scaled(c, low), scaled(d, high)
+
+    return decode_scaled if layout.scale_bytes else decode_plain
+
+
+def _nf4_decoder(dtype: str) -> DeviceFunction:
+    """Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index."""
+    narrow = narrow_pair(dtype)
+
+    @device
+    def decode_pair(register: int, chunk: Chunk, strip: int, step: int) -> int:
+        word, entry = chunk.codes[strip][step], nf4_value(chunk.lane & 15)
+        absmax = as_float(chunk.scales[2 * strip + register % 2])
+        even, odd = (
+            threads.float_from_lane(entry, word >> (8 * register + 4)),
+            threads.float_from_lane(entry, word >> (8 * register)),
+        )
+        return narrow(multiply(even, absmax), multiply(odd, absmax))
+
+    return static_map(4, decode_pair)
+
+
+def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
+    """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
+    decode = _nf4_decoder(dtype) if layout.format == "nf4" else _e2m1_decoder(layout, dtype)
+
+    @device
+    def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
+        return decode(chunk, i % strips, first_step + i // strips)
 
     return static_map(steps * strips, decode_fragment)

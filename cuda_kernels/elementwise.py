@@ -4,7 +4,7 @@ from typing import Any
 
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_float, divide, narrow_double, widen_pair
-from nvfp4.cuda_kernels.ptx.memory import load_4, load_float, store_float, store_results
+from nvfp4.cuda_kernels.ptx.memory import load_2, load_4, load_float, load_half, store_float, store_results
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
 from nvfp4.cuda_kernels.specs import ITEM_BYTES
 from nvfp4.reference.formats import BLOCK
@@ -55,6 +55,29 @@ def block_loader(dtype: str) -> DeviceFunction:
         return values(load_vectors(x + index * u64(BLOCK * item_bytes)))
 
     return load_block
+
+
+def float_loader(dtype: str, count: int) -> DeviceFunction:
+    """`f(address)` gives one value, or the values of 16 bytes, as float32."""
+    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
+
+    @device
+    def load_one(address: int) -> Block:
+        if item_bytes == 8:
+            return (narrow_double(load_2(address)),)
+        return (load_float(address) if item_bytes == 4 else widen(load_half(address))[0],)
+
+    @device
+    def value(i: int, words: tuple[int, ...]) -> float:
+        return as_float(words[i]) if item_bytes == 4 else widen(words[i // 2])[i % 2]
+
+    values = static_map(count, value)
+
+    @device
+    def load_vector(address: int) -> Block:
+        return values(load_4(address))
+
+    return load_one if count == 1 else load_vector
 
 
 @device

@@ -43,8 +43,12 @@ def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
     for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x, out, blocks), blocks)
 
 
-def dequantize(queue: Queue, dtype: str, arguments: specs.DequantizeArguments) -> None:
-    spec = specs.Dequantize(dtype, arguments.rows.offsets != 0)
+def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments) -> None:
+    for_each(queue, specs.Nf4(direction, dtype), arguments, -(-arguments.size // 2))
+
+
+def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.DequantizeArguments) -> None:
+    spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format)
     if arguments.words:
         for_each(queue, spec, arguments, -(-arguments.words // spec.words_per_thread), dependent=True)
 
@@ -54,7 +58,7 @@ def sort(queue: Queue, id_bytes: int, arguments: specs.SortArguments) -> None:
 
 
 def gather(queue: Queue, piece_bytes: int, arguments: specs.GatherArguments) -> None:
-    if arguments.top_k:
+    if arguments.top_k and arguments.pieces:
         for_each(
             queue, specs.Gather(piece_bytes), arguments, arguments.tokens * arguments.pieces, dependent=True
         )

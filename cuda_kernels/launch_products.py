@@ -11,10 +11,9 @@ from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
 from nvfp4.reference.activation import PLAIN_GATING, Gating
 from nvfp4.reference.formats import BLOCK
-from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K, chunk_count, panel_count
+from nvfp4.reference.panels import CHUNK_K, SCALE_BYTES, chunk_count, panel_count
 from nvfp4.reference.quantization import Request, zero_block_scale
-from nvfp4.reference.recipes import RECIPES
-from nvfp4.reference.slabs import ROW_SCALE_BYTES, Layout
+from nvfp4.reference.slabs import LONG_ROW_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES, Layout
 
 
 class Panels(NamedTuple):
@@ -40,7 +39,7 @@ class Panels(NamedTuple):
 
     @property
     def matrix_bytes(self) -> int:
-        return self.slabs * chunk_count(self.k) * self.layout.slab_bytes
+        return self.slabs * self.layout.chunks(self.k) * self.layout.slab_bytes
 
 
 class Tokens(NamedTuple):
@@ -54,13 +53,13 @@ class Tokens(NamedTuple):
 
 
 class Slabs(NamedTuple):
-    """NVFP4 x on a GPU, arranged for one tile."""
+    """Quantized x on a GPU, arranged for one tile."""
 
     codes: int
     scales: int
     m: int
     multiplier: Scalar
-    dtype: str = "nvfp4"
+    dtype: str  # its format
 
 
 class Results(NamedTuple):
@@ -84,16 +83,20 @@ def repack(
 ) -> None:
     """`parts` are the addresses of row-major (codes, scales): the weight's, or gate's and up's."""
     spec, values = specs.Repack(direction, panels.layout), panels.n * panels.k
+    scale_bytes, blocks = SCALE_BYTES[panels.layout.format], panels.matrix_bytes // panels.layout.chunk_bytes
     for expert in range(max(panels.experts, 1) if values else 0):
         sources = [
-            (codes + expert * values // 2, scales + expert * values // BLOCK) for codes, scales in parts
+            (codes + expert * values // 2, scales + expert * values * scale_bytes // CHUNK_K)
+            for codes, scales in parts
         ]
         packed, second = (
             panels.pointer + expert * panels.matrix_bytes,
             sources[1] if panels.paired else (0, 0),
         )
-        arguments = specs.RepackArguments(packed, *sources[0], *second, largest_scale, panels.n, panels.k)
-        queue.device.launch(spec, arguments, Grid(panels.matrix_bytes // CHUNK_BYTES), queue.stream)
+        arguments = specs.RepackArguments(
+            packed, *sources[0], *second, largest_scale, panels.n, panels.k, scale_bytes
+        )
+        queue.device.launch(spec, arguments, Grid(blocks), queue.stream)
 
 
 def arranged_bytes(schedule: Schedule, k: int) -> tuple[int, int]:
@@ -120,15 +123,39 @@ def arrange(
         *source, x.codes, x.scales, *scale, divide, x.multiplier.pointer, *sizes, rows
     )
     scale_words = arranged_bytes(schedule, k)[1] // ROW_SCALE_BYTES
-    for_each(queue, specs.Arrange(tile.layout, rows.offsets != 0), arguments, scale_words, dependent=True)
+    for_each(
+        queue, specs.Arrange(tile.layout, rows.offsets != 0, x.dtype), arguments, scale_words, dependent=True
+    )
 
 
 def _weight_map(device: Device, tile: Tile, w: Panels) -> bytes:
     """A box has at most 256 elements a side, so they are wide ones, and a side is one panel's bytes."""
-    words, along_k = CHUNK_BYTES // 8, chunk_count(w.k) * w.layout.panels
-    sizes, strides = (words, along_k, w.slabs * max(w.experts, 1)), (CHUNK_BYTES, along_k * CHUNK_BYTES)
-    box = (words, tile.chunks * w.layout.panels, tile.rows // tile.blocks // w.layout.rows)
+    chunk_bytes, along_k = w.layout.chunk_bytes, w.layout.chunks(w.k) * w.layout.panels
+    sizes, strides = (
+        (chunk_bytes // 8, along_k, w.slabs * max(w.experts, 1)),
+        (chunk_bytes, along_k * chunk_bytes),
+    )
+    box = (sizes[0], tile.chunks * w.layout.panels, tile.rows // tile.blocks // w.layout.rows)
     return device.tensor_map(TiledTensor(w.pointer, 8, sizes, strides, box))
+
+
+def _long_row_maps(device: Device, tile: BlockScaledTile, w: Panels) -> tuple[bytes, bytes]:
+    """Of the codes, which TMA pads for a wide tile, and of the scales."""
+    chunks, rows, slabs = w.layout.chunks(w.k), w.layout.rows, w.slabs * max(w.experts, 1)
+    pitch, width, scale_tile = (
+        chunks * w.layout.slab_bytes,
+        tile.steps * LONG_ROW_BYTES,
+        rows * ROW_SCALE_BYTES,
+    )
+    sizes, box = (width, chunks // 2 * rows, slabs), (width, tile.chunks // 2 * rows, 1)
+    codes = device.tensor_map(
+        TiledTensor(w.pointer, 1, sizes, (LONG_ROW_BYTES, pitch), box, width, tile.wide)
+    )
+    if not w.layout.scale_bytes:
+        return codes, codes
+    start, words = w.pointer + chunks * rows * ROW_CODE_BYTES, scale_tile // 8
+    scales = TiledTensor(start, 8, (words, chunks, slabs), (scale_tile, pitch), (words, tile.chunks, 1))
+    return codes, device.tensor_map(scales)
 
 
 def _with_operands(
@@ -136,7 +163,9 @@ def _with_operands(
 ) -> tuple[object, ...]:
     tile = schedule.tile
     if isinstance(x, Slabs):
-        return specs.BlockScaledArguments(_weight_map(device, tile, w), x.codes, x.scales, shared)
+        assert isinstance(tile, BlockScaledTile)
+        maps = _long_row_maps(device, tile, w) if w.layout.long_rows else (_weight_map(device, tile, w),) * 2
+        return specs.BlockScaledArguments(*maps, x.codes, x.scales, shared)
     if tile.kernel == "sm80":
         return specs.Sm80Arguments(x.pointer, x.pitch, w.pointer, w.total, schedule.split_k, shared)
     x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), swizzle_bytes=128)
@@ -185,7 +214,7 @@ def matmul(
         results.scales[0],
         results.scales[-1],
         *results.global_scale,
-        request is not None and request.global_kind != RECIPES[request.recipe].global_kind,
+        request is not None and request.needs_reciprocal,
         0 if request is None else zero_block_scale(request.recipe),
     )
     grid = Grid(schedule.blocks, schedule.cluster, specs.has_dependent_launch(device.target), tile.blocks)

@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.scheduler import Job, Share, job_finder, padded_chunks
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, Sm90Arguments
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
 from nvfp4.reference.panels import CHUNK_K
+from nvfp4.reference.slabs import ROW_SCALE_BYTES
 
 
 @device
@@ -22,8 +23,8 @@ def loading_lanes(spec: Matmul) -> DeviceFunction:
     return _every_lane if spec.grouped else threads.elect_one
 
 
-def _loader(spec: Matmul, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
-    """`f(arguments, share, ring, buffers)`."""
+def _loader(spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
+    """`f(arguments, share, ring, buffers)`. Stages are `pitch` apart, and `nbytes` are read for each."""
     stage_k, find_job = spec.tile.stage_k, job_finder(spec)
     copies = threads.elect_one if spec.grouped else _every_lane
 
@@ -36,7 +37,7 @@ def _loader(spec: Matmul, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunc
                 pipeline.wait_empty(ring, slot)
                 if copies():
                     barrier = pipeline.expect(ring, slot, nbytes)
-                    copy_stage(arguments, u32(buffers + slot.stage * nbytes), job, k, barrier)
+                    copy_stage(arguments, u32(buffers + slot.stage * pitch), job, k, barrier)
                 slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
             index = u32(index + share.stride)
 
@@ -46,8 +47,10 @@ def _loader(spec: Matmul, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunc
 def weight_loader(spec: Matmul) -> DeviceFunction:
     """`pack` has finished before any call, so this role need not wait for the previous kernel."""
     tile, layout = spec.tile, spec.layout
-    blocks, slab_panels = tile.blocks, layout.panels
-    block_slabs = tile.rows // blocks // layout.rows
+    blocks, slab_panels, slab_rows = tile.blocks, layout.panels, layout.rows
+    block_slabs, long_rows = tile.rows // blocks // slab_rows, layout.long_rows
+    scales_apart = long_rows and layout.scale_bytes > 0
+    scales = tile.weight_bytes - tile.chunks * slab_rows * ROW_SCALE_BYTES
 
     @device
     def copy_weights(arguments: Any, to: int, job: Job, k: int, barrier: int) -> None:
@@ -57,9 +60,12 @@ def weight_loader(spec: Matmul) -> DeviceFunction:
             job.expert * arguments.matmul.expert_slabs
             + (job.row_tile * blocks + threads.block_index() % blocks) * block_slabs
         )
-        memory.copy_tile_3d(to, arguments.weight_map, 0, k // CHUNK_K * slab_panels, slab, barrier, policy)
+        along_k = k // (2 * CHUNK_K) * slab_rows if long_rows else k // CHUNK_K * slab_panels
+        memory.copy_tile_3d(to, arguments.weight_map, 0, along_k, slab, barrier, policy)
+        if scales_apart:
+            memory.copy_tile_3d(to + scales, arguments.scale_map, 0, k // CHUNK_K, slab, barrier, policy)
 
-    return _loader(spec, tile.weight_bytes, copy_weights)
+    return _loader(spec, tile.weight_bytes, tile.panels // blocks * spec.panel_bytes, copy_weights)
 
 
 def float_token_loader(spec: Matmul) -> DeviceFunction:
@@ -70,12 +76,13 @@ def float_token_loader(spec: Matmul) -> DeviceFunction:
     def copy_chunk(i: int, arguments: Sm90Arguments, to: int, job: Job, k: int, barrier: int) -> None:
         memory.copy_tile_2d(to + i * chunk_bytes, arguments.x_map, k + i * CHUNK_K, job.token, barrier)
 
-    return _loader(spec, tile.x_bytes, static_map(tile.chunks, copy_chunk))
+    return _loader(spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks, copy_chunk))
 
 
 def slab_token_loader(spec: Matmul, tile: BlockScaledTile) -> DeviceFunction:
     """x has been arranged as the stage wants it, so its codes and its scales take one plain copy each."""
     blocks, chunks, code_bytes, scale_bytes = tile.blocks, tile.chunks, tile.x_code_bytes, tile.x_scale_bytes
+    scaled = spec.layout.scale_bytes > 0
 
     @device
     def copy_slabs(arguments: BlockScaledArguments, to: int, job: Job, k: int, barrier: int) -> None:
@@ -84,6 +91,7 @@ def slab_token_loader(spec: Matmul, tile: BlockScaledTile) -> DeviceFunction:
         codes = arguments.x_codes + (mine * row_chunks + chunk) * u64(code_bytes)
         scales = arguments.x_scales + (u64(job.token_tile) * row_chunks + chunk) * u64(scale_bytes)
         memory.copy_bytes(to, codes, chunks * code_bytes, barrier)
-        memory.copy_bytes(to + chunks * code_bytes, scales, chunks * scale_bytes, barrier)
+        if scaled:
+            memory.copy_bytes(to + chunks * code_bytes, scales, chunks * scale_bytes, barrier)
 
-    return _loader(spec, tile.x_bytes, copy_slabs)
+    return _loader(spec, tile.x_bytes, chunks * (code_bytes + scaled * scale_bytes), copy_slabs)

@@ -4,10 +4,10 @@ A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each b
 blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
 """
 
+from nvfp4.cuda_kernels.encoders import block_quantizer
 from nvfp4.cuda_kernels.epilogue import Columns, Quad, token_results
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
-from nvfp4.cuda_kernels.quantize import block_quantizer
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,

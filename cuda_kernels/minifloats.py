@@ -1,4 +1,4 @@
-"""E2M1 and E4M3 conversions: Blackwell's own, and the same in ordinary instructions for older cards."""
+"""E2M1, E4M3 and E8M0 conversions: Blackwell's own, and the same in ordinary instructions for older cards."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     round_to_e4m3,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
-from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN
+from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN, E8M0_NAN
 
 SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000  # also the mask of the exponent
@@ -100,3 +100,19 @@ def decode_e2m1(code: int) -> float:
 def decode_e4m3(byte: int) -> float:
     value = multiply(as_float(((byte & 0x80) << 24) | ((byte & 0x7F) << 20)), 2.0**120)
     return as_float(NAN) if byte & 0x7F == E4M3_NAN else value
+
+
+@device
+def decode_e8m0(byte: int) -> float:
+    return as_float(NAN if byte == E8M0_NAN else max(byte << 23, 1 << 22))
+
+
+@device
+def even_containers(word: int) -> int:
+    """A word's even codes, each in bits 5 to 2 of a byte, where `mma.sync` wants them."""
+    return u32(word << 2 & 0x3C3C_3C3C)
+
+
+@device
+def odd_containers(word: int) -> int:
+    return u32(word >> 2 & 0x3C3C_3C3C)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, TILES, Tile
+from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile, tiles_for
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, SpecialisedTile
 from nvfp4.reference.panels import CHUNK_BYTES, chunk_count
 
@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     panels: int  # of one expert
     k: int
     experts: int = 0  # among which the m rows are divided in a way that only the GPU knows
+    x_format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     split_k = min(split_k, units, tile.max_split)
     k_splits = tuple(rank * units // split_k * SPLIT_K_UNIT for rank in range(1, split_k))
     token_tiles, row_tiles = _ceil_div(problem.m, tile.tokens), _ceil_div(problem.panels, tile.panels)
-    x_bytes = problem.m * problem.k * (9 / 16 if isinstance(tile, BlockScaledTile) else 2)
+    x_bytes = problem.m * problem.k * (tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2)
     band = _ceil_div(token_tiles, max(math.ceil(x_bytes / _X_BAND_BYTES), 1))
     if problem.experts:  # each may end with a partial tile
         used = min(problem.experts, problem.m)
@@ -117,7 +118,7 @@ def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | No
         portable = choose_schedule(problem, card, "sm80", split_k)
         if portable.blocks >= _CLUSTER_FILL * card.sms:
             return portable
-    schedules = candidates(problem, card, TILES[kernel], split_k)
+    schedules = candidates(problem, card, tiles_for(kernel, problem.x_format), split_k)
     if split_k:
         nearest = max(schedule.split_k for schedule in schedules)
         schedules = [schedule for schedule in schedules if schedule.split_k == nearest]

@@ -1,19 +1,16 @@
-"""The quantizer, and the search for a tensor's maximum. A thread takes one block of 16 values."""
-
-from typing import Any
+"""The quantizer, and the search for a tensor's maximum. A thread takes 16 values."""
 
 from nvfp4.cuda_kernels.elementwise import Block, block_loader, item_index, read_scalar
+from nvfp4.cuda_kernels.encoders import device_encoder, positive_and_finite
 from nvfp4.cuda_kernels.groups import expert_of
-from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, Normalized, decode_e4m3, scale_encoder, word_encoder
+from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
-from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
     f32,
     static_fold,
-    static_map,
     u32,
     u64,
 )
@@ -26,7 +23,8 @@ from nvfp4.cuda_kernels.specs import (
     QuantizeArguments,
     Rows,
 )
-from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.encoders import ENCODERS
+from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.recipes import ONE, arithmetic_dtype
 
 _ZEROS = (ONE - ONE,) * BLOCK
@@ -73,67 +71,32 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
     return by_row if spec.grouped else whole
 
 
-@device
-def _larger(i: int, largest: float, block: Block) -> float:
-    return maximum(largest, magnitude(block[i]))
-
-
-@device
-def _positive_and_finite(x: float) -> bool:
-    return u32(as_bits(x) - 1) < INFINITY - 1
-
-
-def block_quantizer(recipe: str, dtype: str, native: bool) -> DeviceFunction:
-    """`f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
-    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native))
-    encode_word = word_encoder(native)
-
-    @device
-    def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
-        return normalize(block[first + i], factor)
-
-    block_maximum, eight = static_fold(BLOCK, _larger), static_map(8, normalized)
-
-    @device
-    def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
-        largest = block_maximum(f32(0), block)
-        # A bad global scale that was given on the GPU could not be refused, so it spoils the result.
-        if as_bits(largest) >= INFINITY or not _positive_and_finite(global_scale):
-            return u32(0), u32(0), u32(E4M3_NAN)
-        scale = block_scale(largest, global_scale)
-        factor = block_factor(decode_e4m3(scale), global_scale)
-        return encode_word(eight(0, block, factor)), encode_word(eight(8, block, factor)), scale
-
-    return quantize_block
-
-
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
-    dtype = arithmetic_dtype(spec.dtype)
-    load_block, quantize_block = block_loader(spec.dtype), block_quantizer(spec.recipe, dtype, spec.native)
-    global_from_amax = DEVICE_RECIPES[spec.recipe](dtype, scale_encoder(spec.native)).global_scale
+    write_block, global_from_amax = device_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.native)
+    load_block, in_pairs = block_loader(spec.dtype), ENCODERS[spec.recipe].format == "mxfp4"
 
     @device
     def native_global(args: QuantizeArguments, expert: int) -> float:
         given = read_scalar(args.source_pointer, args.source_value, args.source_stride, expert)
         if args.source != FROM_AMAX:
             return divide(ONE, given) if args.source == FROM_RECIPROCAL else given
-        if not (given == f32(0) or _positive_and_finite(given)):
+        if not (given == f32(0) or positive_and_finite(given)):
             return as_float(INFINITY)
         derived = global_from_amax(given)
-        return derived if _positive_and_finite(derived) else f32(1)
+        return derived if positive_and_finite(derived) else f32(1)
 
     @device
-    def write(args: QuantizeArguments, index: int, block: Block, global_scale: float) -> None:
-        low, high, scale = quantize_block(block, global_scale)
-        memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
-        memory.store_byte(args.scales + index, scale)
+    def write(args: QuantizeArguments, index: int, exists: bool, global_scale: float) -> None:
+        block = load_block(args.x, index) if exists else _ZEROS
+        other = load_block(args.x, index ^ u64(1)) if exists and in_pairs else block
+        write_block(args, index, block, other, global_scale)
 
     def whole(args: QuantizeArguments) -> None:
         index, global_scale = item_index(), native_global(args, 0)
         if index == 0 and args.global_out != 0:
             memory.store_float(args.global_out, global_scale)
         if index < args.blocks:
-            write(args, index, load_block(args.x, index), global_scale)
+            write(args, index, True, global_scale)
 
     def by_row(args: QuantizeArguments) -> None:
         if args.global_out != 0 and item_index() < u64(args.rows.experts if args.source_stride != 0 else 1):
@@ -142,7 +105,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
         in_a_group = expert < args.rows.experts
         global_scale = native_global(args, expert) if in_a_group else f32(1)
         while index < end:
-            write(args, index, load_block(args.x, index) if in_a_group else _ZEROS, global_scale)
+            write(args, index, in_a_group, global_scale)
             index += u64(32)
 
     return by_row if spec.grouped else whole

@@ -4,10 +4,10 @@ A *slot* is one of a token's top-k choices. The order of an expert's rows varies
 row's bits do not depend on its place, and combining goes by slot.
 """
 
-from nvfp4.cuda_kernels.elementwise import item_index
+from nvfp4.cuda_kernels.elementwise import float_loader, item_index
 from nvfp4.cuda_kernels.groups import running_total
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import add, advance, as_float, multiply, narrow_double, widen_pair
+from nvfp4.cuda_kernels.ptx.arithmetic import add, advance, multiply
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
@@ -94,29 +94,6 @@ def build_gather(spec: Gather, target: str) -> DeviceFunction:
     return kernel
 
 
-def _float_loader(dtype: str, count: int) -> DeviceFunction:
-    """`f(address)` gives one value, or the values of 16 bytes, as float32."""
-    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
-
-    @device
-    def load_one(address: int) -> Values:
-        if item_bytes == 8:
-            return (narrow_double(memory.load_2(address)),)
-        return (memory.load_float(address) if item_bytes == 4 else widen(memory.load_half(address))[0],)
-
-    @device
-    def value(i: int, words: tuple[int, ...]) -> float:
-        return as_float(words[i]) if item_bytes == 4 else widen(words[i // 2])[i % 2]
-
-    values = static_map(count, value)
-
-    @device
-    def load_vector(address: int) -> Values:
-        return values(memory.load_4(address))
-
-    return load_one if count == 1 else load_vector
-
-
 @device
 def _zero(i: int) -> float:
     return f32(0)
@@ -130,7 +107,7 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
     """A thread makes one piece of a token's result."""
     follow, count, weight_bytes = threads.follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
-    load, load_weight = _float_loader(spec.dtype, count), _float_loader(spec.weights_dtype, 1)
+    load, load_weight = float_loader(spec.dtype, count), float_loader(spec.weights_dtype, 1)
     store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
     zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)
 

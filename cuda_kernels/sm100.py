@@ -20,11 +20,12 @@ from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
 from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES
 from nvfp4.cuda_kernels.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
 from nvfp4.reference.panels import PANEL_ROWS
-from nvfp4.reference.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
+from nvfp4.reference.slabs import LONG_ROW_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 
 _SLAB_PANELS = TENSOR_SLABS.panels
 _SLAB = TENSOR_SLABS.slab_bytes // DESCRIPTOR_UNIT
 _SLAB_CODES = TENSOR_SLABS.rows * ROW_CODE_BYTES // DESCRIPTOR_UNIT
+_STEP = ROW_CODE_BYTES // DESCRIPTOR_UNIT  # of a row, for one instruction
 _SCALE_TILE = TENSOR_SLABS.rows * ROW_SCALE_BYTES // DESCRIPTOR_UNIT
 
 
@@ -45,12 +46,24 @@ class Stage(NamedTuple):
     sums: int
 
 
-def stage_multiplier(tile: Sm100Tile) -> DeviceFunction:
-    """`f(stage, whether to add to the sums)` starts each chunk's scale copies and then its product."""
+def weight_starts(spec: Matmul, tile: Sm100Tile) -> tuple[tuple[int, int], ...]:
+    """Of each chunk's codes and scales in a stage, in descriptor units."""
+    if not spec.layout.long_rows:
+        return tuple((i * _SLAB, i * _SLAB + _SLAB_CODES) for i in range(tile.chunks))
+    codes, half_row = tile.steps * _SLAB_CODES, tile.steps * _STEP
+    return tuple(
+        (i // 2 * 2 * codes + i % 2 * half_row, tile.chunks * codes + i * _SCALE_TILE)
+        for i in range(tile.chunks)
+    )
+
+
+def stage_multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
+    """`f(stage, whether to add to the sums)` starts each chunk's scale copies and then its products."""
     x_codes, x_scales = tile.x_code_bytes // DESCRIPTOR_UNIT, tile.x_scale_bytes // DESCRIPTOR_UNIT
-    chunks, chunk_columns = tile.chunks, tile.chunk_scale_columns
-    copy_scales = tcgen05.copy_scales(tile.blocks)
-    multiply = tcgen05.multiply(tile.rows, tile.tokens, tile.blocks)
+    chunks, chunk_columns, starts = tile.chunks, tile.chunk_scale_columns, weight_starts(spec, tile)
+    copy_scales, scaled, wide = tcgen05.copy_scales(tile.blocks), spec.layout.scale_bytes > 0, tile.wide
+    shape = tile.rows, tile.tokens, tile.blocks, spec.layout.long_rows * tile.steps * LONG_ROW_BYTES
+    first, second = (tcgen05.multiply(spec.kind, spec.x_dtype, *shape, step) for step in (0, 1))
 
     @device
     def copy_scale_tile(i: int, to: int, start: int) -> None:
@@ -60,16 +73,20 @@ def stage_multiplier(tile: Sm100Tile) -> DeviceFunction:
 
     @device
     def multiply_chunk(i: int, stage: Stage, adds: bool) -> None:
-        slab, of_weights = stage.weights + i * _SLAB, stage.scales + i * chunk_columns
+        weights, x = stage.weights + starts[i][0], stage.x + i * x_codes
+        of_weights = stage.scales + i * chunk_columns
         of_x = of_weights + SCALE_TILE_COLUMNS
-        copy_scales(of_weights, slab + _SLAB_CODES)
-        copy_x_scales(of_x, stage.x + chunks * x_codes + i * x_scales)
-        multiply(stage.sums, slab, stage.x + i * x_codes, of_weights, of_x, adds or i > 0)
+        if scaled:
+            copy_scales(of_weights, stage.weights + starts[i][1])
+            copy_x_scales(of_x, stage.x + chunks * x_codes + i * x_scales)
+        first(stage.sums, weights, x, of_weights, of_x, adds or i > 0)
+        if wide:
+            second(stage.sums, weights + _STEP, x + x_codes // 2, of_weights, of_x, True)
 
     return static_map(chunks, multiply_chunk)
 
 
-def multiplier(tile: Sm100Tile) -> DeviceFunction:
+def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     """`f(share, block)`: one thread feeds the tensor core, and the core itself signals the barriers."""
     tokens, stage_k, stages, accumulators = tile.tokens, tile.stage_k, tile.stages, tile.accumulators
     x_bytes, weight_bytes, set_columns = (
@@ -77,7 +94,7 @@ def multiplier(tile: Sm100Tile) -> DeviceFunction:
         tile.weight_bytes,
         tile.chunks * tile.chunk_scale_columns,
     )
-    multiply_stage, commit = stage_multiplier(tile), tcgen05.commit(tile.blocks)
+    multiply_stage, commit = stage_multiplier(spec, tile), tcgen05.commit(tile.blocks)
 
     @device
     def stage_at(block: Block, slot: Slot, scale_set: int, sums: Slot) -> Stage:
@@ -196,7 +213,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     assert isinstance(tile, Sm100Tile)
     open_block, free = opener(tile), tcgen05.free(tile.columns, tile.blocks)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
-    multiply, pass_on, finish = multiplier(tile), relay(tile), finisher(spec, tile)
+    multiply, pass_on, finish = multiplier(spec, tile), relay(tile), finisher(spec, tile)
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     blocks, sum_threads, finishers = tile.blocks, tile.sum_threads, tile.sum_threads // 32

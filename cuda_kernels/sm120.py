@@ -1,7 +1,8 @@
 """The sm_120 kernel: persistent, with one warp loading weights, one loading x, and the rest multiplying.
 
 Codes go from shared memory to a block-scaled `mma.sync` undecoded, and scales go in registers. A warp
-takes one panel and all the tokens, so it ends with gate and up for the same outputs.
+takes one panel and all the tokens, so it ends with gate and up for the same outputs. The instructions
+for FP8 and plain FP4 take a byte for each code, and weights are spread for them in registers.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels import pipeline
 from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
 from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
+from nvfp4.cuda_kernels.minifloats import even_containers, odd_containers
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
@@ -16,8 +18,10 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
 from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
-from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_CODE_BYTES, PANEL_ROWS
+from nvfp4.reference.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.reference.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
+
+Fragments = tuple[tuple[int, ...], ...]  # for each strip
 
 
 class Stage(NamedTuple):
@@ -27,14 +31,42 @@ class Stage(NamedTuple):
     panel: int
 
 
-def stage_multiplier(tile: Sm120Tile) -> DeviceFunction:
+@device
+def _spread(strip: int, packed: Fragments, step: int) -> tuple[int, ...]:
+    """32 k, the even ones first, as x has them."""
+    upper, lower = packed[strip][2 * step], packed[strip][2 * step + 1]
+    return even_containers(upper), even_containers(lower), odd_containers(upper), odd_containers(lower)
+
+
+def chunk_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
+    """`sums = f(sums, packed fragments, this lane's address in x, weight scales, x scales)`."""
+    first, second = (
+        mma.multiply_block_scaled(spec.kind, spec.x_dtype, tile.tokens, ROW_CODE_BYTES, step)
+        for step in (0, 1)
+    )
+    spread, step_bytes = static_map(tile.strips, _spread), tile.tokens * ROW_CODE_BYTES
+
+    @device
+    def in_two_steps(sums: Sums, packed: Fragments, x: int, of_weights: int, of_x: tuple[int, ...]) -> Sums:
+        sums = first(sums, spread(packed, 0), x, of_weights, of_x)
+        return second(sums, spread(packed, 1), x + step_bytes, of_weights, of_x)
+
+    return in_two_steps if tile.wide else first
+
+
+def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     """`sums = f(sums, stage, lane)`. Every read is of 32 neighbouring words or rows, so no banks conflict."""
     code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
-    multiply = mma.multiply_block_scaled(tile.tokens, ROW_CODE_BYTES)
+    multiply, chunk_bytes, row_bytes = (
+        chunk_multiplier(spec, tile),
+        spec.layout.chunk_bytes,
+        spec.layout.scale_bytes,
+    )
+    load_row_scales = memory.load_shared_word if row_bytes == 4 else memory.load_shared_half
 
     @device
     def load_scale_word(i: int, address: int) -> int:
-        return memory.load_shared_word(address + i * PANEL_ROWS * ROW_SCALE_BYTES)
+        return memory.load_shared_word(address + i * PANEL_ROWS * ROW_SCALE_BYTES) if row_bytes else u32(0)
 
     load_x_scales = static_map(tile.x_scale_rows // PANEL_ROWS, load_scale_word)
 
@@ -48,22 +80,22 @@ def stage_multiplier(tile: Sm120Tile) -> DeviceFunction:
 
     @device
     def multiply_chunk(i: int, sums: Sums, stage: Stage, lane: int) -> Sums:
-        slab = stage.panel + i * CHUNK_BYTES
+        slab = stage.panel + i * chunk_bytes
         return multiply(
             sums,
             load_strips(slab, lane),
             stage.x + i * code_bytes + 16 * lane,
-            memory.load_shared_word(slab + CHUNK_CODE_BYTES + 4 * lane),
+            load_row_scales(slab + CHUNK_CODE_BYTES + row_bytes * lane) if row_bytes else u32(0),
             load_x_scales(stage.x + x_scales + i * scale_bytes + 4 * lane),
         )
 
     return static_fold(tile.chunks, multiply_chunk)
 
 
-def tile_multiplier(tile: Sm120Tile) -> DeviceFunction:
+def tile_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(tile)
+    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec, tile)
 
     @device
     def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
@@ -86,11 +118,11 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm120Tile)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
-    multiply = tile_walker(spec, tile_multiplier(tile))
+    multiply = tile_walker(spec, tile_multiplier(spec, tile))
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, tile.chunks * CHUNK_BYTES
+    loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, spec.panel_bytes
 
     def kernel(arguments: BlockScaledArguments) -> None:
         x = memory.shared_base()

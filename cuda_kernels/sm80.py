@@ -16,7 +16,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, s
 from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
 from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
-from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
+from nvfp4.reference.panels import CHUNK_K
 
 
 class Work(NamedTuple):
@@ -48,7 +48,8 @@ def work_finder(spec: Matmul, tile: Sm80Tile) -> DeviceFunction:
 def stage_multiplier(spec: Matmul) -> DeviceFunction:
     """`sums = f(sums, the stage's x, this warp's panel in it, strip, lane)`."""
     tile = spec.tile
-    read_chunk, chunk_bytes = chunk_reader(spec.layout, tile.strips), tile.x_chunk_bytes
+    read_chunk = chunk_reader(spec.layout, tile.strips)
+    weight_bytes, chunk_bytes = spec.layout.chunk_bytes, tile.x_chunk_bytes
     decode = steps_decoder(spec.layout, spec.x_dtype, tile.strips, 1)
     multiply = mma.multiply_16_bit(spec.x_dtype, tile.tokens, tile.strips, TOKEN_BYTES)
 
@@ -62,7 +63,7 @@ def stage_multiplier(spec: Matmul) -> DeviceFunction:
     @device
     def multiply_chunk(i: int, sums: Sums, x: int, panel: int, strip: int, lane: int) -> Sums:
         return multiply_steps(
-            sums, read_chunk(panel + i * CHUNK_BYTES, strip, lane), x + i * chunk_bytes, lane
+            sums, read_chunk(panel + i * weight_bytes, strip, lane), x + i * chunk_bytes, lane
         )
 
     return static_fold(tile.chunks, multiply_chunk)
@@ -72,7 +73,7 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
     """`sums = f(arguments, work)`: the main loop. A stage is x and then the weights."""
     tile = spec.tile
     stage_k, stage_bytes, ahead = tile.stage_k, tile.x_bytes + tile.weight_bytes, tile.stages - 1
-    ring_bytes, x_bytes, panel_bytes = tile.ring_bytes, tile.x_bytes, tile.chunks * CHUNK_BYTES
+    ring_bytes, x_bytes, panel_bytes = tile.ring_bytes, tile.x_bytes, spec.panel_bytes
     find_weights, copy_weights = weight_copier(tile, spec.layout)
     find_tokens, copy_tokens = token_copier(tile)
     zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec)

@@ -16,8 +16,8 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import Matmul, Sm90Arguments
 from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
-from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K
-from nvfp4.reference.slabs import FRAGMENTS
+from nvfp4.reference.panels import CHUNK_K
+from nvfp4.reference.slabs import Layout
 
 
 class Stage(NamedTuple):
@@ -28,13 +28,11 @@ class Stage(NamedTuple):
     strip: int
 
 
-def stage_multiplier(tile: Sm90Tile, dtype: str) -> DeviceFunction:
+def stage_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunction:
     """`sums = f(sums, stage, previous, lane)`, with its last group of wgmmas left running."""
     steps, chunk_units = tile.group_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
-    read_chunk, decode = (
-        chunk_reader(FRAGMENTS, tile.strips),
-        steps_decoder(FRAGMENTS, dtype, tile.strips, steps),
-    )
+    read_chunk, chunk_bytes = chunk_reader(layout, tile.strips), layout.chunk_bytes
+    decode = steps_decoder(layout, dtype, tile.strips, steps)
     multiply = wgmma.multiply_group(dtype, tile.tokens, tile.strips, steps)
 
     @device
@@ -51,17 +49,17 @@ def stage_multiplier(tile: Sm90Tile, dtype: str) -> DeviceFunction:
     @device
     def multiply_chunk(i: int, sums: Sums, stage: Stage, previous: Held, lane: int) -> Sums:
         x = stage.x // wgmma.DESCRIPTOR_UNIT + i * chunk_units
-        chunk = read_chunk(stage.panel + i * CHUNK_BYTES, stage.strip, lane)
+        chunk = read_chunk(stage.panel + i * chunk_bytes, stage.strip, lane)
         return multiply_groups(sums, x, chunk, previous, i == 0)
 
     return static_fold(tile.chunks, multiply_chunk)
 
 
-def tile_multiplier(tile: Sm90Tile, dtype: str) -> DeviceFunction:
+def tile_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunction:
     """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
     zeros, wait_all = mma.zeros(tile.sums), wgmma.wait_all(tile.sums)
-    multiply_stage = stage_multiplier(tile, dtype)
+    multiply_stage = stage_multiplier(tile, layout, dtype)
 
     @device
     def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
@@ -86,12 +84,12 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm90Tile)
     load_weights, load_tokens = weight_loader(spec), float_token_loader(spec)
-    multiply = tile_walker(spec, tile_multiplier(tile, spec.x_dtype))
+    multiply = tile_walker(spec, tile_multiplier(tile, spec.layout, spec.x_dtype))
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     loaders, multipliers = tile.lone_warps, tile.sum_threads // 32
-    strips, panel_bytes = tile.strips, tile.chunks * CHUNK_BYTES
+    strips, panel_bytes = tile.strips, spec.panel_bytes
 
     def kernel(arguments: Sm90Arguments) -> None:
         x = memory.shared_base()

@@ -85,9 +85,10 @@ def backend_for(gpu: "Device") -> str | None:
     return own[0] if own else PORTABLE if gpu.capability >= (8, 0) else None
 
 
-def _failure(backend: str, gpu: "Device") -> str | None:
+def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
     """Why a backend that the card could run must not be used on it."""
-    reason = None if BACKENDS[backend].has_run else _selfcheck.first_failure(backend, gpu)
+    proven = BACKENDS[backend].has_run or not BACKENDS[backend].layout.holding(format).native
+    reason = None if proven else _selfcheck.first_failure(backend, gpu, format)
     return reason and (
         f"backend {backend!r} failed its self-check on the {gpu.name} ({reason}). "
         "`nvfp4 selftest` checks again, and writes a report to send us"
@@ -164,11 +165,11 @@ def locate(
 
 
 def select(
-    backend: str, device: Any, weights_index: int | None, emulate: bool
+    backend: str, device: Any, weights_index: int | None, emulate: bool, format: str
 ) -> tuple[str, "Device | None"]:
-    """As `locate`, once a real card has passed its self-check."""
+    """As `locate`, once a real card has passed its self-check for weights of this format."""
     chosen, runner = locate(backend, device, weights_index, emulate)
-    if runner is None or emulate or not (failure := _failure(chosen, runner)):
+    if runner is None or emulate or not (failure := _failure(chosen, runner, format)):
         return chosen, runner
     if backend != "auto":
         raise RuntimeError(f"{failure}. Until then, pass backend={PORTABLE!r}")

@@ -1,6 +1,7 @@
 """The GPU side of `quantize` and `dequantize`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,14 @@ from nvfp4.cuda_kernels import launch, specs
 from nvfp4.cuda_kernels.specs import Scalar
 from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK
-from nvfp4.reference.quantization import Request, finite_amax, global_from_amax
-from nvfp4.reference.recipes import RECIPES
+from nvfp4.reference.quantization import Request, finite_amax, global_from_amax, tensor_of
 from nvfp4.reference.tensor import QuantizedTensor
 
 
 def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Scalar, int, Any]:
     """What the kernel makes its global scale from, how, and the scale to store if that is known."""
     if request.global_scale is not None:
-        native = request.global_kind == RECIPES[request.recipe].global_kind
-        how = specs.FROM_GLOBAL if native else specs.FROM_RECIPROCAL
+        how = specs.FROM_RECIPROCAL if request.needs_reciprocal else specs.FROM_GLOBAL
         return memory.scalar(request.global_scale, "global_scale"), how, request.global_scale
     if request.amax is None:
         return Scalar(memory.pointer(maxima), 0.0, 0 if request.offsets is None else 4), specs.FROM_AMAX, None
@@ -38,13 +37,15 @@ def quantize_in(
     memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, native: bool
 ) -> QuantizedTensor:
     """`native` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
-
-    def result(array: Array) -> Array:
-        return memory.download(array) if origin.device is None else origin.export(array)
-
-    queue, blocks, (*leading, k) = memory.queue, math.prod(x.shape) // BLOCK, x.shape
+    queue, blocks, result = (
+        memory.queue,
+        math.prod(x.shape) // BLOCK,
+        partial(memory.hand_over, origin=origin),
+    )
     if check_finite:
         synchronize(origin, queue.stream, "check_finite=True")
+    if request.format == "nf4":
+        return _quantize_nf4(memory, x, origin, request, check_finite)
     with memory.scope():
         rows = memory.rows(x.shape, request.offsets)
         searches = check_finite or (request.amax is None and request.global_scale is None)
@@ -56,7 +57,7 @@ def quantize_in(
         if check_finite and not np.isfinite(memory.download(maxima)[-1]):
             finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
 
-        codes, scales = (memory.empty((*leading, k // per_byte), "uint8") for per_byte in (2, BLOCK))
+        codes, scales = memory.codes_and_scales(x.shape, request.format)
         each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
         found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
         outputs = memory.pointer(codes), memory.pointer(scales)
@@ -64,13 +65,21 @@ def quantize_in(
         arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out, rows)
         launch.quantize(queue, dtype, request.recipe, native, arguments)
         stored = stored if found is None else result(found)
-        return QuantizedTensor(
-            result(codes),
-            result(scales),
-            stored,
-            global_kind=request.global_kind,
-            expert_offsets=request.offsets,
-        )
+        return tensor_of(request, x.shape, result(codes), result(scales), stored)
+
+
+def _quantize_nf4(
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool
+) -> QuantizedTensor:
+    with memory.scope():
+        codes, scales = memory.codes_and_scales(x.shape, "nf4")
+        pointers = memory.stage(x, "x"), memory.pointer(codes), memory.pointer(scales)
+        arguments = specs.Nf4Arguments(*pointers, math.prod(x.shape))
+        launch.nf4(memory.queue, "quantize", dtype_name(x.dtype), arguments)
+        if check_finite and np.isnan(memory.download(scales)).any():
+            finite_amax(to_numpy(x), check_finite=True)
+        codes, scales = (memory.hand_over(part, origin) for part in (codes, scales))
+        return tensor_of(request, x.shape, codes, scales, request.global_scale)
 
 
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
@@ -82,12 +91,14 @@ def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_
         if multiplier_out
         else memory.rows(q.shape, q.expert_offsets)
     )
-    words, divide = math.prod(q.shape) // 8, q.global_kind == "divide"
-    launch.dequantize(
-        memory.queue,
-        dtype,
-        specs.DequantizeArguments(*source, out, words, *scale, divide, multiplier_out, rows),
-    )
+    size, divide = math.prod(q.shape), q.global_kind == "divide"
+    if q.format == "nf4":
+        launch.nf4(
+            memory.queue, "dequantize", dtype, specs.Nf4Arguments(out, *source, size, *scale[:2], divide)
+        )
+    else:
+        arguments = specs.DequantizeArguments(*source, out, size // 8, *scale, divide, multiplier_out, rows)
+        launch.dequantize(memory.queue, q.format, dtype, arguments)
     return scale._replace(pointer=multiplier_out)
 
 

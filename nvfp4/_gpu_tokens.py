@@ -28,7 +28,9 @@ def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows)
         memory.scalar(q.global_scale, "global_scale"),
     )
     codes = memory.scratch(code_bytes + scale_bytes + _multiplier_bytes(q))
-    x = Slabs(codes, codes + code_bytes, m, scale._replace(pointer=codes + code_bytes + scale_bytes))
+    x = Slabs(
+        codes, codes + code_bytes, m, scale._replace(pointer=codes + code_bytes + scale_bytes), q.format
+    )
     source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
     arrange(
         memory.queue,

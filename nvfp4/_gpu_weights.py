@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nvfp4._backends import BACKENDS
+from nvfp4._backends import BACKENDS, PORTABLE
 from nvfp4._call import Call
 from nvfp4._gpu_tokens import slabs_of, tokens_of
 from nvfp4._interop import Origin, origin_of
@@ -19,7 +20,6 @@ from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, to_numpy
-from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.quantization import Request
 from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier, tensor_to_numpy
 
@@ -36,7 +36,9 @@ class DeviceWeights(PackedWeights):
         ]
         first, second = (multiplier(*self._globals[index]) for index in (0, -1))
         n, k = self.shape[-2:]
-        panels = Panels(0, n, k, self.paired, BACKENDS[backend].layout, experts=self.experts or 0)
+        panels = Panels(
+            0, n, k, self.paired, BACKENDS[backend].layout.holding(self.format), experts=self.experts or 0
+        )
         self.nbytes = panels.matrix_bytes * (self.experts or 1)
 
         memory = self._memory(self._origin)
@@ -67,33 +69,27 @@ class DeviceWeights(PackedWeights):
         return memory_for(origin if self._holds(origin) else Origin("numpy"), None, self._device)
 
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
-        memory, (*leading, k) = self._memory(origin), self.shape
-
-        def result(array: Array) -> Array:
-            if self._holds(origin):
-                return origin.export(array)
-            return origin.from_numpy(memory.download(array))
-
+        memory = self._memory(origin)
+        result = partial(memory.hand_over, origin=origin)
         with memory.scope():
-            parts = [
-                [memory.empty((*leading, k // per_byte), "uint8") for per_byte in (2, BLOCK)]
-                for _ in self._globals
-            ]
+            parts = [memory.codes_and_scales(self.shape, self.format) for _ in self._globals]
             addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
             launch.repack(memory.queue, "unpack", self._panels, addresses)
             return [
-                QuantizedTensor(result(codes), result(scales), global_scale, global_kind=kind)
+                QuantizedTensor(
+                    result(codes), result(scales), global_scale, format=self.format, global_kind=kind
+                )
                 for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
             ]
 
-    def _problem(self, m: int) -> planner.Problem:
-        return planner.Problem(m, self._panels.total, self.shape[-1], self._panels.experts)
+    def _problem(self, m: int, x_format: str | None = None) -> planner.Problem:
+        return planner.Problem(m, self._panels.total, self.shape[-1], self._panels.experts, x_format)
 
     def _schedule(self, call: Call) -> planner.Schedule:
         # Block-scaled tensor cores take no 16-bit operand.
-        portable = self._panels.layout.native and not isinstance(call.x, QuantizedTensor)
-        kernel = "sm80" if portable else self.backend
-        return planner.choose_schedule(self._problem(call.m), self._card, kernel, call.split_k)
+        x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
+        kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
+        return planner.choose_schedule(self._problem(call.m, x_format), self._card, kernel, call.split_k)
 
     def _summation(self, call: Call) -> Summation:
         schedule, generation = self._schedule(call), self._device.capability[0]
@@ -124,21 +120,14 @@ class DeviceWeights(PackedWeights):
         return call.outs or [call.origin.export(out) for out in outs]
 
     def _tensors(self, memory: Memory, call: Call, request: Request) -> list[QuantizedTensor]:
-        *leading, n = call.out_shape
-        codes, scales = (
-            [memory.empty((*leading, n // per_byte), "uint8") for _ in range(call.results)]
-            for per_byte in (2, BLOCK)
-        )
+        pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.results)]
+        codes, scales = zip(*pairs, strict=True)
         # A Blackwell backend's self-check has covered the card's own conversions.
         native = self._panels.layout.native and self._device.capability >= (10, 0)
         pointers = list(map(memory.pointer, codes)), tuple(map(memory.pointer, scales))
         global_scale = memory.scalar(request.global_scale, "out_global_scale")
         self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, native))
-        if call.origin.device is None:
-            return call.deliver(
-                [call.tensor(*map(memory.download, pair)) for pair in zip(codes, scales, strict=True)]
-            )
-        return [call.tensor(*map(call.origin.export, pair)) for pair in zip(codes, scales, strict=True)]
+        return [call.tensor(*(memory.hand_over(part, call.origin) for part in pair)) for pair in pairs]
 
     def _run(self, call: Call) -> list[Any]:
         memory, request = memory_for(call.origin, call.stream, self._device), call.output.request

@@ -16,7 +16,7 @@ from nvfp4.cuda_kernels.runtime.device import Allocation, Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu, get_gpu
 from nvfp4.cuda_kernels.specs import Rows, Scalar
 from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device, to_numpy
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import BLOCK, FORMATS
 
 ALIGNMENT = 16  # of TMA and of vector loads
 
@@ -59,6 +59,19 @@ class Memory(ABC):
     def download(self, array: Array) -> np.ndarray:
         shape, dtype = tuple(array.shape), dtype_name(array.dtype)
         return self.queue.device.read(self.pointer(array), shape, dtype, self.queue.stream)
+
+    def codes_and_scales(self, shape: tuple[int, ...], format: str) -> tuple[Array, Array]:
+        """Uninitialised, for values of this shape."""
+        codes, scales = FORMATS[format].shapes(tuple(shape))
+        return self.empty(codes, "uint8"), self.empty(scales, FORMATS[format].scale_dtype)
+
+    def hand_over(self, array: Array, origin: Origin) -> Array:
+        """As an array of the caller's library."""
+        return (
+            origin.from_numpy(self.download(array))
+            if isinstance(array, DeviceArray)
+            else origin.export(array)
+        )
 
     def _check_not_capturing(self, argument: str) -> None:
         device = self.queue.device

@@ -195,7 +195,7 @@ def pack(
     for origin in origins:
         wait_for(origin, handle, "pack")
     biases = [None if b is None else check_bias(b, weight.shape) for b in biases]
-    backend, runner = _backends.select(backend, device, origins[0].device, emulate)
+    backend, runner = _backends.select(backend, device, origins[0].device, emulate, weight.format)
     if runner is None:
         return HostWeights(parts, biases)
     from nvfp4._gpu_weights import DeviceWeights

@@ -20,6 +20,9 @@ PANEL_ROWS = 32
 CHUNK_K = 64
 CHUNK_CODE_BYTES = PANEL_ROWS * CHUNK_K // 2  # uint32 [strip, lane, k16 step]
 CHUNK_BYTES = CHUNK_CODE_BYTES + PANEL_ROWS * CHUNK_K // BLOCK  # then scales: uint32 [g, strip, k32 step]
+# Of one row in a chunk. No format has more than NVFP4, so every chunk fits in CHUNK_BYTES. The other
+# formats' scales are kept unchanged, as [g, strip, half], and so are NF4's code bytes, one for each register.
+SCALE_BYTES = {"nvfp4": 4, "mxfp4": 2, "fp4": 0, "nf4": 4}
 
 # Where a word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers. The odd-k
 # code sits 16 bits higher, modulo 32. The places are those that decode in the fewest instructions.
@@ -46,26 +49,41 @@ def by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
     panels = panel_count(len(parts[0]), len(parts) == 2)
     rows = panels * PANEL_ROWS // len(parts)
     padded = [np.pad(part, ((0, rows - len(part)), (0, columns - part.shape[1]))) for part in parts]
-    return np.concatenate([part.reshape(panels, -1, 8, 2, columns) for part in padded], 1)
+    return np.concatenate([part.reshape(panels, 2 // len(parts), 8, 2, columns) for part in padded], 1)
 
 
-def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
-    """uint8 [panels, chunks, CHUNK_BYTES] from NumPy tensors with no negative scale."""
-    parts = [weight] if up is None else [weight, up]
-    chunks = chunk_count(weight.shape[1])
-
+def _code_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
     codes = by_strip([unpack_nibbles(part.codes) for part in parts], chunks * CHUNK_K)
     codes = codes.reshape(-1, 2, 8, 2, chunks, 4, 2, 4, 2)  # k = 64 chunk + 16 step + 8 side + 2 t + odd
     codes = codes.transpose(6, 1, 8, 0, 4, 3, 2, 7, 5)  # side, half, odd, panel, chunk, strip, g, t, step
     words = np.zeros(codes.shape[3:], "<u4")
-    for side, half, odd in np.ndindex(2, 2, 2):
-        for bit, place in enumerate(CODE_BITS[2 * side + half]):
-            words |= ((codes[side, half, odd] >> bit) & 1).astype("<u4") << (place + 16 * odd) % 32
+    for side, half, odd, bit in np.ndindex(2, 2, 2, 4):
+        register = 2 * side + half
+        place = (
+            8 * register + 4 * odd + bit if parts[0].format == "nf4" else CODE_BITS[register][bit] + 16 * odd
+        )
+        words |= ((codes[side, half, odd] >> bit) & 1).astype("<u4") << place % 32
+    return words.reshape(len(words), chunks, -1)
 
+
+def _scale_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
+    row_bytes, given = (
+        SCALE_BYTES[parts[0].format],
+        [np.ascontiguousarray(q.scales).view(np.uint8) for q in parts],
+    )
+    if parts[0].format != "nvfp4":
+        scales = by_strip(given, chunks * row_bytes)
+        scales = scales.reshape(len(scales), 2, 8, 2, chunks, row_bytes).transpose(0, 4, 2, 3, 1, 5)
+        return np.ascontiguousarray(scales).reshape(len(scales), chunks, -1).view("<u4")
     finite = (E4M3_VALUES[:E4M3_NAN] * 2**SCALE_OFFSET).astype(np.float16).view(np.uint16) >> 7
     recode = np.append(finite, SCALE_NAN).astype(np.uint8)
-    scales = by_strip([recode[part.scales] for part in parts], chunks * CHUNK_K // BLOCK)
+    scales = by_strip([recode[part] for part in given], chunks * row_bytes)
     scales = scales.reshape(-1, 2, 8, 2, chunks, 2, 2).transpose(0, 4, 2, 3, 5, 1, 6)
-    pairs = np.ascontiguousarray(scales).reshape(len(words), chunks, -1).view("<u4")
-    rotated = (pairs << SCALE_ROTATION) | (pairs >> (32 - SCALE_ROTATION))
-    return np.concatenate([words.reshape(len(words), chunks, -1), rotated], 2).view(np.uint8)
+    pairs = np.ascontiguousarray(scales).reshape(len(scales), chunks, -1).view("<u4")
+    return (pairs << SCALE_ROTATION) | (pairs >> (32 - SCALE_ROTATION))
+
+
+def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
+    """uint8 [panels, chunks, a chunk's bytes] from NumPy tensors, of NVFP4 with no negative scale."""
+    parts, chunks = [weight] if up is None else [weight, up], chunk_count(weight.shape[1])
+    return np.concatenate([_code_words(parts, chunks), _scale_words(parts, chunks)], 2).view(np.uint8)

@@ -124,8 +124,8 @@ def _nf4_rows(codes: Array, scales: Any, shape: tuple[int, ...]) -> tuple[Array,
     found, needed = ([math.prod(s) for s in pair] for pair in ((codes.shape, scales.shape), wanted))
     if found != needed:
         raise ValueError(
-            f"there are {found[0]} bytes of codes and {found[1]} scales, but NF4 values of shape {shape} need "
-            f"{needed[0]} and {needed[1]}, in blocks of 64; check flat_shape"
+            f"there are {found[0]} bytes of codes and {found[1]} scales, but NF4 values of shape {shape} "
+            f"need {needed[0]} and {needed[1]}, in blocks of 64; check flat_shape"
         )
     return codes.reshape(wanted[0]), scales.reshape(wanted[1])
 

@@ -69,7 +69,9 @@ def _backend_name(request, monkeypatch):
     name, select = request.param.removeprefix("emulated-"), _backends.select
     if name != request.param:
         monkeypatch.setattr(
-            _backends, "select", lambda asked, device, index, _: select(asked, device, index, asked == name)
+            _backends,
+            "select",
+            lambda asked, device, index, _, format: select(asked, device, index, asked == name, format),
         )
     return name
 

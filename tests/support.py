@@ -14,6 +14,7 @@ import pytest
 import nvfp4
 from nvfp4 import QuantizedTensor, reference
 from nvfp4.reference.arrays import to_numpy
+from nvfp4.reference.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ["modelopt", "compressed_tensors", "torchao", "transformer_engine", "vllm"]
@@ -74,32 +75,39 @@ def assert_same_tensor(actual, expected):
         assert_bits(actual.expert_offsets, expected.expert_offsets)
 
 
-def random_tensor(rng, rows, k, global_scale=None, kind="multiply"):
-    """Every code and every finite scale byte is equally likely. Products come out near 1."""
-    codes = rng.integers(0, 256, (rows, k // 2), dtype=np.uint8)
-    scales = rng.integers(0, 0x7F, (rows, k // 16), dtype=np.uint8)
+def random_tensor(rng, rows, k, global_scale=None, kind="multiply", format="nvfp4"):
+    """Every code and every scale that all kernels take is equally likely. Products come out near 1."""
+    codes_shape, scales_shape = FORMATS[format].shapes((rows, k))
+    codes = rng.integers(0, 256, codes_shape, dtype=np.uint8)
+    if format == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0
+    if format == "nf4":
+        scales = np.ldexp(rng.uniform(-0.2, 1, scales_shape), rng.integers(-20, 12, scales_shape)).astype(
+            "f4"
+        )
+    else:
+        scales = rng.integers(*((104, 141) if format == "mxfp4" else (0, 0x7F)), scales_shape, dtype=np.uint8)
     if global_scale is None:
-        global_scale = rng.uniform(0.5, 2) / (200 * k**0.5)
-    return QuantizedTensor(
-        codes, scales, global_scale if kind == "multiply" else 1 / global_scale, global_kind=kind
-    )
+        global_scale = rng.uniform(0.5, 2) / ({"fp4": 3, "mxfp4": 4000}.get(format, 200) * k**0.5)
+    stored = global_scale if kind == "multiply" else 1 / global_scale
+    return QuantizedTensor(codes, scales, stored, format=format, global_kind=kind)
 
 
-def random_pair(rng, n, k):
-    return random_tensor(rng, n, k), random_tensor(rng, n, k, kind="divide")
+def random_pair(rng, n, k, format="nvfp4"):
+    return tuple(random_tensor(rng, n, k, kind=kind, format=format) for kind in ("multiply", "divide"))
 
 
-def random_stack(rng, experts, n, k, kind="multiply"):
-    return nvfp4.stack([random_tensor(rng, n, k, kind=kind) for _ in range(experts)])
+def random_stack(rng, experts, n, k, kind="multiply", format="nvfp4"):
+    return nvfp4.stack([random_tensor(rng, n, k, kind=kind, format=format) for _ in range(experts)])
 
 
-def random_stacked_pair(rng, experts, n, k):
-    return random_stack(rng, experts, n, k), random_stack(rng, experts, n, k, "divide")
+def random_stacked_pair(rng, experts, n, k, format="nvfp4"):
+    return tuple(random_stack(rng, experts, n, k, kind, format) for kind in ("multiply", "divide"))
 
 
 def random_x(rng, m, k, dtype="bfloat16"):
-    if dtype == "nvfp4":
-        return random_tensor(rng, m, k, 0.0043)
+    if dtype in FORMATS:
+        return random_tensor(rng, m, k, {"fp4": 0.3, "mxfp4": 2e-4}.get(dtype, 0.0043), format=dtype)
     return rng.standard_normal((m, k), np.float32).astype(dtype)
 
 

@@ -1,6 +1,7 @@
 """Arithmetic with its rounding spelled out. Left alone, the compiler would fuse a multiply and an add."""
 
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
+from nvfp4.reference.formats import NF4_VALUES
 
 add = asm("add.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 subtract = asm("sub.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
@@ -41,6 +42,14 @@ def fma_pair(dtype: str) -> DeviceFunction:
     return asm(f"fma.rn.{TYPES[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
 
 
+larger_bf16_pair = asm("max.bf16x2 $0, $1, $2;", "r", "rr", pure=True)
+
+
+def narrow_pair(dtype: str) -> DeviceFunction:
+    """Rounds two float32 into a word, the first in the low half."""
+    return asm(f"cvt.rn.{TYPES[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
+
+
 def widen_pair(dtype: str) -> DeviceFunction:
     """The two 16-bit floats of a word, low half first."""
     if dtype == "bfloat16":
@@ -76,5 +85,18 @@ round_to_e2m1_word = asm(
     + "mov.b32 $0, {b0, b1, b2, b3};}",
     "r",
     "f" * 8,
+    pure=True,
+)
+
+# Selects, where LLVM would put a table in memory.
+nf4_value = asm(
+    "{.reg .pred p; .reg .b32 v; mov.b32 v, 0; "
+    + "".join(
+        f"setp.eq.u32 p, $1, {code}; selp.b32 v, {bits:#x}, v, p; "
+        for code, bits in enumerate(NF4_VALUES.view("u4").tolist())
+    )
+    + "mov.b32 $0, v;}",
+    "f",
+    "r",
     pure=True,
 )

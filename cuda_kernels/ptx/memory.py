@@ -5,6 +5,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import SHARED_SYMBOL, DeviceFunction,
 
 shared_base = asm(f"mov.u32 $0, {SHARED_SYMBOL};", "r", pure=True)
 
+load_shared_half = asm("ld.shared.u16 $0, [$1];", "r", "r")
 load_shared_word = asm("ld.shared.b32 $0, [$1];", "r", "r")
 load_shared_2 = asm("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
 load_shared_4 = asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")

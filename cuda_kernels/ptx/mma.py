@@ -10,9 +10,12 @@ from nvfp4.cuda_kernels.ptx.arithmetic import TYPES
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 
 _LOAD = "ldmatrix.sync.aligned.m8n8.x{}.shared.b16"
-_BLOCK_SCALED = (
-    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
-)
+_BLOCK_SCALED = {  # by kind, for x's type
+    "mxf4nvf4": "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.{}.f32.ue4m3",
+    "mxf4": "m16n8k64.row.col.kind::mxf4.block_scale.scale_vec::2X.f32.e2m1.{}.f32.ue8m0",
+    "mxf8f6f4": "m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m1.{}.f32.ue8m0",
+    "f8f6f4": "m16n8k32.row.col.kind::f8f6f4.f32.e2m1.{}.f32",
+}
 
 # Lane 8r + i names row i of matrix r. Lane 4g + t receives word t of row g of each.
 load_matrices = asm(_LOAD.format(4) + " {$0, $1, $2, $3}, [$4];", "rrrr", "r")
@@ -53,18 +56,20 @@ def multiply_16_bit(dtype: str, tokens: int, strips: int, token_bytes: int) -> D
     return _step(tokens, strips, 16 * token_bytes, 0, lambda matrices, *_: f"{name} {matrices};")
 
 
-def multiply_block_scaled(tokens: int, token_bytes: int) -> DeviceFunction:
-    """`sums = f(sums, fragments, this lane's address in x, weight scales, x scales)`, for a panel and 64 k.
+def multiply_block_scaled(
+    kind: str, x_format: str, tokens: int, token_bytes: int, step: int
+) -> DeviceFunction:
+    """`sums = f(sums, fragments, this lane's address in x, weight scales, x scales)`, for a panel.
 
-    A scale register serves 32 rows, lane 4g + t holding row 8t + g. The selectors pick a strip's or a
-    group's lanes from it.
+    A scale register serves 32 rows, lane 4g + t holding row 8t + g. The selectors pick the first byte of
+    this `step` of a chunk, and a strip's or a group's lanes. "f8f6f4" ignores the scales.
     """
+    name = "mma.sync.aligned." + _BLOCK_SCALED[kind].format("e4m3" if x_format == "fp8" else "e2m1")
     weight_scales = 2 * tokens + 9
 
     def instruction(matrices: str, strip: int, group: int) -> str:
         x_scales = weight_scales + 1 + group // 4
-        return (
-            f"{_BLOCK_SCALED} {matrices}, ${weight_scales}, {{0, {strip}}}, ${x_scales}, {{0, {group % 4}}};"
-        )
+        scales = f", ${weight_scales}, {{{step}, {strip}}}, ${x_scales}, {{{step}, {group % 4}}}"
+        return f"{name} {matrices}{'' if kind == 'f8f6f4' else scales};"
 
     return _step(tokens, 2, 16 * token_bytes, 1 + -(-tokens // 32), instruction)

@@ -15,7 +15,13 @@ _VERSION = 1 << 46
 # No swizzle. The next 32 k of 8 rows lie 128 bytes on, and the next 8 rows 256.
 _CODES = _VERSION | (256 // DESCRIPTOR_UNIT) << 32 | (128 // DESCRIPTOR_UNIT) << 16
 _SCALES = _VERSION | (128 // DESCRIPTOR_UNIT) << 32  # 32 contiguous rows of 16 bytes
-_E2M1 = 1
+_SWIZZLED = {64: 4 << 61, 128: 2 << 61}  # by the bytes in a row
+_KINDS = {
+    "mxf4nvf4": "mxf4nvf4.block_scale.block16",
+    "mxf4": "mxf4.block_scale.block32",
+    "mxf8f6f4": "mxf8f6f4.block_scale.block32",
+    "f8f6f4": "f8f6f4",
+}
 
 # Around ordinary barriers, which do not order these asynchronous operations by themselves.
 fence_before_sync = asm("tcgen05.fence::before_thread_sync;")
@@ -50,17 +56,31 @@ def copy_scales(blocks: int) -> DeviceFunction:
     return asm(f"{{{_descriptor('tile', _SCALES, '$1')} {copy}}}", "", "rr")
 
 
-def multiply(rows: int, tokens: int, blocks: int) -> DeviceFunction:
-    """`f(sums, weight codes, x codes, weight scales, x scales, whether to add to the sums)`, for 64 k.
+def _shape(kind: str, x_format: str, rows: int, tokens: int) -> int:
+    """The instruction descriptor, but for the scale ids."""
+    e2m1, e4m3 = 5 if "f8" in kind else 1, 0
+    types = e2m1 << 7 | (e4m3 if x_format == "fp8" else e2m1) << 10
+    float32_sums, e8m0_scales = 1 << 4, 1 << 23
+    extra = {"mxf4nvf4": 0, "f8f6f4": float32_sums}.get(kind, e8m0_scales)
+    return types | extra | (tokens // 8) << 17 | (rows // 16) << 24
 
-    Codes are shared starts in descriptor units. The other three are in tensor memory.
+
+def multiply(
+    kind: str, x_format: str, rows: int, tokens: int, blocks: int, swizzle: int, step: int
+) -> DeviceFunction:
+    """`f(sums, weight codes, x codes, weight scales, x scales, whether to add to the sums)`.
+
+    Codes are shared starts in descriptor units, and the other three are in tensor memory. Weights have rows
+    of `swizzle` bytes, unless that is 0. `step` picks a byte of the scales, which "f8f6f4" ignores.
     """
-    shape = _E2M1 << 7 | _E2M1 << 10 | (tokens // 8) << 17 | (rows // 16) << 24  # UE4M3 scales are 0
+    shape, scales = _shape(kind, x_format, rows, tokens), ""
+    if kind != "f8f6f4":
+        shape, scales = shape | step << 4 | step << 29, "[$3], [$4], "
+    weights = _VERSION | _SWIZZLED[swizzle] | (8 * swizzle // DESCRIPTOR_UNIT) << 32 if swizzle else _CODES
     return asm(
-        f"{{{_descriptor('a', _CODES, '$1')} {_descriptor('b', _CODES, '$2')}\n\t"
+        f"{{{_descriptor('a', weights, '$1')} {_descriptor('b', _CODES, '$2')}\n\t"
         f".reg .b32 shape; mov.b32 shape, {shape}; .reg .pred p; setp.ne.u32 p, $5, 0;\n\t"
-        f"tcgen05.mma.cta_group::{blocks}.kind::mxf4nvf4.block_scale.block16 "
-        "[$0], a, b, shape, [$3], [$4], p;}",
+        f"tcgen05.mma.cta_group::{blocks}.kind::{_KINDS[kind]} [$0], a, b, shape, {scales}p;}}",
         "",
         "rrrrrr",
     )

@@ -16,6 +16,7 @@ warp_uniform = asm("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "r", "r")
 warp_max = asm("redux.sync.max.u32 $0, $1, 0xffffffff;", "r", "r")
 warp_sum = asm("redux.sync.add.u32 $0, $1, 0xffffffff;", "r", "r")
 from_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "r", "rr")
+float_from_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "f", "fr")
 from_lower_lane = asm("shfl.sync.up.b32 $0, $1, $2, 0, 0xffffffff;", "r", "rr")  # (value, distance)
 from_opposite_lane = asm("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "f", "fr")  # (value, bits to flip)
 count_lanes = asm(

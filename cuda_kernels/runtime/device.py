@@ -23,6 +23,7 @@ class TiledTensor(NamedTuple):
     byte_strides: tuple[int, ...]  # of all axes but the first
     box: tuple[int, ...]
     swizzle_bytes: int = 0
+    padded_nibbles: bool = False  # the first axis counts nibbles, and each 16 arrive in 16 bytes
 
 
 class Grid(NamedTuple):

@@ -126,9 +126,10 @@ class _Allocation:
 @lru_cache(maxsize=4096)
 def _encode(gpu: Gpu, tensor: TiledTensor) -> bytes:
     swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
+    item = "16U4_ALIGN16B" if tensor.padded_nibbles else f"UINT{8 * tensor.item_bytes}"
     with gpu:
         encoded = cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.item_bytes}"),
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{item}"),
             len(tensor.sizes),
             tensor.pointer,
             [cu.cuuint64_t(size) for size in tensor.sizes],

@@ -108,6 +108,8 @@ def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunc
                 results.append(call(builder, [context.get_constant(types.int64, i), *values]))
                 if carries_state:
                     values[0] = results[-1]
+            if kind == types.void:
+                return context.get_dummy_value()
             return results[-1] if kind == inner.return_type else context.make_tuple(builder, kind, results)
 
         return kind(types.StarArgTuple.from_types(args)), lower
@@ -153,7 +155,7 @@ def _pass_by_value(ptx: str, parameter: str) -> str:
         rf"mov.b64 \1, {parameter};\n\tcvta.param.u64 \1, \1;",
         ptx,
     )
-    if declared != 1 or not read or re.search(rf"\[{parameter}\b", ptx):
+    if declared != 1 or len(re.findall(rf"{parameter}\b", ptx)) != declared + read:
         raise RuntimeError(f"this libNVVM spells {parameter} in a way that nvfp4 does not know")
     return ptx
 

@@ -11,6 +11,8 @@ from nvfp4.cuda_kernels.specs.elementwise import (
     DequantizeArguments,
     Narrow,
     NarrowArguments,
+    Nf4,
+    Nf4Arguments,
     Quantize,
     QuantizeArguments,
 )
@@ -57,6 +59,8 @@ __all__ = [
     "MatmulArguments",
     "Narrow",
     "NarrowArguments",
+    "Nf4",
+    "Nf4Arguments",
     "Quantize",
     "QuantizeArguments",
     "Repack",

@@ -75,6 +75,7 @@ class DequantizeArguments(NamedTuple):
 class Dequantize(KernelSpec):
     dtype: str
     grouped: bool = False
+    format: str = "nvfp4"
 
     builder = "nvfp4.cuda_kernels.dequantize:build"
     arguments = DequantizeArguments
@@ -82,7 +83,30 @@ class Dequantize(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"nvfp4_{'grouped_' * self.grouped}dequantize_{self.dtype}"
+        return f"{self.format}_{'grouped_' * self.grouped}dequantize_{self.dtype}"
+
+
+class Nf4Arguments(NamedTuple):
+    values: Pointer
+    codes: Pointer
+    scales: Pointer
+    size: U64
+    global_pointer: Pointer = 0
+    global_value: F32 = 1.0
+    divide: U32 = 0
+
+
+@dataclass(frozen=True)
+class Nf4(KernelSpec):
+    direction: str  # "quantize" or "dequantize"
+    dtype: str
+
+    builder = "nvfp4.cuda_kernels.nf4:build"
+    arguments = Nf4Arguments
+
+    @property
+    def name(self) -> str:
+        return f"nf4_{self.direction}_{self.dtype}"
 
 
 class NarrowArguments(NamedTuple):

@@ -11,7 +11,7 @@ from nvfp4.reference.slabs import FRAGMENTS, Layout
 class ArrangeArguments(NamedTuple):
     codes: Pointer
     scales: Pointer
-    codes_out: Pointer  # [a block's tokens][chunk][slab codes]
+    codes_out: Pointer  # [a block's tokens][chunk][slab codes], or two of those for codes in bytes
     scales_out: Pointer  # [token tile][chunk][slab scales]
     global_pointer: Pointer
     global_value: F32
@@ -32,13 +32,14 @@ class Arrange(KernelSpec):
 
     layout: Layout
     grouped: bool = False
+    format: str = "nvfp4"
 
-    builder = "nvfp4.cuda_kernels.slabs:build_arrange"
+    builder = "nvfp4.cuda_kernels.arrange:build"
     arguments = ArrangeArguments
 
     @property
     def name(self) -> str:
-        return f"nvfp4_{'grouped_' * self.grouped}arrange_{self.layout.name}"
+        return f"nvfp4_{'grouped_' * self.grouped}arrange_{self.format}_{self.layout.name}"
 
 
 class RepackArguments(NamedTuple):
@@ -50,6 +51,7 @@ class RepackArguments(NamedTuple):
     largest_scale: Pointer  # a zeroed word, raised to any scale byte that has its sign set
     n: U32
     k: U32
+    scale_bytes: U32  # that the row-major scales have for each 64 k
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Repack(KernelSpec):
 
     @property
     def name(self) -> str:
-        return f"nvfp4_{self.direction}_{self.layout.name}"
+        return f"nvfp4_{self.direction}_{self.layout.format}_{self.layout.name}"
 
     @property
     def threads(self) -> int:

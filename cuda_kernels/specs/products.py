@@ -83,6 +83,7 @@ class Sm90Arguments(NamedTuple):
 
 class BlockScaledArguments(NamedTuple):
     weight_map: TensorMap
+    scale_map: TensorMap  # where the weights' scales lie apart from their codes
     x_codes: Pointer  # as `Arrange` leaves them
     x_scales: Pointer
     matmul: MatmulArguments
@@ -93,7 +94,7 @@ class Matmul(KernelSpec):
     """The kernel of the tile's architecture. Only the portable one reads more than one layout."""
 
     tile: Tile
-    x_dtype: str
+    x_dtype: str  # or its format, for a block-scaled tile
     epilogue: Epilogue
     layout: Layout = FRAGMENTS
     grouped: bool = False
@@ -109,7 +110,21 @@ class Matmul(KernelSpec):
     @property
     def name(self) -> str:
         op = "grouped_" * self.grouped + self.epilogue.op
-        return f"nvfp4_{self.tile.kernel}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+        return (
+            f"{self.layout.format}_{self.tile.kernel}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+        )
+
+    @property
+    def kind(self) -> str:
+        """Of Blackwell's instruction for these formats."""
+        if self.layout.format == "mxfp4":
+            return "mxf8f6f4" if self.x_dtype == "fp8" else "mxf4"
+        return "mxf4nvf4" if self.layout.format == "nvfp4" else "f8f6f4"
+
+    @property
+    def panel_bytes(self) -> int:
+        """In a stage."""
+        return self.tile.chunks * self.layout.chunk_bytes
 
     @property
     def threads(self) -> int:

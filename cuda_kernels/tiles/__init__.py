@@ -1,7 +1,9 @@
 """The shapes that each kernel is compiled in, all that follows from a shape, and what it costs."""
 
+from functools import cache
+
 from nvfp4.cuda_kernels.tiles import sm80, sm90, sm100, sm120
-from nvfp4.cuda_kernels.tiles.base import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.tiles.base import MAX_SPLIT_K, SPLIT_K_UNIT, BlockScaledTile, Tile
 
 TILES: dict[str, tuple[Tile, ...]] = {
     "sm80": sm80.TILES,
@@ -10,4 +12,11 @@ TILES: dict[str, tuple[Tile, ...]] = {
     "sm120": sm120.TILES,
 }
 
-__all__ = ["MAX_SPLIT_K", "SPLIT_K_UNIT", "TILES", "Tile"]
+
+@cache
+def tiles_for(kernel: str, x_format: str | None) -> tuple[Tile, ...]:
+    wide = x_format in ("fp4", "fp8")
+    return tuple(t.widened() if wide and isinstance(t, BlockScaledTile) else t for t in TILES[kernel])
+
+
+__all__ = ["MAX_SPLIT_K", "SPLIT_K_UNIT", "TILES", "Tile", "tiles_for"]

@@ -1,7 +1,7 @@
 """What the tiles of all kernels have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from nvfp4.reference.panels import CHUNK_BYTES, CHUNK_K, PANEL_ROWS
@@ -42,7 +42,7 @@ class Tile(ABC):
     overlaps_rounds: ClassVar[bool] = False  # whether the next tile's main loop hides an epilogue
 
     def __post_init__(self) -> None:
-        available = self.sm_shared_bytes // self.blocks_per_sm - RESERVED_PER_BLOCK
+        available = self.available_bytes
         rules = {
             "strips must be 1 or 2": self.strips in (1, 2),
             f"a stage's K must divide {SPLIT_K_UNIT}": SPLIT_K_UNIT % self.stage_k == 0,
@@ -76,6 +76,10 @@ class Tile(ABC):
     def max_split(self) -> int: ...
 
     @property
+    def available_bytes(self) -> int:
+        return self.sm_shared_bytes // self.blocks_per_sm - RESERVED_PER_BLOCK
+
+    @property
     def blocks(self) -> int:
         """That share the tile and divide its rows."""
         return 1
@@ -98,6 +102,7 @@ class Tile(ABC):
 
     @property
     def weight_bytes(self) -> int:
+        """A stage's room for them. Formats with fewer scales leave its end unused."""
         return self.panels // self.blocks * self.chunks * CHUNK_BYTES
 
     @property
@@ -165,16 +170,34 @@ class SpecialisedTile(Tile):
 
 @dataclass(frozen=True)
 class BlockScaledTile(SpecialisedTile):
-    """x stays in NVFP4. A stage holds its codes for every chunk, and then its scales."""
+    """x stays quantized. A stage holds its codes for every chunk, and then its scales.
+
+    In a `wide` tile the tensor core takes a byte for each code, and so 32 k at a time.
+    """
+
+    wide: bool = False
 
     layout: ClassVar[Layout]
     l2_bytes_per_nanosecond: ClassVar[float]  # into one SM, while all are fetching
     products_per_nanosecond: ClassVar[float]  # of one SM
 
+    def widened(self) -> "BlockScaledTile":
+        """With stages half as long, and as many as fit."""
+        tile = replace(self, wide=True, chunks=max(self.chunks // 2, 1), stages=2)
+        spare = (tile.available_bytes - tile.shared_bytes) // (
+            tile.x_bytes + tile.weight_bytes + STAGE_BARRIER_BYTES
+        )
+        return replace(tile, stages=2 + spare)
+
+    @property
+    def steps(self) -> int:
+        """Instructions along a chunk."""
+        return 2 if self.wide else 1
+
     @property
     def x_code_bytes(self) -> int:
         """For a chunk. Blocks that share a tile divide the codes, but each has all the scales."""
-        return self.tokens // self.blocks * ROW_CODE_BYTES
+        return self.tokens // self.blocks * ROW_CODE_BYTES * self.steps
 
     @property
     def x_scale_rows(self) -> int:
@@ -189,6 +212,6 @@ class BlockScaledTile(SpecialisedTile):
         return self.x_code_bytes + self.x_scale_bytes
 
     def step_nanoseconds(self, resident: int) -> float:
-        multiplying = 16 * self.tokens * self.rows / self.blocks / self.products_per_nanosecond
+        multiplying = 16 * self.steps * self.tokens * self.rows / self.blocks / self.products_per_nanosecond
         fetching = (self.x_bytes + self.weight_bytes) * 16 / self.stage_k / self.l2_bytes_per_nanosecond
         return max(multiplying, fetching)

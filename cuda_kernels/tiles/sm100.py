@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES, BlockScaledTile
-from nvfp4.reference.slabs import TENSOR_SLABS
+from nvfp4.reference.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 
 SCALE_SETS = 2  # in tensor memory: a stage's scales are copied while the last stage's are in use
 SCALE_TILE_COLUMNS = 4  # for 128 rows and 64 k
@@ -26,6 +26,9 @@ class Sm100Tile(BlockScaledTile):
         return {
             "tokens must be a power of two from 16 to 256": self.tokens in (16, 32, 64, 128, 256),
             "rows must be 128 or 256, in two strips a warp": self.rows in (128, 256) and self.strips == 2,
+            "swizzled weights need 128 k, on multiples of 1024 bytes": (
+                self.chunks % 2 == self.weight_bytes % 1024 == self.stages * self.x_bytes % 1024 == 0
+            ),
             "its blocks need more tensor memory than an SM has": self.columns * self.blocks_per_sm
             <= _SM_COLUMNS,
         }
@@ -33,6 +36,10 @@ class Sm100Tile(BlockScaledTile):
     @property
     def blocks(self) -> int:
         return self.rows // self.layout.rows
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.chunks * self.layout.rows * (self.steps * ROW_CODE_BYTES + ROW_SCALE_BYTES)
 
     @property
     def warp_tokens(self) -> int:

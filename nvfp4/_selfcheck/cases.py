@@ -16,30 +16,43 @@ from nvfp4._memory import HostMemory
 from nvfp4._stack import stack
 from nvfp4._verify import verify
 from nvfp4.cuda_kernels.runtime.device import Device
-from nvfp4.cuda_kernels.tiles import TILES, Tile
+from nvfp4.cuda_kernels.tiles import TILES, Tile, tiles_for
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
-from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, E4M3_NAN, FORMATS
 from nvfp4.reference.quantization import check_request
 from nvfp4.reference.recipes import RECIPES
 from nvfp4.reference.tensor import QuantizedTensor
 
 Case = tuple[str, Callable[[], str | None]]
 
-_K = 592  # ends within a chunk, and over a block's tiles wraps every ring
+_K = {"nvfp4": 592, "mxfp4": 544, "fp4": 560, "nf4": 576}  # ragged, and long enough to wrap rings
 _SMS = 2  # so that blocks take several tiles
 
 
-def _any_bytes(rng: np.random.Generator, rows: int, global_scale: float) -> QuantizedTensor:
-    codes = rng.integers(0, 256, (rows, _K // 2), np.uint8)
-    return QuantizedTensor(codes, rng.integers(0, E4M3_NAN, (rows, _K // BLOCK), np.uint8), global_scale)
+def _any_bytes(
+    rng: np.random.Generator, rows: int, k: int, global_scale: float, format: str
+) -> QuantizedTensor:
+    codes_shape, scales_shape = FORMATS[format].shapes((rows, k))
+    codes = rng.integers(0, 256, codes_shape, np.uint8)
+    if format == "fp8":
+        codes[codes & E4M3_NAN == E4M3_NAN] = 0
+    low, high = (112, 136) if format == "mxfp4" else (0, E4M3_NAN)
+    scales = rng.uniform(low, high, scales_shape).astype(FORMATS[format].scale_dtype)
+    return QuantizedTensor(codes, scales, global_scale, format=format)
 
 
-def _product(backend: str, device: Device, tile: Tile, op: str, x_dtype: str, extras: bool) -> str | None:
+def _product(
+    backend: str, device: Device, tile: Tile, op: str, x_dtype: str, format: str, extras: bool
+) -> str | None:
     """Two ragged tiles each way, with K whole and split. `extras` are a bias, gating and an odd N."""
-    rng, paired = np.random.default_rng(0), op != "gemm"
+    rng, paired, k = np.random.default_rng(0), op != "gemm", _K[format]
     m, n = tile.tokens + 3, tile.rows // (1 + paired) + 18 + extras
-    parts = [_any_bytes(rng, n, scale) for scale in (2e-4, 3e-4)[: 1 + paired]]
-    x = _any_bytes(rng, m, 0.0043) if x_dtype == "nvfp4" else rng.standard_normal((m, _K)).astype(x_dtype)
+    parts = [_any_bytes(rng, n, k, scale, format) for scale in (2e-4, 3e-4)[: 1 + paired]]
+    x = (
+        _any_bytes(rng, m, k, 0.0043, x_dtype)
+        if x_dtype in FORMATS
+        else rng.standard_normal((m, k)).astype(x_dtype)
+    )
     biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
     options: dict[str, Any] = (
         {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op == "gate_up_swiglu" else {}
@@ -57,8 +70,12 @@ def _product(backend: str, device: Device, tile: Tile, op: str, x_dtype: str, ex
 def _experts(backend: str, device: Device, tile: Tile, x_dtype: str) -> str | None:
     """Ragged groups with a global scale each, and NVFP4 results."""
     rng, offsets = np.random.default_rng(0), np.cumsum([tile.tokens + 1, 0, 3])
-    parts = [stack([_any_bytes(rng, 32, scale * expert) for expert in (1, 2, 3)]) for scale in (2e-4, 3e-4)]
-    x = rng.standard_normal((offsets[-1] + 2, _K)).astype("bfloat16")
+    k = _K["nvfp4"]
+    parts = [
+        stack([_any_bytes(rng, 32, k, scale * expert, "nvfp4") for expert in (1, 2, 3)])
+        for scale in (2e-4, 3e-4)
+    ]
+    x = rng.standard_normal((offsets[-1] + 2, k)).astype("bfloat16")
     given = reference.quantize(x, expert_offsets=offsets) if x_dtype == "nvfp4" else x
     w = PinnedWeights(backend, device, parts, tile, sms=_SMS)
     report = verify(given, w, expert_offsets=offsets, out_dtype="nvfp4", out_global_scale=[0.004, 1, 0.05])
@@ -87,7 +104,18 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
 
 
-def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
+def _other_format(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
+    """Every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit ones."""
+    layout = BACKENDS[backend].layout
+    halves = TILES[PORTABLE if layout.native else backend]
+    runs = [(tile, x) for x in ACTIVATION_FORMATS[format] if layout.native for tile in tiles_for(backend, x)]
+    runs += zip((halves[0], halves[-1]) if full else halves[:1], ("bfloat16", "float16"), strict=False)
+    for tile, x in runs:
+        name = f"{format} weights, {tile.kernel} tile {tile}, {x} x"
+        yield name, partial(_product, backend, device, tile, "gate_up_swiglu", x, format, False)
+
+
+def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
     """The short list has every tile of the backend's own kernel, and the full one starts with it."""
 
     def product(
@@ -95,7 +123,7 @@ def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
     ) -> Case:
         x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else x_dtype
         name = f"{op}, {tile.kernel} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
-        return name, partial(_product, backend, device, tile, op, x_dtype, extras)
+        return name, partial(_product, backend, device, tile, op, x_dtype, "nvfp4", extras)
 
     def experts(tile: Tile) -> Case:
         x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else "bfloat16"
@@ -118,3 +146,10 @@ def cases(backend: str, device: Device, full: bool) -> Iterator[Case]:
             cycle(["float16"] if borrowed else ["float16", "nvfp4"]),
         )
         yield from (product(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
+
+
+def cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
+    """For weights of one format."""
+    return (
+        _nvfp4(backend, device, full) if format == "nvfp4" else _other_format(backend, device, format, full)
+    )

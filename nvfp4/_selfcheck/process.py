@@ -83,12 +83,13 @@ def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
                 return
 
 
-def run_cases(backend: str, device: Device, full: bool) -> Iterator[Outcome]:
+def run_cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Outcome]:
     """After a failure a fresh child goes on, since a faulting kernel spoils all later launches."""
     request: dict[str, Any] = {
         "backend": backend,
         "index": device.index,
         "target": device.target,
+        "format": format,
         "full": full,
     }
     done, last = 0, None

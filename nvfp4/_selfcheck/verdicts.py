@@ -1,4 +1,4 @@
-"""Verdicts, kept beside the compiled kernels for each backend, card, driver, toolchain and source."""
+"""Verdicts, kept beside the compiled kernels for each backend, format, card, driver, toolchain and source."""
 
 import hashlib
 import json
@@ -9,36 +9,40 @@ from nvfp4._selfcheck.process import Outcome, run_cases
 from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
 from nvfp4.cuda_kernels.runtime.device import Device
 
-_known: dict[tuple[str, str, str], str | None] = {}
+_known: dict[tuple[str, ...], str | None] = {}
 _checking = threading.Lock()
 
 
-def _file_name(backend: str, device: Device) -> str:
+def _file_name(backend: str, device: Device, format: str = "nvfp4") -> str:
     identity = repr((device.name, device.target, device.driver, compiler.SOURCES, toolchain.versions()))
-    return f"selfcheck-{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+    return f"selfcheck-{backend}-{format}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
 
 
-def remember(backend: str, device: Device, outcomes: Iterable[Outcome]) -> str | None:
+def remember(backend: str, device: Device, outcomes: Iterable[Outcome], format: str) -> str | None:
     """The first failure. One that says nothing about the kernels holds only for this process."""
     failed = next((outcome for outcome in outcomes if outcome.failure), None)
-    failure = _known[backend, device.name, device.target] = failed and f"{failed.case}: {failed.failure}"
+    failure = _known[backend, format, device.name, device.target] = (
+        failed and f"{failed.case}: {failed.failure}"
+    )
     if failed is None or failed.conclusive:
         verdict = {"passed": failed is None, "failure": failure}
         cache.write(
-            _file_name(backend, device), json.dumps(verdict).encode(), "each process repeats the self-check"
+            _file_name(backend, device, format),
+            json.dumps(verdict).encode(),
+            "each process repeats the self-check",
         )
     return failure
 
 
-def first_failure(backend: str, device: Device) -> str | None:
-    """Of the short check, which runs only if there is no verdict yet."""
-    key = backend, device.name, device.target
+def first_failure(backend: str, device: Device, format: str = "nvfp4") -> str | None:
+    """Of the short check, which runs only if there is no verdict yet. Each weight format has its own."""
+    key = backend, format, device.name, device.target
     with _checking:
         if key not in _known:
-            name = _file_name(backend, device)
+            name = _file_name(backend, device, format)
             try:
                 verdict = json.loads((cache.directory() / name).read_bytes())
                 _known[key] = None if verdict["passed"] is True else str(verdict["failure"])
             except (OSError, RuntimeError, ValueError, TypeError, KeyError):  # absent or damaged
-                remember(backend, device, run_cases(backend, device, full=False))
+                remember(backend, device, run_cases(backend, device, format, full=False), format)
         return _known[key]

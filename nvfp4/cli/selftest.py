@@ -4,9 +4,17 @@ from pathlib import Path
 
 from nvfp4 import _backends, _selfcheck
 from nvfp4.cli import info
+from nvfp4.reference.formats import ACTIVATION_FORMATS
 
 
-def run(backend: str, device: int | None, emulate: bool, short: bool, output: Path | None) -> int:
+def run(
+    backend: str,
+    device: int | None,
+    emulate: bool,
+    short: bool,
+    output: Path | None,
+    format: str | None = None,
+) -> int:
     if output is not None and (output.exists() or not output.parent.is_dir()):
         raise ValueError(f"--output {output} must be a new file in a folder that exists")
     if emulate and backend == "auto":
@@ -23,14 +31,18 @@ def run(backend: str, device: int | None, emulate: bool, short: bool, output: Pa
 
     for line in (*info.machine(), "", f"selftest of {backend} on the {runner.name} ({runner.target})"):
         report(line)
-    outcomes = []
-    for outcome in _selfcheck.run_cases(backend, runner, full=not short):
-        outcomes.append(outcome)
-        report(f"FAILED  {outcome.case}: {outcome.failure}" if outcome.failure else f"ok      {outcome.case}")
+    outcomes: list[_selfcheck.Outcome] = []
+    for name in [format] if format else ["nvfp4"] if short else ACTIVATION_FORMATS:
+        first = len(outcomes)
+        for outcome in _selfcheck.run_cases(backend, runner, name, full=not short):
+            outcomes.append(outcome)
+            report(
+                f"FAILED  {outcome.case}: {outcome.failure}" if outcome.failure else f"ok      {outcome.case}"
+            )
+        if not emulate:
+            _selfcheck.remember(backend, runner, outcomes[first:], name)
     failures = [outcome for outcome in outcomes if outcome.failure]
     report(f"{len(outcomes) - len(failures)} passed, {len(failures)} failed")
-    if not emulate:
-        _selfcheck.remember(backend, runner, outcomes)
 
     if output is not None:
         output.write_text("\n".join(lines) + "\n", encoding="utf-8")

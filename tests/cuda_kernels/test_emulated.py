@@ -17,9 +17,11 @@ from nvfp4.reference.quantization import check_request
 from tests.cuda_kernels.rigs import Rig
 from tests.support import (
     EMULATED,
+    OTHER_RECIPES,
     RECIPES,
     assert_bits,
     assert_same_tensor,
+    awkward_values,
     random_pair,
     random_x,
     run_and_compare,
@@ -223,6 +225,24 @@ def test_division_by_a_reciprocal_gives_the_codes_of_true_division(rng, target):
         HostMemory(EmulatedGpu(target), None), x, Origin("numpy"), request, False, "10" in target
     )
     assert_same_tensor(got, reference.quantize(x, **options))
+
+
+@pytest.mark.parametrize(("format", "recipe"), OTHER_RECIPES)
+def test_the_other_quantizer_kernels_give_the_oracle_s_bytes(rng, format, recipe):
+    from nvfp4._gpu_quantize import decode, quantize_in
+    from nvfp4._memory import HostMemory
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+
+    native = recipe == "rceil" or format == "fp8"
+    x = awkward_values(rng, 41, "float32")[:, : 61 if format == "nf4" else 64]
+    memory = HostMemory(EmulatedGpu("sm_100a" if native else "sm_90a"), None)
+    scale = 1.0 if format in ("fp4", "fp8") else None
+    q = reference.quantize(x, format, recipe=recipe, global_scale=scale, check_finite=False)
+    request = check_request(x, format, recipe, None, scale, "multiply")
+    assert_same_tensor(quantize_in(memory, x, Origin("numpy"), request, False, native), q)
+    back = memory.empty(x.shape, "bfloat16")
+    decode(memory, q, "bfloat16", memory.pointer(back))
+    assert_bits(memory.download(back), reference.dequantize(q, "bfloat16"))
 
 
 def test_emulation_needs_a_named_backend_and_no_device(rng):

@@ -7,6 +7,7 @@ import nvfp4
 from nvfp4._backends import BACKENDS, backend_for, gpus
 from nvfp4.cuda_kernels import planner
 from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.panels import pack_panels
 from nvfp4.reference.slabs import pack_slabs
 from tests.cuda_kernels.rigs import Rig, each_rig, each_rig_and_x
@@ -190,9 +191,11 @@ def test_the_activation_on_any_bits(rng, kernel_backend, out_dtype, gating):
 )
 @pytest.mark.parametrize(("n", "k"), [(1, 16), (32, 64), (47, 208), (300, 272)])
 @pytest.mark.parametrize("paired", [False, True])
-def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired):
-    parts, layout = random_pair(rng, n, k)[: 1 + paired], BACKENDS[rig.backend].layout
-    parts[0].scales[0, 0] = 0x7F
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "nf4"])
+def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired, format):
+    k += -k % FORMATS[format].k_unit
+    parts, layout = random_pair(rng, n, k, format)[: 1 + paired], BACKENDS[rig.backend].layout.holding(format)
+    parts[0].scales[0, :1] = 0xFF if format == "mxfp4" else 0x7F
     w, expected = rig.pack(parts), pack_slabs(layout, *parts) if layout.native else pack_panels(*parts)
     assert_bits(w._memory(w._origin).download(w._packed), expected.ravel())
     for back, part in zip(w._unpack(w._origin), parts, strict=True):
@@ -203,14 +206,18 @@ def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired):
 @pytest.mark.parametrize(
     "tile", [TILES["sm100"][0], TILES["sm100"][-1], TILES["sm120"][0], TILES["sm120"][-1]], ids=str
 )
-def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile):
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "fp8"])
+def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile, format):
     from nvfp4._call import check_call
     from nvfp4._gpu_tokens import slabs_of
 
-    x, workspaces = random_x(rng, tile.tokens + 3, 336, "nvfp4"), []
+    tile, k = tile.widened() if format in ("fp4", "fp8") else tile, 352 if format == "mxfp4" else 336
+    x, workspaces = random_x(rng, tile.tokens + 3, k, format), []
     x.scales[::3] |= 0x80
     for emulated in (False, True):
-        w = Rig(tile.kernel, tile, emulated).pack([random_tensor(rng, 1, 336)])
+        w = Rig(tile.kernel, tile, emulated).pack(
+            [random_tensor(rng, 1, k, format="fp4" if format == "fp8" else format)]
+        )
         call, memory = check_call(None, x, w), w._memory(w._origin)
         slabs = slabs_of(memory, x, w._schedule(call), memory.rows(x.shape, None))
         workspaces.append(

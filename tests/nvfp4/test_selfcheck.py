@@ -37,7 +37,7 @@ def planted(device, spec):
             return ptx(device, spec).replace("{0, 1}", "{0, 0}")
     return ptx(device, spec)
 
-EmulatedGpu.ptx, child.cases = planted, lambda *args: islice(cases(*args), 3)
+EmulatedGpu.ptx, child.cases = planted, lambda *args: islice(cases(*args), 3 if "nvfp4" in args else 1)
 print("noise from some library", end="")
 child.main(**json.loads(sys.argv[2]))
 """
@@ -94,7 +94,7 @@ def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, monkeypatc
     pair = random_pair(rng, 8, 64)
     card.plant("none")
     if fault == "hang":  # compile first, so that only the hang is slow
-        assert not any(outcome.failure for outcome in process.run_cases("sm120", card.device, False))
+        assert not any(outcome.failure for outcome in process.run_cases("sm120", card.device, "nvfp4", False))
         monkeypatch.setattr(process, "CASE_SECONDS", 15)
     card.plant(fault)
     with pytest.warns(UserWarning, match=f"sm120 tile 16x64x256.*{reason}.*'sm80' backend will run"):
@@ -145,6 +145,16 @@ def test_selftest_reports_every_case_and_renews_the_verdict(rng, card, tmp_path,
     assert main(["selftest"]) == 0
     card.new_process()
     assert nvfp4.pack(*random_pair(rng, 8, 64), backend="sm120").backend == "sm120"
+
+
+def test_each_weight_format_has_its_own_verdict(rng, card):
+    weight = rng.standard_normal((8, 64))
+    card.plant("crash")
+    with pytest.warns(UserWarning, match="mxfp4 weights, sm120 tile 16x64x256"):
+        assert nvfp4.pack(nvfp4.quantize(weight, "mxfp4")).backend == "sm80"
+    assert nvfp4.pack(nvfp4.quantize(weight, "nf4")).backend == "sm120"  # it runs only the portable kernel
+    card.plant("none")
+    assert nvfp4.pack(nvfp4.quantize(weight)).backend == "sm120"
 
 
 def test_another_card_s_backend_is_refused(rng, card):
