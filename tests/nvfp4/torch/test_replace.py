@@ -92,10 +92,9 @@ def test_a_replaced_model_generates_and_its_state_dict_loads(device, family, act
     assert texts[0].shape == (2, 10) and torch.equal(*texts)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_replaced_model_compiles_to_one_graph(compiler, family):
+def test_a_replaced_model_compiles_to_one_graph(compiler):
     device, backend = compiler
-    model = tiny(family, device, num_hidden_layers=1, mlp_only_layers=[]).float()
+    model = tiny("qwen3_moe", device).float()  # a dense layer and a routed one
     nt.replace_mlps(model)
     expected = model(prompt(device), use_cache=False).logits
     actual = torch.compile(model, fullgraph=True, backend=backend)(prompt(device), use_cache=False).logits
