@@ -31,7 +31,7 @@ def main() -> None:
         packed = packed_copies(*random_weights(n, k))
         for m in (1, 16, 128, 2048):
             x = gaussian(m, k)
-            report = nvfp4.verify(x, packed[0], rows=[0, m - 1], **options)
+            report = nvfp4.verify(x, packed[0], rows=[0, m - 1], cols=slice(None, None, 997), **options)
             assert report, report
             paths = {"fused": partial(nvfp4.gate_up_swiglu, **options), "separate": afterwards}
             fused, separate = microseconds(

@@ -3,7 +3,14 @@
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.elementwise import Block
-from nvfp4.cuda_kernels.minifloats import INFINITY, SIGN, Normalized, decode_e4m3, scale_encoder, word_encoder
+from nvfp4.cuda_kernels.minifloats import (
+    INFINITY,
+    SIGN,
+    Normalized,
+    decode_e4m3_magnitude,
+    scale_encoder,
+    word_encoder,
+)
 from nvfp4.cuda_kernels.normalize import as_divisor, quotient, signed_product
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
@@ -11,7 +18,6 @@ from nvfp4.cuda_kernels.recipes import DEVICE_RECIPES
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
-    f32,
     static_fold,
     static_map,
     u32,
@@ -28,11 +34,18 @@ class DeviceEncoder(NamedTuple):
 
 
 @device
-def _larger(i: int, largest: float, block: Block) -> float:
-    return maximum(largest, magnitude(block[i]))
+def _larger(i: int, block: Block) -> float:
+    a, b, c, d = block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]
+    return maximum(maximum(magnitude(a), magnitude(b)), maximum(magnitude(c), magnitude(d)))
 
 
-_maximum = static_fold(BLOCK, _larger)
+_of_fours = static_map(4, _larger)
+
+
+@device
+def _maximum(block: Block) -> float:
+    """A tree, since an epilogue has too few warps to hide a chain."""
+    return _larger(0, _of_fours(block))
 
 
 @device
@@ -56,19 +69,19 @@ def _code_maker(normalize: DeviceFunction, native: bool) -> DeviceFunction:
     return make_codes
 
 
-def block_quantizer(recipe: str, dtype: str, native: bool) -> DeviceFunction:
+def block_quantizer(recipe: str, dtype: str, native: bool, has_e4m3: bool = False) -> DeviceFunction:
     """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
-    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native))
+    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native or has_e4m3))
     make_codes = _code_maker(normalize, native)
 
     @device
     def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
-        largest = _maximum(f32(0), block)
+        largest = _maximum(block)
         # A bad global scale that was given on the GPU could not be refused, so it spoils the result.
         if as_bits(largest) >= INFINITY or not positive_and_finite(global_scale):
             return u32(0), u32(0), u32(E4M3_NAN)
         scale = block_scale(largest, global_scale)
-        low, high = make_codes(block, block_factor(decode_e4m3(scale), global_scale))
+        low, high = make_codes(block, block_factor(decode_e4m3_magnitude(scale), global_scale))
         return low, high, scale
 
     return quantize_block
@@ -106,7 +119,7 @@ def _mxfp4(rule: str, native: bool) -> DeviceEncoder:
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
-        largest, codes, scale = _maximum(_maximum(f32(0), block), other), (u32(0), u32(0)), u32(E8M0_NAN)
+        largest, codes, scale = maximum(_maximum(block), _maximum(other)), (u32(0), u32(0)), u32(E8M0_NAN)
         if as_bits(largest) < INFINITY:
             scale = block_scale(largest)
             step = scale if scale != 0 else u32(E8M0_ONE if ceiling else 1)

@@ -17,7 +17,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     u32,
     u64,
 )
-from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, Matmul, MatmulArguments
+from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, QUARTER_BYTES, Matmul, MatmulArguments
 from nvfp4.reference.formats import BLOCK
 
 Pair = tuple[float, float]  # of neighbouring columns
@@ -64,6 +64,37 @@ def _transposed(items: Items) -> tuple[float, ...]:
     return _flatten(_receive(_swap(items)))
 
 
+@device
+def _in_order(low: int, high: int, g: int) -> tuple[int, int]:
+    return pick_bytes(low, high, 0x3210 ^ 0x1111 * g), pick_bytes(low, high, 0x7654 ^ 0x1111 * g)
+
+
+def _memory_transposer(scratch: int) -> DeviceFunction:
+    """As `_transposed`, but in order. A warp's blocks lie as [quarter][lane][4]."""
+
+    @device
+    def store_item(i: int, address: int, items: Items) -> None:
+        memory.store_shared_2f(address + 4 * 16 * i, items[i])
+
+    @device
+    def load_quarter(i: int, address: int) -> Quad:
+        return memory.load_shared_4f(address + i * QUARTER_BYTES)
+
+    store_items, load_quarters = static_map(8, store_item), static_map(4, load_quarter)
+
+    @device
+    def transposed(items: Items) -> tuple[float, ...]:
+        warp, lane = divmod(threads.thread_index(), u32(32))
+        blocks = memory.shared_base() + scratch + 4 * QUARTER_BYTES * warp
+        threads.warp_sync()  # the last batch has been read
+        store_items(blocks + QUARTER_BYTES * (lane >> 3) + 16 * (lane & 3) + 2 * (lane & 4), items)
+        threads.warp_sync()
+        a, b, c, d = load_quarters(blocks + 16 * lane)
+        return a + b + c + d
+
+    return transposed
+
+
 def _item_collector(spec: Matmul) -> DeviceFunction:
     """`f(results[group][token of the quad][half][strip], half)` gives a thread's Items."""
     groups, scratch = batch_groups(spec), spec.exchange_offset
@@ -103,8 +134,9 @@ def batch_quantizer(spec: Matmul) -> DeviceFunction:
     """`f(args, columns, first group, quads[group][strip])`, for whole warps."""
     epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
     both_tokens, collect = static_map(2, token_results(epilogue, spec.tile.strips)), _item_collector(spec)
-    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native)
-    two_results = epilogue.op == "gate_up"
+    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native, spec.tile.kernel == "sm90")
+    two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
+    transposed = _transposed if shuffles else _memory_transposer(spec.exchange_offset)
 
     @device
     def group_results(
@@ -116,13 +148,14 @@ def batch_quantizer(spec: Matmul) -> DeviceFunction:
     def write_half(
         half: int, args: MatmulArguments, columns: Columns, first_group: int, results: tuple
     ) -> None:
-        block, column = _transposed(collect(results, half)), columns[half][0]
+        block, column = transposed(collect(results, half)), columns[half][0]
         g = u32((threads.thread_index() >> 2) & 7)
         group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (threads.thread_index() >> 5) & 1)
         token = u32(8 * (first_group + group) + odd)
         if group < groups and token < column.tokens:
             low, high, scale = quantize_block(block, column.out_global)
-            low, high = pick_bytes(low, high, 0x3210 ^ 0x1111 * g), pick_bytes(low, high, 0x7654 ^ 0x1111 * g)
+            if shuffles:
+                low, high = _in_order(low, high, g)
             index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
             memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
             memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)

@@ -97,6 +97,12 @@ def decode_e2m1(code: int) -> float:
 
 
 @device
+def decode_e4m3_magnitude(byte: int) -> float:
+    """Of a byte below 0x7F."""
+    return multiply(as_float(byte << 20), 2.0**120)
+
+
+@device
 def decode_e4m3(byte: int) -> float:
     value = multiply(as_float(((byte & 0x80) << 24) | ((byte & 0x7F) << 20)), 2.0**120)
     return as_float(NAN) if byte & 0x7F == E4M3_NAN else value

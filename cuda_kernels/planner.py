@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     panels: int  # of one expert
     k: int
     experts: int = 0  # among which the m rows are divided in a way that only the GPU knows
+    format: str = "nvfp4"
     x_format: str | None = None
 
 
@@ -105,7 +106,9 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
     splits = [split_k or 1] if split_k or problem.experts else range(1, MAX_SPLIT_K + 1)
     # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
     tiles = [tile for tile in tiles if tile.tokens > 8 or problem.m <= max(8, 4 * problem.experts)]
-    tiles = [tile for tile in tiles if tile.takes_experts or not problem.experts]
+    tiles = [
+        tile for tile in tiles if tile.takes(problem.format) and (tile.takes_experts or not problem.experts)
+    ]
     return list(
         dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
     )

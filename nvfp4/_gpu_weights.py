@@ -83,7 +83,9 @@ class DeviceWeights(PackedWeights):
             ]
 
     def _problem(self, m: int, x_format: str | None = None) -> planner.Problem:
-        return planner.Problem(m, self._panels.total, self.shape[-1], self._panels.experts, x_format)
+        return planner.Problem(
+            m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format
+        )
 
     def _schedule(self, call: Call) -> planner.Schedule:
         # Block-scaled tensor cores take no 16-bit operand.

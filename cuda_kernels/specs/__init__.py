@@ -19,6 +19,7 @@ from nvfp4.cuda_kernels.specs.elementwise import (
 from nvfp4.cuda_kernels.specs.operands import Arrange, ArrangeArguments, Repack, RepackArguments
 from nvfp4.cuda_kernels.specs.products import (
     EXCHANGE_BYTES,
+    QUARTER_BYTES,
     BlockScaledArguments,
     Epilogue,
     Matmul,
@@ -43,6 +44,7 @@ __all__ = [
     "FROM_RECIPROCAL",
     "ITEM_BYTES",
     "MAX_ROUTED_EXPERTS",
+    "QUARTER_BYTES",
     "Amax",
     "AmaxArguments",
     "Arrange",

@@ -8,6 +8,7 @@ from nvfp4.cuda_kernels.tiles import Tile
 from nvfp4.reference.slabs import FRAGMENTS, Layout
 
 EXCHANGE_BYTES = 8  # of shared memory for each thread, where two warps share an NVFP4 block
+QUARTER_BYTES = 32 * 16 + 64  # a quarter of each lane's block, padded so that no banks conflict
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,17 @@ class Matmul(KernelSpec):
     def shared_bytes(self) -> int:
         if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
             return self.exchange_offset + EXCHANGE_BYTES * self.threads
-        return self.tile.shared_bytes
+        return self._with_blocks if self.transposes_in_memory else self.tile.shared_bytes
+
+    @property
+    def _with_blocks(self) -> int:
+        return self.exchange_offset + self.tile.sum_threads // 32 * 4 * QUARTER_BYTES
+
+    @property
+    def transposes_in_memory(self) -> bool:
+        """Shuffles take five times the instructions, but not every tile has the room to do without them."""
+        whole_panels = self.epilogue.dtype == "nvfp4" and self.tile.strips == 2
+        return whole_panels and self._with_blocks <= self.tile.available_bytes
 
     @property
     def exchange_offset(self) -> int:

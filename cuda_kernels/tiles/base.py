@@ -129,6 +129,10 @@ class Tile(ABC):
         """Beside the most sums, no register is left for finding them."""
         return self.sums <= 128
 
+    def takes(self, format: str) -> bool:
+        """Whether it has the registers to decode these weights."""
+        return True
+
     @property
     def ring_holds_sums(self) -> bool:
         """The parts of a split are added up in the ring's memory."""

@@ -43,6 +43,9 @@ class Sm80Tile(Tile):
     def max_split(self) -> int:
         return self.teams
 
+    def takes(self, format: str) -> bool:
+        return format == "nvfp4" or self.sums < 128
+
     def step_nanoseconds(self, resident: int) -> float:
         multiplying = _MULTIPLY_PER_TOKEN * self.tokens
         issuing = (_DECODE + multiplying) * self.teams * self.rows / STRIP_ROWS / _SCHEDULERS

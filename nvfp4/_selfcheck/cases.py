@@ -107,7 +107,7 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
 def _other_format(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
     """Every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit ones."""
     layout = BACKENDS[backend].layout
-    halves = TILES[PORTABLE if layout.native else backend]
+    halves = [tile for tile in TILES[PORTABLE if layout.native else backend] if tile.takes(format)]
     runs = [(tile, x) for x in ACTIVATION_FORMATS[format] if layout.native for tile in tiles_for(backend, x)]
     runs += zip((halves[0], halves[-1]) if full else halves[:1], ("bfloat16", "float16"), strict=False)
     for tile, x in runs:

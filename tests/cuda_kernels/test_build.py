@@ -11,7 +11,8 @@ from nvfp4._backends import BACKENDS
 from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.specs import Epilogue, Matmul
-from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles import TILES, tiles_for
+from nvfp4.reference.formats import ACTIVATION_FORMATS
 from nvfp4.reference.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
@@ -36,6 +37,14 @@ PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm100": (r"UTCOMMA(\.2CTA)?\.(4X|BLOCK16)", lambda tile: tile.chunks),
     "sm120": (r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", lambda tile: tile.chunks * tile.tokens // 4),
 }
+OTHER_KINDS = {
+    ("sm100", "mxf4"): r"UTCOMMA(\.2CTA)?(\.2X|\.BLOCK32)? ",
+    ("sm100", "mxf8f6f4"): "UTCQMMA",
+    ("sm100", "f8f6f4"): "UTCQMMA",
+    ("sm120", "mxf4"): r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.E8",
+    ("sm120", "mxf8f6f4"): r"QMMA\.SF\.16832\.F32\.E2M1\.E4M3\.E8",
+    ("sm120", "f8f6f4"): r"QMMA\.16832\.F32\.E2M1\.E(2M1|4M3)",
+}
 
 
 def own_layout(target):
@@ -54,7 +63,8 @@ def check(spec, target):
     for forbidden in (".approx", ".ftz", "mul.f32", "add.f32", "atom.", "red.", ".f64"):
         assert forbidden not in binary.ptx.replace(".pred", "").replace("shared.", "")
     machine_code, (product, count) = disassemble(binary.cubin), PRODUCTS[spec.tile.kernel]
-    assert len(re.findall(product, machine_code)) == count(spec.tile)
+    product = OTHER_KINDS.get((spec.tile.kernel, spec.kind), product)
+    assert len(re.findall(product, machine_code)) == count(spec.tile) * getattr(spec.tile, "steps", 1)
     assert "syscall" not in machine_code  # the software path of some bulk copies
 
 
@@ -107,6 +117,37 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
             op, dtype, False, quantizes or tile.strips == 1, recipe * quantizes, quantizes and layout.native
         )
         check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
+
+
+def with_other_formats():
+    for kernel, format in itertools.product(TILES, ["mxfp4", "fp4", "nf4"]):
+        native = BACKENDS[kernel].layout.native
+        for x_dtype in (
+            ACTIVATION_FORMATS[format] if native else ["float16" if format == "nf4" else "bfloat16"]
+        ):
+            for turn, tile in enumerate(tiles_for(kernel, x_dtype)):
+                if tile.takes(format):
+                    yield pytest.param(tile, format, x_dtype, turn, id=f"{kernel}-{tile}-{format}-{x_dtype}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tile", "format", "x_dtype", "turn"), list(with_other_formats()))
+def test_every_tile_with_other_formats(tile, format, x_dtype, turn):
+    """With experts, a bias and two NVFP4 results, which need the most registers."""
+    targets = BACKENDS[tile.kernel].targets
+    target = targets[(turn + len(format)) % len(targets)]
+    layout = own_layout(target).holding(format)
+    epilogue = Epilogue("gate_up", "nvfp4", False, True, "modelopt", layout.native)
+    check(Matmul(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
+
+
+@pytest.mark.parametrize("kernel", ["sm100", "sm120"])
+@pytest.mark.parametrize(
+    ("format", "x_format"), [(f, x) for f in ("mxfp4", "fp4") for x in ACTIVATION_FORMATS[f]]
+)
+def test_blackwell_multiplies_the_other_formats_natively(kernel, format, x_format):
+    layout, epilogue = BACKENDS[kernel].layout.holding(format), Epilogue("gate_up_swiglu", "float32")
+    check(Matmul(tiles_for(kernel, x_format)[0], x_format, epilogue, layout), BACKENDS[kernel].targets[0])
 
 
 @pytest.mark.parametrize("target", SHARED_KB)

@@ -30,7 +30,7 @@ def every_tile():
     """A 16-bit kernel's tiles take turns at x's types. Each kernel's first tile is in the quick tier."""
     for rig, marks in rigs(borrowed=(TILES["sm80"][0], TILES["sm80"][5])):
         kernel, turn = rig.tile.kernel, TILES[rig.tile.kernel].index(rig.tile)
-        for format in OTHERS:
+        for format in filter(rig.tile.takes, OTHERS):
             if isinstance(rig.tile, BlockScaledTile):
                 kinds = ACTIVATION_FORMATS[format]
             elif format == "nf4" and kernel != rig.backend:
