@@ -36,6 +36,7 @@ memcheck: $(READY)
 		tests/cuda_kernels/test_kernels.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
 		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py tests/nvfp4/test_grouped.py \
 		tests/nvfp4/test_nvfp4_results.py tests/nvfp4/test_blocks.py \
+		tests/cuda_kernels/test_formats.py tests/nvfp4/test_formats.py \
 		-k "not graph and not capture and not workspace" $(ARGS)
 
 ifneq ($(VENV),)

@@ -37,7 +37,7 @@ def main() -> None:
             fused, separate = microseconds(
                 {label: [partial(path, x, w) for w in packed] for label, path in paths.items()}
             ).values()
-            table_row(name, m, fused, separate, f"{separate / fused:.2f}")
+            table_row(name, m, fused, separate, f"{separate / fused:.3f}")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def quotient(x: float, d: Divisor) -> Normalized:
 
     With a correctly rounded reciprocal, the exact remainder of a first guess corrects it.
     """
-    scaled = multiply(x, d.power)
+    scaled = fma(x, d.power, d.vanishing)  # too little to change a code, but it leaves the right sign
     guess = multiply_saturating(magnitude(scaled), d.reciprocal)
     remainder = fma(negate(guess), d.value, magnitude(scaled))
-    return Normalized(fma_saturating(remainder, d.reciprocal, guess), add(scaled, d.vanishing))
+    return Normalized(fma_saturating(remainder, d.reciprocal, guess), scaled)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile, tiles_for
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, SpecialisedTile
+from nvfp4.cuda_kernels.tiles.sm80 import SPARSE_EXPERTS
 from nvfp4.reference.panels import CHUNK_BYTES, chunk_count
 
 # Nanoseconds, fitted on Hopper; docs/kernels.md has the method. Each kind of tile costs its own main loop.
@@ -16,6 +17,7 @@ _ROUND = 1225.0  # to start and end a round of tiles
 _SPLIT, _SPLIT_PER_SUM = 600.0, 0.093
 
 _CLUSTER_FILL = 0.9  # clusters of three or more leave some SMs of each GPC unused
+_SPARSE_ROWS = 4  # for each expert, on average, so that few have more than 8
 _X_BAND_BYTES = 16 << 20  # a third of an H100's L2, whose two halves each keep their own copy
 
 
@@ -105,7 +107,11 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
     # Experts are many tiles already, and unsplit their bits do not depend on the routing.
     splits = [split_k or 1] if split_k or problem.experts else range(1, MAX_SPLIT_K + 1)
     # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
-    tiles = [tile for tile in tiles if tile.tokens > 8 or problem.m <= max(8, 4 * problem.experts)]
+    tiles = [
+        tile
+        for tile in tiles
+        if tile != SPARSE_EXPERTS and (tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts))
+    ]
     tiles = [
         tile for tile in tiles if tile.takes(problem.format) and (tile.takes_experts or not problem.experts)
     ]
@@ -116,6 +122,11 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
 
 @lru_cache(maxsize=4096)
 def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | None) -> Schedule:
+    few_rows = 0 < problem.m <= _SPARSE_ROWS * problem.experts
+    if few_rows and kernel in ("sm80", "sm90") and split_k in (None, 1):
+        sparse = make_schedule(problem, card, SPARSE_EXPERTS, 1)
+        if sparse.blocks >= _CLUSTER_FILL * card.sms:
+            return sparse
     # Up to 8 tokens the portable kernel is the quicker on Hopper, if it can fill the card without clusters.
     if kernel == "sm90" and problem.m <= 8 and not problem.experts and split_k in (None, 1):
         portable = choose_schedule(problem, card, "sm80", split_k)

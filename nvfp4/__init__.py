@@ -8,6 +8,7 @@ from nvfp4._from_packed import from_packed
 from nvfp4._operations import gate_up, gate_up_swiglu, gemm
 from nvfp4._plan import Plan, plan
 from nvfp4._quantize import dequantize, quantize
+from nvfp4._shard import shard
 from nvfp4._stack import stack
 from nvfp4._swizzle import swizzle_scales, unswizzle_scales
 from nvfp4._verify import Verification, verify
@@ -36,6 +37,7 @@ __all__ = [
     "plan",
     "quantize",
     "reference",
+    "shard",
     "stack",
     "swizzle_scales",
     "unpack",

@@ -55,6 +55,9 @@ class Sm80Tile(Tile):
         return max(issuing, fetching, (_LATENCY + multiplying) * self.strips)
 
 
+# Few rows an expert make an unknown number of tiles, which the card shares out best if they are small.
+SPARSE_EXPERTS = Sm80Tile(8, 64, strips=1, chunks=4, stages=4)
+
 # The two smallest take over a third of an H100's shared memory. Otherwise a dependent launch could put
 # three blocks on some SMs, and those would finish last.
 TILES = (
@@ -65,4 +68,5 @@ TILES = (
     Sm80Tile(32, 128, strips=1, chunks=2, stages=4),
     Sm80Tile(64, 128, strips=2, chunks=1, stages=5),
     Sm80Tile(128, 256, strips=2, chunks=1, stages=3),
+    SPARSE_EXPERTS,
 )

@@ -10,6 +10,7 @@ import nvfp4
 from nvfp4._backends import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.convert import CONVENTIONS
 from nvfp4.cli import audit, bench, convert, demo, info, selftest
+from nvfp4.reference.formats import ACTIVATION_FORMATS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
 
@@ -61,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--device", type=int, help="the GPU's index (default: 0)")
     test.add_argument("--emulate", action="store_true", help="run the backend's kernels on the CPU")
     test.add_argument("--short", action="store_true", help="only the cases that a first use runs")
+    test.add_argument(
+        "--format", choices=ACTIVATION_FORMATS, help="of the weights (default: all, or nvfp4 with --short)"
+    )
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
     _add_convert(command("convert", convert))
     check = command("audit", audit)

@@ -20,9 +20,9 @@ from tests.support import needs_toolchain
 each_kernel = pytest.mark.parametrize("kernel", TILES)
 
 
-def choose(kernel, m, panels, k, split_k=None):
+def choose(kernel, m, panels, k, split_k=None, experts=0):
     card = planner.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
-    return planner.choose_schedule(planner.Problem(m, panels, k), card, kernel, split_k)
+    return planner.choose_schedule(planner.Problem(m, panels, k, experts), card, kernel, split_k)
 
 
 @needs_toolchain
@@ -70,7 +70,14 @@ def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win(panels, k
 def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
     tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
-    assert {choose(kernel, m, *layer).tile for m in tokens for layer in layers} >= set(TILES[kernel])
+    dense = {choose(kernel, m, *layer).tile for m in tokens for layer in layers}
+    assert dense | {choose(kernel, 128, 48, 2048, experts=128).tile} >= set(TILES[kernel])
+
+
+def test_hopper_takes_the_portable_kernel_for_few_rows_an_expert():
+    assert choose("sm90", 128, 48, 2048, experts=128).tile.kernel == "sm80"
+    assert choose("sm90", 2048, 48, 2048, experts=128).tile.kernel == "sm90"
+    assert choose("sm90", 128, 48, 2048, split_k=2, experts=128).split_k == 2
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_a_damaged_verdict_is_no_pass(card, monkeypatch, damage):
 def test_selftest_reports_every_case_and_renews_the_verdict(rng, card, tmp_path, capsys):
     report = tmp_path / "report.txt"
     card.plant("crash")
-    assert main(["selftest", "--output", str(report)]) == 1
+    assert main(["selftest", "--format", "nvfp4", "--output", str(report)]) == 1
     text = report.read_text()
     assert text == capsys.readouterr().out
     assert [line.split()[0] for line in text.splitlines()[-4:]] == ["ok", "FAILED", "ok", "2"]
@@ -142,7 +142,7 @@ def test_selftest_reports_every_case_and_renews_the_verdict(rng, card, tmp_path,
     assert main(["selftest", "--output", str(report)]) == 2
     assert "must be a new file" in capsys.readouterr().err and report.read_text() == text
     card.plant("none")
-    assert main(["selftest"]) == 0
+    assert main(["selftest", "--short"]) == 0
     card.new_process()
     assert nvfp4.pack(*random_pair(rng, 8, 64), backend="sm120").backend == "sm120"
 
