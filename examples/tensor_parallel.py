@@ -25,7 +25,7 @@ class ParallelMLP(torch.nn.Module):
         super().__init__()
 
         def mine(q: QuantizedTensor, by: str) -> QuantizedTensor:
-            return nvfp4.torch.shard(q, dist.get_rank(), dist.get_world_size(), by=by, multiple_of=BLOCK)
+            return nvfp4.shard(q, dist.get_rank(), dist.get_world_size(), by=by, multiple_of=BLOCK)
 
         self.gate_up = nvfp4.torch.pack(mine(gate, "rows"), mine(up, "rows"), device=device)
         self.down = nvfp4.torch.pack(mine(down, "k"), device=device)

@@ -1,6 +1,5 @@
 """PyTorch custom ops and modules on 4-bit weights, and their way into a transformers model."""
 
-from nvfp4._shard import shard
 from nvfp4.torch._functions import dequantize, gate_up, gate_up_swiglu, gemm, mlp, moe, quantize
 from nvfp4.torch._handles import pack
 from nvfp4.torch._load import load_model
@@ -21,5 +20,4 @@ __all__ = [
     "pack",
     "quantize",
     "replace_mlps",
-    "shard",
 ]
