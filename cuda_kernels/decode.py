@@ -5,6 +5,7 @@ times a power of two, the subnormal 0.5 included. Multiplying pays that power ba
 scale. A code times a scale has six significant bits, so nothing is rounded. NF4 is looked up instead.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.ptx import memory, threads
@@ -65,6 +66,7 @@ def _load_nothing(address: int) -> tuple[int]:
     return (u32(0),)
 
 
+@cache
 def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
     """`f(a panel's chunk in shared memory, first strip, lane)` gives the lane's Chunk."""
 
@@ -243,6 +245,7 @@ def _nf4_decoder(dtype: str) -> DeviceFunction:
     return static_map(4, decode_pair)
 
 
+@cache
 def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
     """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
     decode = _nf4_decoder(dtype) if layout.format == "nf4" else _e2m1_decoder(layout, dtype)

@@ -1,5 +1,6 @@
 """The encoders of `reference.encoders`, for one thread's 16 values. NF4 has its own kernels."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.elementwise import Block
@@ -69,6 +70,7 @@ def _code_maker(normalize: DeviceFunction, native: bool) -> DeviceFunction:
     return make_codes
 
 
+@cache
 def block_quantizer(recipe: str, dtype: str, native: bool, has_e4m3: bool = False) -> DeviceFunction:
     """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
     _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native or has_e4m3))

@@ -4,6 +4,7 @@ Work comes in *groups* of 8 tokens. For each of its strips a thread has a *quad*
 neighbouring tokens, then half 1 at the same two. Its two strips are neighbouring columns.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.activation import plain_swiglu, swiglu
@@ -33,9 +34,9 @@ class Column(NamedTuple):
 Columns = tuple[tuple[Column, ...], tuple[Column, ...]]  # [half][strip]
 
 
-def _factor_finder(spec: Matmul) -> DeviceFunction:
+@cache
+def _factor_finder(grouped: bool, quantizes: bool) -> DeviceFunction:
     """`f(args, expert)` gives the factors of half 0 and half 1, and the global scale of an NVFP4 result."""
-    grouped, quantizes = spec.grouped, spec.epilogue.dtype == "nvfp4"
 
     @device
     def find_factors(args: MatmulArguments, expert: int) -> tuple[float, float, float]:
@@ -54,11 +55,12 @@ def _factor_finder(spec: Matmul) -> DeviceFunction:
     return find_factors
 
 
-def column_finder(spec: Matmul) -> DeviceFunction:
+@cache
+def column_finder(epilogue: Epilogue, strips: int, grouped: bool) -> DeviceFunction:
     """`f(args, job, the warp's first token, panel, first strip, lane)` gives the thread's Columns."""
-    epilogue, quantizes = spec.epilogue, spec.epilogue.dtype == "nvfp4"
+    quantizes = epilogue.dtype == "nvfp4"
     item_bytes, paired, plain = ITEM_BYTES.get(epilogue.dtype, 0), epilogue.op != "gemm", epilogue.plain
-    two_results, find_factors = epilogue.op == "gate_up", _factor_finder(spec)
+    two_results, find_factors = epilogue.op == "gate_up", _factor_finder(grouped, quantizes)
 
     @device
     def find_one(
@@ -82,7 +84,7 @@ def column_finder(spec: Matmul) -> DeviceFunction:
             address, i32(job.token_end - token) if exists else i32(0), factors[half], bias, factors[2]
         )
 
-    find_half = static_map(spec.tile.strips, find_one)
+    find_half = static_map(strips, find_one)
 
     @device
     def find_columns(
@@ -95,6 +97,7 @@ def column_finder(spec: Matmul) -> DeviceFunction:
     return find_columns
 
 
+@cache
 def _row_writer(spec: Epilogue, strips: int) -> DeviceFunction:
     """`f(args, columns, token, values)` stores one token's value for each strip."""
     together = spec.aligned and strips == 2
@@ -114,6 +117,7 @@ def _row_writer(spec: Epilogue, strips: int) -> DeviceFunction:
     return static_map(1 if together else strips, write)
 
 
+@cache
 def token_results(spec: Epilogue, strips: int) -> DeviceFunction:
     """`f(odd, args, columns, quads)` gives a token's float32 results as [half][strip]; fused, in half 0."""
     plain, fused = spec.plain, spec.op == "gate_up_swiglu"
@@ -142,6 +146,7 @@ def token_results(spec: Epilogue, strips: int) -> DeviceFunction:
     return results
 
 
+@cache
 def group_finisher(spec: Epilogue, strips: int) -> DeviceFunction:
     """`f(args, columns, group, quads)` scales, activates, rounds and stores one group of floats."""
     fused, results, write_row = (
@@ -160,6 +165,11 @@ def group_finisher(spec: Epilogue, strips: int) -> DeviceFunction:
             write_row(args, columns[1], 8 * group + odd, second)
 
     return static_map(2, finish_token)
+
+
+@device
+def _no_tail(args: MatmulArguments) -> None:
+    pass
 
 
 def tail_filler(spec: Matmul, block_threads: int) -> DeviceFunction:
@@ -184,8 +194,4 @@ def tail_filler(spec: Matmul, block_threads: int) -> DeviceFunction:
         if two_results:
             fill(args, args.out1, args.out_scales1)
 
-    @device
-    def no_tail(args: MatmulArguments) -> None:
-        pass
-
-    return fill_tail if spec.grouped else no_tail
+    return fill_tail if spec.grouped else _no_tail

@@ -4,6 +4,7 @@ Parts meet in shared memory and are added in ascending order, so the bits never 
 passes through global memory. They overwrite the ring, so a block that splits has only one tile.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
@@ -69,6 +70,7 @@ def lone_finisher(spec: Matmul) -> DeviceFunction:
     return static_map(groups // batch, finish_if_any)
 
 
+@cache
 def _publisher(tile: Tile) -> DeviceFunction:
     """`f(this thread's address, sums)`. They lie as [strip][group][thread][4]."""
     quad_bytes = 16 * tile.sum_threads
@@ -165,7 +167,10 @@ def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
     `sums, slot = multiply_tile(share, ring, slot, source, lane)` is the architecture's own part.
     """
     panels, find_job, fill_tail = spec.tile.panels, job_finder(spec), tail_filler(spec, spec.tile.sum_threads)
-    find_columns, finish = column_finder(spec), cluster_finisher(spec)
+    find_columns, finish = (
+        column_finder(spec.epilogue, spec.tile.strips, spec.grouped),
+        cluster_finisher(spec),
+    )
 
     @device
     def walk(args: MatmulArguments, share: Share, ring: Ring, place: Place, source: Any) -> None:

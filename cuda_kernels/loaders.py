@@ -7,7 +7,7 @@ from nvfp4.cuda_kernels.pipeline import Ring
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
 from nvfp4.cuda_kernels.scheduler import Job, Share, job_finder, padded_chunks
-from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, Sm90Arguments
+from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, Sm90Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
 from nvfp4.reference.panels import CHUNK_K
 from nvfp4.reference.slabs import ROW_SCALE_BYTES
@@ -44,6 +44,7 @@ def _loader(spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction) -
     return load
 
 
+@same_for_any_epilogue
 def weight_loader(spec: Matmul) -> DeviceFunction:
     """`pack` has finished before any call, so this role need not wait for the previous kernel."""
     tile, layout = spec.tile, spec.layout
@@ -68,6 +69,7 @@ def weight_loader(spec: Matmul) -> DeviceFunction:
     return _loader(spec, tile.weight_bytes, tile.panels // blocks * spec.panel_bytes, copy_weights)
 
 
+@same_for_any_epilogue
 def float_token_loader(spec: Matmul) -> DeviceFunction:
     """A stage is [chunk][token][64 k], swizzled."""
     tile, chunk_bytes = spec.tile, spec.tile.x_chunk_bytes
@@ -79,6 +81,7 @@ def float_token_loader(spec: Matmul) -> DeviceFunction:
     return _loader(spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks, copy_chunk))
 
 
+@same_for_any_epilogue
 def slab_token_loader(spec: Matmul, tile: BlockScaledTile) -> DeviceFunction:
     """x has been arranged as the stage wants it, so its codes and its scales take one plain copy each."""
     blocks, chunks, code_bytes, scale_bytes = tile.blocks, tile.chunks, tile.x_code_bytes, tile.x_scale_bytes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels.groups import count_token_tiles, find_group
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32
-from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments
+from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT
 from nvfp4.reference.panels import CHUNK_K
 
@@ -55,6 +55,7 @@ def tile_position(index: int, token_tiles: int, row_tiles: int, band: int) -> tu
     return u32(top + within - row_tile * height), row_tile
 
 
+@same_for_any_epilogue
 def job_finder(spec: Matmul) -> DeviceFunction:
     """`f(args, index)` gives a Job. With experts, which follow one another, a whole warp must call it."""
     tokens = spec.tile.tokens
@@ -77,6 +78,7 @@ def job_finder(spec: Matmul) -> DeviceFunction:
     return grouped_job if spec.grouped else dense_job
 
 
+@same_for_any_epilogue
 def share_finder(spec: Matmul) -> DeviceFunction:
     """`f(args)`, for whole warps. A pair divides its tiles' rows, and a cluster along y their K."""
     tokens, blocks, grouped = spec.tile.tokens, spec.tile.blocks, spec.grouped

@@ -5,6 +5,7 @@ takes a whole accumulator into registers and hands it back at once, so it runs b
 Weight rows are the lanes of tensor memory and tokens its columns, so a warp's 32 lanes are one panel.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
@@ -16,7 +17,7 @@ from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.ptx.tcgen05 import DESCRIPTOR_ADDRESS, DESCRIPTOR_UNIT
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
-from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
+from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES
 from nvfp4.cuda_kernels.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
 from nvfp4.reference.panels import PANEL_ROWS
@@ -86,6 +87,7 @@ def stage_multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     return static_map(chunks, multiply_chunk)
 
 
+@same_for_any_epilogue
 def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     """`f(share, block)`: one thread feeds the tensor core, and the core itself signals the barriers."""
     tokens, stage_k, stages, accumulators = tile.tokens, tile.stage_k, tile.stages, tile.accumulators
@@ -131,6 +133,7 @@ def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     return multiply
 
 
+@cache
 def relay(tile: Sm100Tile) -> DeviceFunction:
     """`f(share, ring)`: in the second block of a pair, one thread tells the first of each full stage."""
     stage_k = tile.stage_k
@@ -177,6 +180,7 @@ def finisher(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     return finish
 
 
+@cache
 def opener(tile: Sm100Tile) -> DeviceFunction:
     """`block = f(warp)`, for all threads."""
     paired, stages, accumulators, finishers = (

@@ -16,7 +16,7 @@ from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
-from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul
+from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
 from nvfp4.reference.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.reference.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
@@ -92,6 +92,7 @@ def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     return static_fold(tile.chunks, multiply_chunk)
 
 
+@same_for_any_epilogue
 def tile_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes

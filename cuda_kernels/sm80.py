@@ -14,7 +14,7 @@ from nvfp4.cuda_kernels.groups import count_token_tiles
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
 from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
-from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments
+from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
 from nvfp4.reference.panels import CHUNK_K
 
@@ -31,6 +31,7 @@ class Work(NamedTuple):
     strip: int
 
 
+@same_for_any_epilogue
 def work_finder(spec: Matmul, tile: Sm80Tile) -> DeviceFunction:
     find_job, strips, team_threads, alone = job_finder(spec), tile.strips, tile.sum_threads, tile.teams == 1
 
@@ -69,6 +70,7 @@ def stage_multiplier(spec: Matmul) -> DeviceFunction:
     return static_fold(tile.chunks, multiply_chunk)
 
 
+@same_for_any_epilogue
 def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> DeviceFunction:
     """`sums = f(arguments, work)`: the main loop. A stage is x and then the weights."""
     tile = spec.tile
@@ -118,7 +120,10 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     follow = threads.follower(target)
     find_work = work_finder(spec, tile)
     multiply_tile = tile_multiplier(spec, threads.no_instruction if spec.grouped else follow)
-    find_columns, fill_tail = column_finder(spec), tail_filler(spec, tile.threads)
+    find_columns, fill_tail = (
+        column_finder(spec.epilogue, tile.strips, spec.grouped),
+        tail_filler(spec, tile.threads),
+    )
     finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
     tokens, panels, alone, grouped = tile.tokens, tile.panels, tile.teams == 1, spec.grouped
 

@@ -4,6 +4,7 @@ The operands are swapped, since `wgmma` takes only A from registers: weights are
 A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
@@ -55,6 +56,7 @@ def stage_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFuncti
     return static_fold(tile.chunks, multiply_chunk)
 
 
+@cache
 def tile_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunction:
     """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes

@@ -26,6 +26,7 @@ from nvfp4.cuda_kernels.specs.products import (
     MatmulArguments,
     Sm80Arguments,
     Sm90Arguments,
+    same_for_any_epilogue,
 )
 from nvfp4.cuda_kernels.specs.routing import (
     MAX_ROUTED_EXPERTS,
@@ -74,4 +75,5 @@ __all__ = [
     "Sort",
     "SortArguments",
     "has_dependent_launch",
+    "same_for_any_epilogue",
 ]

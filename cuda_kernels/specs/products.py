@@ -1,7 +1,9 @@
 """The matrix products."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, wraps
+from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
 from nvfp4.cuda_kernels.tiles import Tile
@@ -156,3 +158,9 @@ class Matmul(KernelSpec):
     @property
     def exchange_offset(self) -> int:
         return -(-self.tile.shared_bytes // 16) * 16
+
+
+def same_for_any_epilogue(builder: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets kernels share what `builder(spec, ...)` makes, since most of a build is Numba typing functions."""
+    cached, no_epilogue = cache(builder), Epilogue("", "")
+    return wraps(builder)(lambda spec, *others: cached(replace(spec, epilogue=no_epilogue), *others))
