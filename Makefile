@@ -6,7 +6,7 @@ ARGS ?=
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
 # NVIDIA ships its wheels for Linux, not macOS.
-EXTRAS := hub,dev
+EXTRAS := hub,notebooks,dev
 ifeq ($(shell uname -s),Linux)
 EXTRAS := cuda,$(EXTRAS)
 endif

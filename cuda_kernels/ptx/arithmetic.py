@@ -79,6 +79,13 @@ round_to_e4m3 = asm(
     "f",
     pure=True,
 )
+round_to_e4m3_word = asm(
+    "{.reg .b16 lo, hi; cvt.rn.satfinite.e4m3x2.f32 lo, $2, $1; cvt.rn.satfinite.e4m3x2.f32 hi, $4, $3; "
+    "mov.b32 $0, {lo, hi};}",
+    "r",
+    "ffff",
+    pure=True,
+)
 round_to_e2m1_word = asm(
     "{.reg .b8 b0, b1, b2, b3; "
     + "".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1}; " for i in range(4))

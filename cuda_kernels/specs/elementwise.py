@@ -109,6 +109,26 @@ class Nf4(KernelSpec):
         return f"nf4_{self.direction}_{self.dtype}"
 
 
+class ConvertArguments(NamedTuple):
+    x: Pointer  # 0 for consecutive bit patterns
+    out: Pointer
+    first: U32  # of those
+    octets: U32
+
+
+@dataclass(frozen=True)
+class Convert(KernelSpec):
+    format: str  # "e2m1" or "e4m3"
+    native: bool
+
+    builder = "nvfp4.cuda_kernels.convert:build"
+    arguments = ConvertArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_convert_{self.format}"
+
+
 class NarrowArguments(NamedTuple):
     x: Pointer
     out: Pointer

@@ -9,7 +9,7 @@ from types import ModuleType
 import nvfp4
 from nvfp4._backends import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.convert import CONVENTIONS
-from nvfp4.cli import audit, bench, convert, demo, info, selftest
+from nvfp4.cli import audit, bench, check_conversions, convert, demo, info, selftest
 from nvfp4.reference.formats import ACTIVATION_FORMATS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
@@ -34,6 +34,13 @@ def _add_convert(sub: argparse.ArgumentParser) -> None:
         sub.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"{text}; may be repeated")
     sub.add_argument("--overwrite", action="store_true", help="replace the checkpoint that is at DST")
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
+def _add_check_conversions(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--device", type=int, help="the GPU's index (default: 0)")
+    sub.add_argument("--emulate", action="store_true", help="use the emulator even if there is a GPU")
+    sub.add_argument("--exhaustive", action="store_true", help="also all 2**32 inputs, on a GPU")
+    sub.add_argument("--json", action="store_true", dest="as_json", help="print the report as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         "--format", choices=ACTIVATION_FORMATS, help="of the weights (default: all, or nvfp4 with --short)"
     )
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
+    _add_check_conversions(command("check-conversions", check_conversions))
     _add_convert(command("convert", convert))
     check = command("audit", audit)
     check.add_argument("path", metavar="PATH", help=_MODEL)
