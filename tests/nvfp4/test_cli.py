@@ -127,6 +127,7 @@ def test_bench(backend, capsys):
         "docs/usage.md",
         "docs/arithmetic.md",
         "docs/blocks.md",
+        "docs/formats.md",
         pytest.param("docs/emulator.md", marks=needs_toolchain),
     ],
 )
