@@ -103,18 +103,21 @@ def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
     return max(multiplying, reading) + (overhead / rounds if tile.overlaps_rounds else overhead)
 
 
+def _suits(tile: Tile, problem: Problem) -> bool:
+    if (
+        tile == SPARSE_EXPERTS
+        or not tile.takes(problem.format)
+        or (problem.experts and not tile.takes_experts)
+    ):
+        return False
+    # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
+    return tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts)
+
+
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
     # Experts are many tiles already, and unsplit their bits do not depend on the routing.
     splits = [split_k or 1] if split_k or problem.experts else range(1, MAX_SPLIT_K + 1)
-    # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
-    tiles = [
-        tile
-        for tile in tiles
-        if tile != SPARSE_EXPERTS and (tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts))
-    ]
-    tiles = [
-        tile for tile in tiles if tile.takes(problem.format) and (tile.takes_experts or not problem.experts)
-    ]
+    tiles = [tile for tile in tiles if _suits(tile, problem)]
     return list(
         dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
     )

@@ -37,11 +37,8 @@ def quantize_in(
     memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, native: bool
 ) -> QuantizedTensor:
     """`native` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
-    queue, blocks, result = (
-        memory.queue,
-        math.prod(x.shape) // BLOCK,
-        partial(memory.hand_over, origin=origin),
-    )
+    queue, blocks = memory.queue, math.prod(x.shape) // BLOCK
+    result = partial(memory.hand_over, origin=origin)
     if check_finite:
         synchronize(origin, queue.stream, "check_finite=True")
     if request.format == "nf4":
