@@ -1,9 +1,13 @@
 """The SwiGLU layer on 4-bit NVFP4 weights in one GPU kernel, with a NumPy oracle for every output bit."""
 
+import importlib
+from types import ModuleType
+
 from nvfp4 import reference
 from nvfp4._blocks import mlp, moe
 from nvfp4._checkpoints.blocks import Block, PackedBlock
 from nvfp4._checkpoints.checkpoint import Checkpoint, open_checkpoint
+from nvfp4._explain import Explanation, explain
 from nvfp4._from_packed import from_packed
 from nvfp4._operations import gate_up, gate_up_swiglu, gemm
 from nvfp4._plan import Plan, plan
@@ -20,12 +24,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Block",
     "Checkpoint",
+    "Explanation",
     "PackedBlock",
     "PackedWeights",
     "Plan",
     "QuantizedTensor",
     "Verification",
     "dequantize",
+    "explain",
     "from_packed",
     "gate_up",
     "gate_up_swiglu",
@@ -44,3 +50,11 @@ __all__ = [
     "unswizzle_scales",
     "verify",
 ]
+
+_LAZY_MODULES = ("layout", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'nvfp4' has no attribute {name!r}")
+    return importlib.import_module(f"nvfp4.{name}")
