@@ -118,10 +118,8 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
         word = (u64(tile) * chunks + chunk) * u64(args.scale_rows) + scale_index(row, layout_rows)
         memory.store_word(args.scales_out + word * u64(ROW_SCALE_BYTES), scale_word(blocks))
         if row < args.tokens:
-            (part, row_in_part), slab_bytes = (
-                divmod(place, args.block_tokens),
-                args.block_tokens * ROW_CODE_BYTES,
-            )
+            part, row_in_part = divmod(place, args.block_tokens)
+            slab_bytes = args.block_tokens * ROW_CODE_BYTES
             codes = (u64(part) * chunks + chunk) * u64(slabs * slab_bytes)
             store_codes(args.codes_out + codes + u64(code_offset(row_in_part)), slab_bytes, blocks)
 

@@ -34,11 +34,9 @@ def _add_byte(i: int, word: int, values: Block) -> int:
     return u32(word | (encode_e4m3_magnitude(magnitude(x)) | (as_bits(x) & SIGN) >> 24) << (8 * i))
 
 
-_values, _all_normalized, _add_bytes = (
-    static_map(8, _value),
-    static_map(8, _normalized),
-    static_fold(4, _add_byte),
-)
+_values = static_map(8, _value)
+_all_normalized = static_map(8, _normalized)
+_add_bytes = static_fold(4, _add_byte)
 _encode_word = word_encoder(native=False)
 
 

@@ -236,10 +236,8 @@ def _nf4_decoder(dtype: str) -> DeviceFunction:
     def decode_pair(register: int, chunk: Chunk, strip: int, step: int) -> int:
         word, entry = chunk.codes[strip][step], nf4_value(chunk.lane & 15)
         absmax = as_float(chunk.scales[2 * strip + register % 2])
-        even, odd = (
-            threads.float_from_lane(entry, word >> (8 * register + 4)),
-            threads.float_from_lane(entry, word >> (8 * register)),
-        )
+        even = threads.float_from_lane(entry, word >> (8 * register + 4))
+        odd = threads.float_from_lane(entry, word >> (8 * register))
         return narrow(multiply(even, absmax), multiply(odd, absmax))
 
     return static_map(4, decode_pair)

@@ -149,11 +149,9 @@ def token_results(spec: Epilogue, strips: int) -> DeviceFunction:
 @cache
 def group_finisher(spec: Epilogue, strips: int) -> DeviceFunction:
     """`f(args, columns, group, quads)` scales, activates, rounds and stores one group of floats."""
-    fused, results, write_row = (
-        spec.op == "gate_up_swiglu",
-        token_results(spec, strips),
-        _row_writer(spec, strips),
-    )
+    fused = spec.op == "gate_up_swiglu"
+    results = token_results(spec, strips)
+    write_row = _row_writer(spec, strips)
 
     @device
     def finish_token(

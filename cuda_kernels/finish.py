@@ -33,10 +33,8 @@ def _batch_finisher(spec: Matmul, float_groups: int) -> tuple[int, DeviceFunctio
     """How many groups make a batch, and `f(args, columns, first group, quads[group][strip])`."""
     if spec.epilogue.dtype == "nvfp4":
         return batch_groups(spec), batch_quantizer(spec)
-    batch, finish_group = (
-        min(spec.tile.warp_tokens // 8, float_groups),
-        group_finisher(spec.epilogue, spec.tile.strips),
-    )
+    batch = min(spec.tile.warp_tokens // 8, float_groups)
+    finish_group = group_finisher(spec.epilogue, spec.tile.strips)
 
     @device
     def finish_one(i: int, args: MatmulArguments, columns: Columns, first_group: int, quads: tuple) -> None:
@@ -167,10 +165,8 @@ def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
     `sums, slot = multiply_tile(share, ring, slot, source, lane)` is the architecture's own part.
     """
     panels, find_job, fill_tail = spec.tile.panels, job_finder(spec), tail_filler(spec, spec.tile.sum_threads)
-    find_columns, finish = (
-        column_finder(spec.epilogue, spec.tile.strips, spec.grouped),
-        cluster_finisher(spec),
-    )
+    find_columns = column_finder(spec.epilogue, spec.tile.strips, spec.grouped)
+    finish = cluster_finisher(spec)
 
     @device
     def walk(args: MatmulArguments, share: Share, ring: Ring, place: Place, source: Any) -> None:

@@ -18,10 +18,8 @@ def for_each(
     queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
 ) -> None:
     """A thread for each item. `dependent` kernels themselves wait for the previous one, where cards can."""
-    blocks, dependent = (
-        max(-(-items // spec.threads), 1),
-        dependent and specs.has_dependent_launch(queue.device.target),
-    )
+    blocks = max(-(-items // spec.threads), 1)
+    dependent = dependent and specs.has_dependent_launch(queue.device.target)
     queue.device.launch(spec, arguments, Grid(blocks, dependent=dependent), queue.stream)
 
 

@@ -89,10 +89,8 @@ def repack(
             (codes + expert * values // 2, scales + expert * values * scale_bytes // CHUNK_K)
             for codes, scales in parts
         ]
-        packed, second = (
-            panels.pointer + expert * panels.matrix_bytes,
-            sources[1] if panels.paired else (0, 0),
-        )
+        packed = panels.pointer + expert * panels.matrix_bytes
+        second = sources[1] if panels.paired else (0, 0)
         arguments = specs.RepackArguments(
             packed, *sources[0], *second, largest_scale, panels.n, panels.k, scale_bytes
         )
@@ -131,10 +129,8 @@ def arrange(
 def _weight_map(device: Device, tile: Tile, w: Panels) -> bytes:
     """A box has at most 256 elements a side, so they are wide ones, and a side is one panel's bytes."""
     chunk_bytes, along_k = w.layout.chunk_bytes, w.layout.chunks(w.k) * w.layout.panels
-    sizes, strides = (
-        (chunk_bytes // 8, along_k, w.slabs * max(w.experts, 1)),
-        (chunk_bytes, along_k * chunk_bytes),
-    )
+    sizes = chunk_bytes // 8, along_k, w.slabs * max(w.experts, 1)
+    strides = chunk_bytes, along_k * chunk_bytes
     box = (sizes[0], tile.chunks * w.layout.panels, tile.rows // tile.blocks // w.layout.rows)
     return device.tensor_map(TiledTensor(w.pointer, 8, sizes, strides, box))
 
@@ -142,11 +138,9 @@ def _weight_map(device: Device, tile: Tile, w: Panels) -> bytes:
 def _long_row_maps(device: Device, tile: BlockScaledTile, w: Panels) -> tuple[bytes, bytes]:
     """Of the codes, which TMA pads for a wide tile, and of the scales."""
     chunks, rows, slabs = w.layout.chunks(w.k), w.layout.rows, w.slabs * max(w.experts, 1)
-    pitch, width, scale_tile = (
-        chunks * w.layout.slab_bytes,
-        tile.steps * LONG_ROW_BYTES,
-        rows * ROW_SCALE_BYTES,
-    )
+    pitch = chunks * w.layout.slab_bytes
+    width = tile.steps * LONG_ROW_BYTES
+    scale_tile = rows * ROW_SCALE_BYTES
     sizes, box = (width, chunks // 2 * rows, slabs), (width, tile.chunks // 2 * rows, 1)
     codes = device.tensor_map(
         TiledTensor(w.pointer, 1, sizes, (LONG_ROW_BYTES, pitch), box, width, tile.wide)

@@ -66,15 +66,11 @@ def _dequantizer(dtype: str) -> DeviceFunction:
         first = u64(2) * item_index()
         if first >= args.size:
             return
-        byte, step = (
-            memory.load_byte(args.codes + item_index()),
-            memory.load_float(args.scales + u64(4) * (first >> u64(6))),
-        )
+        byte = memory.load_byte(args.codes + item_index())
+        step = memory.load_float(args.scales + u64(4) * (first >> u64(6)))
         scale = read_scalar(args.global_pointer, args.global_value, 0, 0)
-        step, out = (
-            divide(step, scale) if args.divide else multiply(step, scale),
-            args.values + first * u64(item_bytes),
-        )
+        step = divide(step, scale) if args.divide else multiply(step, scale)
+        out = args.values + first * u64(item_bytes)
         store(out, multiply(nf4_value(byte >> 4), step), 0, 1)
         store(out + u64(item_bytes), multiply(nf4_value(byte & 15), step), 0, first + u64(1) < args.size)
 

@@ -138,10 +138,8 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
         totals, end, first = zeros(), memory.load_word(args.end), u32(0)
         while first < args.top_k:
             rows = find_rows(args, token, first, end)
-            totals, first = (
-                add_rows(totals, rows, fetch_rows(args, rows, piece, end), end),
-                advance(first, _TOGETHER),
-            )
+            totals = add_rows(totals, rows, fetch_rows(args, rows, piece, end), end)
+            first = advance(first, _TOGETHER)
         store(args.out + item_index() * u64(piece_bytes), totals, 0, 1)
 
     return kernel

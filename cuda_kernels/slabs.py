@@ -38,12 +38,10 @@ def chunk_counter(layout: Layout) -> DeviceFunction:
 
 def offset_finders(layout: Layout) -> tuple[DeviceFunction, DeviceFunction]:
     """`codes(chunk, row, which 16 bytes)` and `scales(chunks, chunk, row)`, from the rows' first slab."""
-    rows, long_rows, slab_bytes, scale_bytes = (
-        layout.rows,
-        layout.long_rows,
-        layout.slab_bytes,
-        layout.scale_bytes,
-    )
+    rows = layout.rows
+    long_rows = layout.long_rows
+    slab_bytes = layout.slab_bytes
+    scale_bytes = layout.scale_bytes
 
     @device
     def codes(chunk: int, row: int, piece: int) -> int:

@@ -91,11 +91,9 @@ def stage_multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
 def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     """`f(share, block)`: one thread feeds the tensor core, and the core itself signals the barriers."""
     tokens, stage_k, stages, accumulators = tile.tokens, tile.stage_k, tile.stages, tile.accumulators
-    x_bytes, weight_bytes, set_columns = (
-        tile.x_bytes,
-        tile.weight_bytes,
-        tile.chunks * tile.chunk_scale_columns,
-    )
+    x_bytes = tile.x_bytes
+    weight_bytes = tile.weight_bytes
+    set_columns = tile.chunks * tile.chunk_scale_columns
     multiply_stage, commit = stage_multiplier(spec, tile), tcgen05.commit(tile.blocks)
 
     @device
@@ -183,12 +181,10 @@ def finisher(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
 @cache
 def opener(tile: Sm100Tile) -> DeviceFunction:
     """`block = f(warp)`, for all threads."""
-    paired, stages, accumulators, finishers = (
-        tile.blocks == 2,
-        tile.stages,
-        tile.accumulators,
-        tile.sum_threads // 32,
-    )
+    paired = tile.blocks == 2
+    stages = tile.stages
+    accumulators = tile.accumulators
+    finishers = tile.sum_threads // 32
     x_ring_bytes, ring_bytes = stages * tile.x_bytes, tile.ring_bytes
     allocate = tcgen05.allocate(tile.columns, tile.blocks)
 

@@ -57,11 +57,9 @@ def chunk_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
 def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     """`sums = f(sums, stage, lane)`. Every read is of 32 neighbouring words or rows, so no banks conflict."""
     code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
-    multiply, chunk_bytes, row_bytes = (
-        chunk_multiplier(spec, tile),
-        spec.layout.chunk_bytes,
-        spec.layout.scale_bytes,
-    )
+    multiply = chunk_multiplier(spec, tile)
+    chunk_bytes = spec.layout.chunk_bytes
+    row_bytes = spec.layout.scale_bytes
     load_row_scales = memory.load_shared_word if row_bytes == 4 else memory.load_shared_half
 
     @device

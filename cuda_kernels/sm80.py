@@ -120,10 +120,8 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     follow = threads.follower(target)
     find_work = work_finder(spec, tile)
     multiply_tile = tile_multiplier(spec, threads.no_instruction if spec.grouped else follow)
-    find_columns, fill_tail = (
-        column_finder(spec.epilogue, tile.strips, spec.grouped),
-        tail_filler(spec, tile.threads),
-    )
+    find_columns = column_finder(spec.epilogue, tile.strips, spec.grouped)
+    fill_tail = tail_filler(spec, tile.threads)
     finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
     tokens, panels, alone, grouped = tile.tokens, tile.panels, tile.teams == 1, spec.grouped
 

@@ -23,10 +23,8 @@ def _multiplier_bytes(q: QuantizedTensor) -> int:
 def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows) -> Slabs:
     """For a block-scaled tensor core."""
     m, k = math.prod(q.shape[:-1]), q.shape[-1]
-    (code_bytes, scale_bytes), scale = (
-        arranged_bytes(schedule, k),
-        memory.scalar(q.global_scale, "global_scale"),
-    )
+    code_bytes, scale_bytes = arranged_bytes(schedule, k)
+    scale = memory.scalar(q.global_scale, "global_scale")
     codes = memory.scratch(code_bytes + scale_bytes + _multiplier_bytes(q))
     x = Slabs(
         codes, codes + code_bytes, m, scale._replace(pointer=codes + code_bytes + scale_bytes), q.format

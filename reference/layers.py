@@ -166,10 +166,8 @@ def _run(
         )
         return [_round(result, output, None) for result in results]
 
-    picked, parts = (
-        pick(slice(None) if rows is None else rows, x.shape[0], "rows"),
-        list(map(tensor_to_numpy, parts)),
-    )
+    picked = pick(slice(None) if rows is None else rows, x.shape[0], "rows")
+    parts = list(map(tensor_to_numpy, parts))
     owners = np.searchsorted(offsets, picked, side="right")
     if output.request and (np.diff(owners) < 0).any():
         raise ValueError("an NVFP4 result keeps its rows grouped by expert; pass rows in ascending order")

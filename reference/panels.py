@@ -67,10 +67,8 @@ def _code_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
 
 
 def _scale_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
-    row_bytes, given = (
-        SCALE_BYTES[parts[0].format],
-        [np.ascontiguousarray(q.scales).view(np.uint8) for q in parts],
-    )
+    row_bytes = SCALE_BYTES[parts[0].format]
+    given = [np.ascontiguousarray(q.scales).view(np.uint8) for q in parts]
     if parts[0].format != "nvfp4":
         scales = by_strip(given, chunks * row_bytes)
         scales = scales.reshape(len(scales), 2, 8, 2, chunks, row_bytes).transpose(0, 4, 2, 3, 1, 5)

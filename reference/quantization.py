@@ -215,10 +215,8 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
 
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
     encode, form, k = ENCODERS[request.recipe].encode, FORMATS[request.format], x.shape[-1]
-    native, (codes_shape, scales_shape) = (
-        ONE / stored if request.needs_reciprocal else stored,
-        form.shapes(x.shape),
-    )
+    native = ONE / stored if request.needs_reciprocal else stored
+    codes_shape, scales_shape = form.shapes(x.shape)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
     together = form.k_unit // math.gcd(k, form.k_unit)  # rows that end on a block's edge
 
@@ -242,10 +240,8 @@ def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.nda
 def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
     form, dtype = FORMATS[q.format], dtype_name(out.dtype)
     codes, scales, values = q.codes.reshape(-1), q.scales.reshape(-1), out.reshape(-1)
-    apply_global, block_bytes = (
-        np.multiply if q.global_kind == "multiply" else np.divide,
-        form.k_unit // form.per_byte,
-    )
+    apply_global = np.multiply if q.global_kind == "multiply" else np.divide
+    block_bytes = form.k_unit // form.per_byte
 
     def fill(blocks: slice) -> None:
         some = codes[blocks.start * block_bytes : blocks.stop * block_bytes]

@@ -37,10 +37,8 @@ def multiply_group(dtype: str, tokens: int, strips: int, steps: int) -> DeviceFu
     for step in range(steps):
         lines.append(f"add.u32 low, ${2 * sums + words}, {step * STEP_UNITS}; mov.b64 b, {{low, high}};")
         for strip in range(strips):
-            d, a = (
-                registers(strip * per_strip, per_strip),
-                registers(2 * sums + 4 * (step * strips + strip), 4),
-            )
+            d = registers(strip * per_strip, per_strip)
+            a = registers(2 * sums + 4 * (step * strips + strip), 4)
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind} {d}, {a}, b, 1, 1, 1, 0;"
             )

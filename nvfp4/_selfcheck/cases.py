@@ -95,10 +95,8 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
     )
     x[8], x[9, 3] = 0, np.nan
     x = x.astype("bfloat16")
-    request, native = (
-        check_request(x, "nvfp4", recipe, None, 1.0, "multiply"),
-        BACKENDS[backend].layout.native,
-    )
+    request = check_request(x, "nvfp4", recipe, None, 1.0, "multiply")
+    native = BACKENDS[backend].layout.native
     got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, native)
     expected = reference.quantize(x, recipe=recipe, global_scale=1.0, check_finite=False)
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
@@ -141,10 +139,8 @@ def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
             *map(product, borrowed[1:]),
             *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
         )
-        ops, x_dtypes = (
-            cycle(["gemm", "gate_up", "gate_up_swiglu"]),
-            cycle(["float16"] if borrowed else ["float16", "nvfp4"]),
-        )
+        ops = cycle(["gemm", "gate_up", "gate_up_swiglu"])
+        x_dtypes = cycle(["float16"] if borrowed else ["float16", "nvfp4"])
         yield from (product(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
 
 

@@ -102,8 +102,6 @@ class TensorMap:
             axes[0] = corner[0] // 2, self.box[0] // 2, self.sizes[0] // 2, 1
         for start, side, size, stride in axes:
             index = start + np.arange(side)[:, None]
-            addresses, inside = (
-                (index * stride + addresses).ravel(),
-                ((index >= 0) & (index < size) & inside).ravel(),
-            )
+            addresses = (index * stride + addresses).ravel()
+            inside = ((index >= 0) & (index < size) & inside).ravel()
         return (addresses[:, None] + np.arange(self.item_bytes)).ravel(), np.repeat(inside, self.item_bytes)

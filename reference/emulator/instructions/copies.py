@@ -208,10 +208,8 @@ def load_box(
 ) -> None:
     """What lies beyond the tensor arrives as zeros."""
     warp.only_lane()
-    (block, start), (addresses, inside, tensor) = (
-        _shared_start(warp, target, space, 128),
-        _box(warp, source, rank),
-    )
+    block, start = _shared_start(warp, target, space, 128)
+    addresses, inside, tensor = _box(warp, source, rank)
     data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
     if tensor.padded_nibbles:
         _check_padded_load(warp.launch.target, space)
@@ -236,10 +234,8 @@ def store_bytes(warp: Warp, target: Address, source: Address, size: Any, policy:
 @instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_STORE}", needs=since(90))
 def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, *, rank: str) -> None:
     warp.only_lane()
-    (_, start), (addresses, inside, tensor) = (
-        _shared_start(warp, source, "shared::cta", 128),
-        _box(warp, target, rank),
-    )
+    _, start = _shared_start(warp, source, "shared::cta", 128)
+    addresses, inside, tensor = _box(warp, target, rank)
     if tensor.padded_nibbles:
         raise EmulationError("a tensor map of padded nibbles can only be loaded from")
     data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), tensor.swizzle_bytes))

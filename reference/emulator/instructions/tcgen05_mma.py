@@ -183,10 +183,8 @@ def commit(warp: Warp, signal: Address, mask: Any = None, *, group: str, multica
     """One arrival, at a time drawn from the seed. A thread's commits arrive in order."""
     _check_issuer(warp)
     group_blocks(warp, group)
-    cluster, barriers = (
-        warp.block.cluster,
-        [find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster")],
-    )
+    cluster = warp.block.cluster
+    barriers = [find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster")]
     if multicast:
         bits, offset = warp.uniform(mask, "u16"), barriers[0].address
         barriers = [
