@@ -1,0 +1,33 @@
+"""Which byte, lane or register holds each value, as maps that go both ways and draw themselves.
+
+Nothing here needs a GPU. Only images need matplotlib. docs/layouts.md is the manual.
+"""
+
+from nvfp4.layout._fragment import Fragment, fragment
+from nvfp4.layout._instructions import ldmatrix, mma, mma_scales, wgmma, wmma_gfx12
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._memory import gate_up, microblocks, nibbles, scale_swizzle
+from nvfp4.layout._picture import Picture
+from nvfp4.layout._shared import SharedTile, shared_memory
+from nvfp4.layout._tensor_memory import tmem_accumulator, tmem_load, tmem_scales
+
+__all__ = [
+    "Fragment",
+    "Layout",
+    "Picture",
+    "SharedTile",
+    "fragment",
+    "gate_up",
+    "ldmatrix",
+    "microblocks",
+    "mma",
+    "mma_scales",
+    "nibbles",
+    "scale_swizzle",
+    "shared_memory",
+    "tmem_accumulator",
+    "tmem_load",
+    "tmem_scales",
+    "wgmma",
+    "wmma_gfx12",
+]

@@ -1,0 +1,97 @@
+"""A matrix spread over the registers of some threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nvfp4.layout._checks import cells, one_of, whole
+from nvfp4.layout._layout import Layout, Storage, Style
+
+WARP = 32
+DTYPES: dict[str, Any] = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+}
+_PTX_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+def checked_dtype(dtype: str) -> str:
+    return _PTX_NAMES.get(one_of(dtype, "dtype", (*DTYPES, *_PTX_NAMES)), dtype)
+
+
+def bits_of(dtype: str) -> int:
+    return int(ml_dtypes.finfo(DTYPES[dtype]).bits)
+
+
+class Fragment(Layout):
+    """A layout in registers. A thread's values are numbered, and fill its registers from the low bits up.
+
+    Attributes:
+        dtype: of the values.
+        threads: how many the matrix is spread over.
+        registers: of 32 bits, in each thread.
+    """
+
+    def __init__(
+        self, name: str, axes: tuple[str, str], dtype: str, thread: np.ndarray, value: np.ndarray
+    ) -> None:
+        """`thread` and `value` are those of each cell."""
+        self.dtype, bits = dtype, bits_of(dtype)
+        thread, value = np.broadcast_arrays(thread, value)
+        register, bit = np.divmod(value * bits, 32)
+        self.threads, self.registers = -(-(int(thread.max()) + 1) // WARP) * WARP, int(register.max()) + 1
+        self._thread_field = who = "thread" if self.threads > WARP else "lane"
+        places = {"thread": thread, "warp": thread // WARP} if who == "thread" else {}
+        places |= {"lane": thread % WARP, "register": register, "byte": bit // 8}
+        places |= {"nibble": value % 2} if bits == 4 else {}
+        super().__init__(
+            name,
+            axes,
+            places,
+            Storage((who, "register" + " (low bits on the left)" * (bits < 32)), thread, value, 32 // bits),
+            Style(f"T{{{who}}} r{{register}}", (who, 1), (axes[0], 1), f"T is the {who}, r its register"),
+        )
+
+    def _holders(self) -> tuple[np.ndarray, np.ndarray]:
+        """The thread, and the number of its value, for each cell."""
+        return self._storage.down[0], self._storage.across[0]
+
+
+def fragment(
+    cell_of: Callable[[np.ndarray, np.ndarray], tuple[Any, Any]],
+    values: int,
+    dtype: str = "float32",
+    *,
+    threads: int = WARP,
+    name: str = "Fragment",
+    axes: tuple[str, str] = ("row", "column"),
+) -> Fragment:
+    """A register layout of your own.
+
+    Args:
+        cell_of: `(thread, i) -> (row, column)` of a thread's value i, on NumPy arrays. It must reach every
+            cell of a matrix once.
+        values: in each thread. Those narrower than 32 bits are packed, from the low bits up.
+    """
+    thread, value = cells(whole(threads, "threads", WARP), whole(values, "values"))
+    row, column, _ = np.broadcast_arrays(*cell_of(thread, value), thread)
+    if row.dtype.kind not in "iu" or column.dtype.kind not in "iu" or min(row.min(), column.min()) < 0:
+        raise ValueError("cell_of gave fractions or negative numbers; return indices, dividing with //")
+    shape = int(row.max()) + 1, int(column.max()) + 1
+    counts = np.zeros_like(cells(*shape)[0])
+    np.add.at(counts, (row, column), 1)
+    if (counts != 1).any():
+        bad = np.argwhere(counts != 1)[0]
+        raise ValueError(
+            f"cell_of reaches cell ({bad[0]}, {bad[1]}) of a {shape[0]} x {shape[1]} matrix "
+            f"{counts[*bad]} times; make it reach each cell once, and check threads and values"
+        )
+    holders = np.empty((2, *shape), np.int32)
+    holders[:, row, column] = thread, value
+    return Fragment(name, axes, checked_dtype(dtype), *holders)
