@@ -9,7 +9,7 @@ from types import ModuleType
 import nvfp4
 from nvfp4._backends import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.convert import CONVENTIONS
-from nvfp4.cli import audit, bench, check_conversions, convert, demo, info, selftest
+from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
 from nvfp4.reference.formats import ACTIVATION_FORMATS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
@@ -78,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     check = command("audit", audit)
     check.add_argument("path", metavar="PATH", help=_MODEL)
     check.add_argument("--json", action="store_true", dest="as_json", help="print the findings as JSON")
+    layout.add_arguments(command("layout", layout))
+    compare.add_arguments(command("compare", compare))
     return parser
 
 

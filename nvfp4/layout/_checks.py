@@ -17,15 +17,14 @@ def one_of(value: _T, argument: str, allowed: Collection[_T]) -> _T:
     return value
 
 
-def whole(value: Any, argument: str, unit: int = 1, least: int = 1, most: int = _MAX_CELLS) -> int:
+def whole(value: Any, argument: str, unit: int = 1, least: int = 1, most: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{argument}={value!r} is not an integer; pass a whole number") from None
-    if not least <= number <= most or number % unit:
+    if number < least or number % unit or (most is not None and number > most):
         kind = f"a multiple of {unit}" if unit > 1 else "a number"
-        first = -(-least // unit) * unit
-        span = f"from {first} up" if most == _MAX_CELLS and number <= most else f"from {first} to {most}"
+        span = f"from {-(-least // unit) * unit} {'up' if most is None else f'to {most}'}"
         raise ValueError(f"{argument}={number} is not allowed; pass {kind} {span}")
     return number
 

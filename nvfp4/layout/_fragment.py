@@ -46,7 +46,7 @@ class Fragment(Layout):
         thread, value = np.broadcast_arrays(thread, value)
         register, bit = np.divmod(value * bits, 32)
         self.threads, self.registers = -(-(int(thread.max()) + 1) // WARP) * WARP, int(register.max()) + 1
-        self._thread_field = who = "thread" if self.threads > WARP else "lane"
+        who = "thread" if self.threads > WARP else "lane"
         places = {"thread": thread, "warp": thread // WARP} if who == "thread" else {}
         places |= {"lane": thread % WARP, "register": register, "byte": bit // 8}
         places |= {"nibble": value % 2} if bits == 4 else {}
@@ -61,6 +61,23 @@ class Fragment(Layout):
     def _holders(self) -> tuple[np.ndarray, np.ndarray]:
         """The thread, and the number of its value, for each cell."""
         return self._storage.down[0], self._storage.across[0]
+
+    def _describe(self, row: int, column: int) -> str:
+        place, bits = self.locate(row, column), bits_of(self.dtype)
+        low = 8 * place.byte + 4 * getattr(place, "nibble", 0)
+        warp = f"warp {place.warp} " if self.threads > WARP else ""
+        return f"{warp}lane {place.lane} register {place.register}" + f"[{low + bits - 1}:{low}]" * (
+            bits < 32
+        )
+
+
+def checked_fragment(value: Any, argument: str) -> Fragment:
+    if not isinstance(value, Fragment):
+        raise TypeError(
+            f"{argument}={value!r} is not a matrix in registers; "
+            "pass a layout from mma, wgmma, wmma_gfx12, ldmatrix, tmem_load or fragment"
+        )
+    return value
 
 
 def fragment(

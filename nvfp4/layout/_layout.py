@@ -32,7 +32,7 @@ class Style(NamedTuple):
     color: tuple[str, int]
     storage_color: tuple[str, int]
     key: str  # how to read a label
-    columns: int | None = None  # of the matrix view, where fewer than fit show the pattern best
+    window: tuple[int, int] | None = None  # of the matrix view, where less than fits shows the pattern best
     words: Mapping[str, tuple[str, ...]] = {}  # for the values of an axis
 
 
@@ -169,7 +169,9 @@ class Layout:
         if color is None or isinstance(color, str):
             name, group = default if color is None else (color, 1)
             return Hue(name, self._values(name).ravel(), group)
-        return Hue("color", indices(self._per_cell(color, "color").astype(int), "color", 1 << 31).ravel(), 1)
+        if (values := self._per_cell(color, "color")).dtype.kind not in "biu":
+            raise TypeError(f"color holds {values.dtype.name}; pass a whole number for each cell")
+        return Hue("color", values.astype(int).ravel(), 1)
 
     def _template(self, template: str) -> Any:
         tables = {name: self._values(name) for name in (*self.axes, *self.fields)}
@@ -242,7 +244,7 @@ class Layout:
             name_run, key = self._name_run, ",".join(self.axes)
         merges = joins if label is None or isinstance(label, str) else lambda left, right: False
         sheet = Sheet(title or self.name, key, axes, steps, grid, hue, marked, name_run, merges, style.words)
-        return Picture(sheet.page(rows, columns, style.columns if view == "matrix" else None))
+        return Picture(sheet.page(rows, columns, style.window if view == "matrix" else None))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the default picture. `draw(...).save(path)` writes any other."""

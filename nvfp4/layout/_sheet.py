@@ -112,19 +112,19 @@ class Sheet(NamedTuple):
                     start = stop
         return runs
 
-    def _window(self, rows: Span, columns: Span, most: int) -> tuple[range, range]:
+    def _window(self, rows: Span, columns: Span, most: tuple[int, int]) -> tuple[range, range]:
         """What is not given is as much as fits a page, around the first highlighted cell."""
         height, width = self.grid.shape
         found: Any = [] if self.marked is None else np.argwhere(self.marked[self.grid] & (self.grid >= 0))
         top, left = map(int, found[0]) if len(found) else (0, 0)
         down = _around(top, PANEL_ROWS, height) if rows is None else _span(rows, "rows", height)
-        across = _around(left, most, width) if columns is None else _span(columns, "columns", width)
+        across = _around(left, most[1], width) if columns is None else _span(columns, "columns", width)
         cell = _cell_size(self._runs(down[-2:], across[:_MAX_COLUMNS]))[0]
         if columns is None and cell * len(across) > _PAGE_WIDTH:
             across = _around(left, 1 << max(int(_PAGE_WIDTH / cell), 1).bit_length() - 1, width)
         if rows is None:
             panels = min(max(int(_PAGE_WIDTH / (cell * len(across) + PANEL_GAP)), 1), _MAX_PANELS)
-            down = _around(top, PANEL_ROWS << panels.bit_length() - 1, height)
+            down = _around(top, min(PANEL_ROWS << panels.bit_length() - 1, most[0]), height)
         return down, across
 
     def _legend(self, groups: np.ndarray) -> tuple[np.ndarray, tuple[str, dict[int, str]]]:
@@ -136,8 +136,8 @@ class Sheet(NamedTuple):
         names = [self.words[name][g] for g in distinct] if name in self.words else names
         return np.searchsorted(distinct, groups), (name, dict(enumerate(names)))
 
-    def page(self, rows: Span, columns: Span, most_columns: int | None) -> Page:
-        down, across = self._window(rows, columns, most_columns or _MAX_COLUMNS)
+    def page(self, rows: Span, columns: Span, window: tuple[int, int] | None) -> Page:
+        down, across = self._window(rows, columns, window or (_MAX_PANELS * PANEL_ROWS, _MAX_COLUMNS))
         part = self._part(down, across)
         if part.size > _MAX_CELLS:
             raise ValueError(f"{part.shape} cells are too many to draw; pass narrower rows or columns")

@@ -20,7 +20,9 @@ def tmem_accumulator(n: int = 128) -> Layout:
         ("m", "n"),
         {"lane": lane, "column": column, "address": lane << 16 | column, "warp": lane // 32},
         Storage(("lane", "column"), lane, column),
-        Style("L{lane} c{column}", ("warp", 1), ("warp", 1), "L is the lane, c the column", columns=4),
+        Style(
+            "L{lane} c{column}", ("warp", 1), ("warp", 1), "L is the lane, c the column", window=(LANES, 4)
+        ),
     )
 
 
