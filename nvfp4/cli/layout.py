@@ -55,7 +55,8 @@ def _show(
     """Print a layout or save its picture, and trace cells."""
     shown = parse(name)
     traces = [shown.trace(*cell) for cell in trace]
-    picture = shown.draw(dict(where) or trace or None, **view)
+    fields = {field: [n for other, values in where if other == field for n in values] for field, _ in where}
+    picture = shown.draw(fields or trace or None, **view)
     if save:
         picture.save(save)
     print(f"Saved {save}" if save else picture, *traces, sep="\n")

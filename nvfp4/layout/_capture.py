@@ -27,7 +27,7 @@ def _read(path: Path) -> np.ndarray:
             reason = (
                 "holds Python objects, which are never unpickled" if pickled else f"cannot be read ({error})"
             )
-            raise ValueError(f"it {reason}; save an array of numbers again") from None
+            raise ValueError(f"it {reason}; save the values again, or their bits as integers") from None
     if path.suffix.lower() == ".npy":
         raise ValueError("it has no .npy header; write it with numpy.save, or name raw bytes .bin")
     if path.suffix.lower() in _OTHER_FORMATS:

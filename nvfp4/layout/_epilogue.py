@@ -58,7 +58,9 @@ class Epilogue(Layout):
         places |= {"microblock": output // BLOCK} | ({} if self.pairs_in_thread else {"gate_thread": gate})
         most = max(len(self.sharing(0, i // BLOCK)) for i in blocks)
         key = f"T is the thread. A microblock of {BLOCK} outputs lies in {counted(most, 'thread')}"
-        style = Style("T{thread}", ("thread", 1), ("microblock", 1), key, window=(16, 2 * BLOCK))
+        style = Style(
+            "T{thread}", ("thread", 1), ("microblock", 1), key, (16, 2 * BLOCK), apart=("microblock",)
+        )
         super().__init__(name, ("token", "output"), places, Storage(("thread", "value"), up, value), style)
 
     def positions(self, thread: int = 0) -> np.ndarray:
@@ -113,8 +115,9 @@ class Epilogue(Layout):
     def report(self, thread: int = 0) -> str:
         """The four answers, for this thread."""
         tokens, outputs = self._threads.shape[1:]
+        held = f"{self.values_per_subtile} sums, before the activation."
         answers = {
-            "How many values does a thread hold per subtile?": f"{self.values_per_subtile} sums, before the activation.",
+            "How many values does a thread hold per subtile?": held,
             "Which output positions does it own?": self._owned(thread),
             "Do consecutive gate/up subtiles give it 16 contiguous SwiGLU values?": self._contiguity(),
             "Are those exactly one NVFP4 microblock?": self._microblocks(thread),

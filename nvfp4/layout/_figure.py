@@ -8,9 +8,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.patheffects import withStroke
 
-from nvfp4.layout._sheet import PANEL_GAP, PANEL_ROWS, Page
+from nvfp4.layout._sheet import PANEL_GAP, PANEL_ROWS, Page, Run
 
 # Paul Tol's "light" scheme, made for labelled cells and for colour-blind readers. The last is for no cell.
 _COLORS = to_rgba_array(
@@ -18,6 +17,7 @@ _COLORS = to_rgba_array(
 )
 _INK, _SOFT_INK = "#111111", "#555555"
 _FADE = 0.72  # towards white, of what is not highlighted
+_FOOT = 0.82  # of a row's height: notches and bars begin here, below the label
 _DIVIDED = 0.06  # inches; wider cells that share a label are marked off by notches
 _TICK_INCHES = 0.24, 0.17  # the least distance across and down
 
@@ -36,6 +36,7 @@ def _stride(inches: float, least: float) -> int:
 def _ticks(axes: Any, page: Page, rows: range) -> None:
     (width, height), per_unit = page.cell, page.steps[1]
     shortest = min((run.stop - run.start for run in page.runs), default=1) if per_unit == 1 else 1
+    shortest = shortest if shortest < len(page.columns) else 1
     stride = per_unit * max(_stride(width * per_unit, _TICK_INCHES[0]), shortest)
     columns = [column for column in page.columns if column % stride == 0] or [page.columns[0]]
     axes.set_xticks(
@@ -49,42 +50,46 @@ def _ticks(axes: Any, page: Page, rows: range) -> None:
     axes.set_xlabel(page.axes[1], fontsize=9, color=_INK)
 
 
+def _lines(axes: Any, lines: list[Any], color: str, width: float) -> None:
+    style: dict[str, Any] = {"colors": color, "linewidths": width, "capstyle": "projecting"}
+    axes.add_collection(LineCollection(lines, clip_on=color == "white", **style))
+
+
+def _label(axes: Any, runs: list[Run], marked: np.ndarray | None, notched: bool) -> None:
+    style = {"ha": "center", "va": "center", "fontsize": 8, "linespacing": 1.1, "parse_math": False}
+    for y, start, stop, label in runs:
+        ink = _INK if marked is None or marked[y, start:stop].any() else _SOFT_INK
+        axes.text((start + stop) / 2, y + 0.53, label, color=ink, in_layout=False, **style)
+    _lines(axes, [[(a, y), (b, y), (b, y + 1), (a, y + 1), (a, y)] for y, a, b, _ in runs], "white", 1.0)
+    if notched:
+        _lines(axes, [[(x, y + _FOOT), (x, y + 1)] for y, a, b, _ in runs for x in range(a, b)], "white", 0.7)
+
+
+def _highlight(axes: Any, runs: list[Run], marked: np.ndarray) -> None:
+    """No line may cross a label. So a run is outlined whole, and bars underline the cells meant."""
+    outlined = marked.copy()
+    for y, start, stop, _ in runs:
+        if 0 < len(some := start + np.flatnonzero(marked[y, start:stop])) < stop - start:
+            outlined[y, start:stop] = True
+            axes.bar(some, 1 - _FOOT, 1, y + _FOOT, align="edge", color=_INK, linewidth=0, zorder=3)
+    _lines(axes, _outline(outlined), _INK, 1.4 if runs else 0.5)
+
+
 def _panel(axes: Any, page: Page, top: int, count: int) -> None:
     part = slice(top, top + count)
+    runs = [run._replace(row=run.row - top) for run in page.runs if top <= run.row < top + count]
     colors, marked = _COLORS[page.hues[part]], None if page.marked is None else page.marked[part]
     if marked is not None:
         colors[~marked] += _FADE * (1 - colors[~marked])
-    height, width = colors.shape[:2]
-    axes.pcolormesh(colors, rasterized=not page.runs)
-    axes.set(xlim=(0, width), ylim=(height, 0), frame_on=False)
     axes.grid(False)
-    borders = []
-    for row, start, stop, label in page.runs:
-        if 0 <= (y := row - top) < count:
-            ink = _INK if marked is None or marked[y, start:stop].any() else _SOFT_INK
-            place = (start + stop) / 2, y + 0.53
-            style = {"ha": "center", "va": "center", "fontsize": 8, "linespacing": 1.1, "parse_math": False}
-            text = axes.text(*place, label, color=ink, in_layout=False, zorder=4, **style)
-            if marked is not None and 0 < marked[y, start:stop].sum() < stop - start:
-                text.set_path_effects([withStroke(linewidth=2.5, foreground="white")])  # over the outline
-            borders.append([(start, y), (stop, y), (stop, y + 1), (start, y + 1), (start, y)])
+    axes.pcolormesh(colors, rasterized=not page.runs)
+    axes.set(xlim=(0, colors.shape[1]), ylim=(colors.shape[0], 0), frame_on=False)
     if page.runs:
         down, across = np.nonzero(page.hues[part] < 0)
         axes.plot(across + 0.5, down + 0.5, ".", markersize=1.5, color=_SOFT_INK)
-    if page.runs and page.cell[0] >= _DIVIDED:
-        inner = [
-            (x, r.row - top) for r in page.runs if 0 <= r.row - top < count for x in range(r.start, r.stop)
-        ]
-        notches = [[(x, y + 0.84), (x, y + 1)] for x, y in inner]
-        axes.add_collection(LineCollection(notches, colors="white", linewidths=0.7))
-    axes.add_collection(LineCollection(borders, colors="white", linewidths=1.0))
+        _label(axes, runs, marked, page.cell[0] >= _DIVIDED)
     if marked is not None:
-        thickness = 1.4 if page.runs else 0.5
-        axes.add_collection(
-            LineCollection(
-                _outline(marked), colors=_INK, linewidths=thickness, capstyle="projecting", clip_on=False
-            )
-        )
+        _highlight(axes, runs, marked)
     _ticks(axes, page, page.rows[part])
 
 

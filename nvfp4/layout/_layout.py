@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike
 
 from nvfp4.layout._checks import indices, one_of
 from nvfp4.layout._picture import Picture
-from nvfp4.layout._sheet import Hue, Sheet, Span
+from nvfp4.layout._sheet import Span
+from nvfp4.layout._views import sheet
+
+_TRANSPOSED = ", transposed"
 
 
 class Storage(NamedTuple):
@@ -33,7 +36,8 @@ class Style(NamedTuple):
     storage_color: tuple[str, int]
     key: str  # how to read a label
     window: tuple[int, int] | None = None  # of the matrix view, where less than fits shows the pattern best
-    words: Mapping[str, tuple[str, ...]] = {}  # for the values of an axis
+    words: Mapping[str, tuple[str, ...]] = {}  # for the values of an axis or a field
+    apart: tuple[str, ...] = ()  # fields that cells must agree in, to share a label
 
 
 @cache
@@ -77,7 +81,8 @@ class Layout:
     def T(self) -> Self:
         """The same places, for the transposed matrix."""
         other, storage = copy.copy(self), self._storage
-        other.name = self.name.removesuffix(", transposed") + ", transposed" * (", transp" not in self.name)
+        plain = self.name.removesuffix(_TRANSPOSED)
+        other.name = plain + _TRANSPOSED if plain == self.name else plain
         other.axes, other.shape = self.axes[::-1], self.shape[::-1]
         other._places = {field: array.swapaxes(1, 2) for field, array in self._places.items()}
         other._storage = storage._replace(
@@ -113,7 +118,10 @@ class Layout:
         asked = np.broadcast_arrays(*map(indices, place.values(), place, counts))
         keys, wanted = np.ravel_multi_index(tables, counts), np.ravel_multi_index(asked, counts)
         cells = self.shape[0] * self.shape[1]
-        pairs = np.unique(keys * cells + np.arange(keys.size) % cells)  # copies of one cell count once
+        pairs = np.sort(keys * cells + np.arange(keys.size) % cells)
+        pairs = pairs[
+            np.diff(pairs, prepend=-1) > 0
+        ]  # copies of one cell count once; np.unique is far slower
         first, end = np.searchsorted(pairs, wanted * cells), np.searchsorted(pairs, (wanted + 1) * cells)
         if (bad := np.flatnonzero(end - first != 1)).size:
             where = ", ".join(f"{f}={array.flat[bad[0]]}" for f, array in zip(place, asked, strict=True))
@@ -145,52 +153,6 @@ class Layout:
             for i in range(self.copies)
         )
 
-    def _marked(self, highlight: Any) -> np.ndarray:
-        if isinstance(highlight, Mapping):
-            return self._matches(highlight)
-        mask, given = np.zeros((self.copies, *self.shape), bool), np.asarray(highlight)
-        if given.dtype == bool and given.shape == self.shape:
-            mask[:] = given
-        elif given.dtype != bool and given.ndim in (1, 2) and given.shape[-1] == 2:
-            mask[:, *self._cell(given[..., 0], given[..., 1])] = True
-        elif given.size:
-            raise ValueError(
-                f"highlight has shape {given.shape} and type {given.dtype}; pass a (row, column), a list of "
-                f"them, a boolean mask of shape {self.shape}, or fields such as {{'{self.fields[0]}': 0}}"
-            )
-        return mask
-
-    def _per_cell(self, array: ArrayLike, argument: str) -> np.ndarray:
-        if np.shape(array) != self.shape:
-            raise ValueError(f"{argument} has shape {np.shape(array)}; pass one value a cell, {self.shape}")
-        return np.broadcast_to(array, (self.copies, *self.shape))
-
-    def _hue(self, color: str | ArrayLike | None, default: tuple[str, int]) -> Hue:
-        if color is None or isinstance(color, str):
-            name, group = default if color is None else (color, 1)
-            return Hue(name, self._values(name).ravel(), group)
-        if (values := self._per_cell(color, "color")).dtype.kind not in "biu":
-            raise TypeError(f"color holds {values.dtype.name}; pass a whole number for each cell")
-        return Hue("color", values.astype(int).ravel(), 1)
-
-    def _template(self, template: str) -> Any:
-        tables = {name: self._values(name) for name in (*self.axes, *self.fields)}
-        try:
-            template.format(**dict.fromkeys(tables, 0))
-        except (KeyError, IndexError, ValueError):
-            names = ", ".join(f"{{{name}}}" for name in tables)
-            raise ValueError(f"label={template!r} cannot be filled in; it may use {names}") from None
-        used = {name: table for name, table in tables.items() if name in template}
-        return lambda run: template.format(**{name: table.flat[run[0]] for name, table in used.items()})
-
-    def _name_run(self, run: np.ndarray) -> str:
-        rows, columns = np.unravel_index(run[[0, -1]], (self.copies, *self.shape))[1:]
-        parts = [
-            words[a] if (words := self._style.words.get(axis)) else f"{a}" if a == b else f"{a}-{b}"
-            for axis, (a, b) in zip(self.axes, (rows, columns), strict=True)
-        ]
-        return (" " if self._style.words else ",").join(parts)
-
     def draw(
         self,
         highlight: Any = None,
@@ -212,39 +174,9 @@ class Layout:
             label: a template such as "{lane}:{register}", or an array with a value for each cell.
             title: in place of the layout's name.
         """
-        style, storage, count = self._style, self._storage, self.copies * self.shape[0] * self.shape[1]
-        marked: Any = None if highlight is None else self._marked(highlight).ravel()
-        text, key = self._template(label if isinstance(label, str) else style.label), style.key
-        if one_of(view, "view", ("matrix", "storage")) == "matrix":
-            grid, axes = np.arange(count // self.copies).reshape(self.shape), self.axes
-            hue, steps = self._hue(color, style.color), (1, 1)
-            marked = None if marked is None else marked.reshape(self.copies, -1).any(0)
-        else:
-            grid = np.full((storage.down.max() + 1, storage.across.max() + 1), -1)
-            grid[storage.down.ravel(), storage.across.ravel()] = np.arange(count)
-            hue, axes = self._hue(color, style.storage_color), storage.axes
-            steps = storage.row_step, storage.per_unit
-
-        def joins(left: int, right: int) -> bool:
-            """Neighbours share a label if it would be the same, or can be written as a range."""
-            same = text([left]) == text([right])
-            return same and (view == "matrix" or label is not None or right - left in (1, self.shape[1]))
-
-        name_run = text
-        if isinstance(label, str):
-            key = label.replace("\n", " ").replace("{", "<").replace("}", ">")
-        elif label is not None:
-            values, key = self._per_cell(label, "label"), ""
-            spec = "" if values.dtype.kind in "biuSUO" else ".4g"
-
-            def name_run(run: np.ndarray) -> str:
-                return format(float(values.flat[run[0]]) if spec else values.flat[run[0]], spec)
-
-        elif view == "storage":
-            name_run, key = self._name_run, ",".join(self.axes)
-        merges = joins if label is None or isinstance(label, str) else lambda left, right: False
-        sheet = Sheet(title or self.name, key, axes, steps, grid, hue, marked, name_run, merges, style.words)
-        return Picture(sheet.page(rows, columns, style.window if view == "matrix" else None))
+        storage = one_of(view, "view", ("matrix", "storage")) == "storage"
+        whole_view = sheet(self, storage, highlight, color, label, title or self.name)
+        return Picture(whole_view.page(rows, columns, None if storage else self._style.window))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the default picture. `draw(...).save(path)` writes any other."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from nvfp4.layout._checks import whole
 from nvfp4.layout._fragment import WARP, Fragment, bits_of, checked_fragment
+from nvfp4.layout._layout import Layout, Style
 from nvfp4.layout._picture import Picture
 from nvfp4.layout._words import counted
 
@@ -55,15 +56,14 @@ class Moves:
         """Whether converting and packing each thread's values in order is all that it takes."""
         return self.kind == "direct"
 
-    def draw(self, **options: Any) -> Picture:
-        """The target, with the thread that each value comes from. Those that must move are highlighted."""
-        old, new = self.source._holders()[0], self.target._holders()[0]
-        labels = np.reshape([f"{a}\u2192{b}" for a, b in zip(old.flat, new.flat, strict=True)], old.shape)
-        title = f"From thread \u2192 to thread, for {self.target.name}"
-        defaults: dict[str, Any] = {"label": labels, "title": title}
-        return self.target.draw(
-            options.pop("highlight", None if self.direct else self._kinds > 0), **defaults | options
-        )
+    def draw(self, highlight: Any = None, **options: Any) -> Picture:
+        """The matrix, coloured by the move that each value needs. Arguments as `Layout.draw`."""
+        source, target = self.source, self.target
+        places = {"source": source._holders()[0], "target": target._holders()[0], "move": self._kinds}
+        key, by_move = "the thread that has the value, and the one that needs it", ("move", 1)
+        style = Style("{source}\u2192{target}", by_move, by_move, key, words={"move": KINDS}, apart=("move",))
+        both = Layout(f"{source.name} \u2192 {target.name}", target.axes, places, target._storage, style)
+        return both.draw(highlight, **options)
 
     def __repr__(self) -> str:
         return self.report()

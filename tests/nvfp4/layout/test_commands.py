@@ -35,7 +35,7 @@ def test_the_list_names_every_layout_in_a_spelling_that_works(run):
 def test_show_traces_and_highlights(run):
     out = run("layout show mma.T:a,dtype=e2m1 --trace 53,11 --rows 48:56")
     assert "*T14:r3" in out and out.endswith("k 53, m 11 -> lane 14, register 3, byte 2, nibble 1\n")
-    assert run("layout show mma --where lane=5,6 --where register=0 --view storage").count("*") == 2
+    assert run("layout show mma --where lane=5,6 --where register=0 --where lane=9").count("*") == 3
 
 
 def test_epilogues(run):
@@ -51,7 +51,8 @@ def test_epilogues(run):
 
 def test_moves(run):
     assert "Direct" in run("layout moves mma:d,shape=16x16 mma:a")
-    assert run("layout moves mma:d mma:a,f32 --all").count("\n  (") == 112  # two a lane in lanes 0 and 3 stay
+    # Of 128, only (g, 0) and (g + 8, 7) are already in their register.
+    assert run("layout moves mma:d mma:a,f32 --all").count("\n  (") == 112
 
 
 def test_compare(run, rng):

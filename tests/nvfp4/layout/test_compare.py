@@ -71,14 +71,17 @@ def test_raw_bytes_with_an_offset_a_stride_and_spare_registers(matrices, rng, tm
         ("float16", lambda array: array.view(np.uint16).astype(">u2")),
         ("float16", lambda array: array.view(np.uint8)),
         ("bfloat16", np.copy),
+        ("e4m3", np.copy),
+        ("e5m2", lambda array: array.view(np.uint8)),
         ("bfloat16", lambda array: array.view(np.int16)),
     ],
 )
 def test_npy_files_as_people_save_them(matrices, tmp_path, dtype, change):
+    kind = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}.get(dtype, dtype)
     with open(tmp_path / "no_suffix", "wb") as file:
-        np.save(file, change(dump(matrices, GFX12, dtype)))
+        np.save(file, change(dump(matrices, GFX12, kind)))
     found = Capture(tmp_path / "no_suffix", layout.wmma_gfx12(dtype)).values
-    np.testing.assert_array_equal(found, matrices.astype(dtype))
+    np.testing.assert_array_equal(found, matrices.astype(kind))
 
 
 def test_registers_may_come_first(matrices):

@@ -92,6 +92,13 @@ def test_labels_fit_their_cells_and_contrast_with_them(matplotlib, picture):
         assert (luminance(behind) + 0.05) / (luminance(text.get_color()) + 0.05) >= 4.5
 
 
+def test_a_highlight_outlines_its_register_and_underlines_its_nibble(matplotlib):
+    (axes,) = layout.mma("b", "e2m1").draw((3, 19)).figure().axes
+    corners = np.concatenate(axes.collections[-1].get_segments())
+    assert (corners.min(0).tolist(), corners.max(0).tolist()) == ([16, 3], [24, 4])
+    assert [(bar.get_x(), bar.get_width(), int(bar.get_y())) for bar in axes.patches] == [(19, 1, 3)]
+
+
 def test_notebooks_and_files_get_opaque_images(matplotlib, tmp_path):
     from matplotlib import image, style
 
