@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import ConnectionPatch, Patch, Rectangle
 from matplotlib.ticker import PercentFormatter
 from matplotlib_inline.backend_inline import set_matplotlib_formats
 
@@ -189,6 +189,31 @@ def disagreement(names: Sequence[str], shares: Series) -> None:
         ax.set_xticks(range(len(names) - 1), [name.replace("_", "_\n") for name in names[:-1]], size=10)
         ax.set_yticks(range(len(names) - 1), [name.replace("_", "_\n") for name in names[1:]], size=10)
         ax.set_title(title)
+
+
+def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) -> None:
+    """Each stage is a grid of scale numbers, 4 * row + block, with the names of its axes."""
+    figure, axes = plt.subplots(1, len(stages), figsize=(WIDTH, 6), width_ratios=(4, 16, 16))
+    figure.get_layout_engine().set(wspace=0.12)
+    palette = {f"rows {32 * i}-{32 * i + 31}": c for i, c in enumerate((SKY, ORANGE, GREEN, PINK))}
+    shades = np.array([[tint(colour, 0.75), tint(colour, 0.5)] for colour in palette.values()])
+    spots = []
+    for ax, (title, (grid, down, across)) in zip(axes, stages.items(), strict=True):
+        row = grid // 4
+        ax.imshow(shades[row // 32, row % 2], aspect="auto", interpolation="nearest")
+        ax.hlines(np.arange(32, len(grid), 32) - 0.5, -0.5, grid.shape[1] - 0.5, color="white", lw=2)
+        spots.append(np.argwhere(grid == followed)[:, ::-1])
+        ax.plot(*spots[-1].T, "o", color=INK, mec="white", ms=9)
+        ax.set(title=title, xlabel=across, ylabel=down, frame_on=False)
+        ax.set_box_aspect(len(grid) / grid.shape[1] / 3.6)
+        ax.set(xticks=range(0, grid.shape[1], grid.shape[1] // 4), yticks=[*range(0, len(grid), 32)])
+        ax.tick_params(length=0)
+    for i in range(len(stages) - 1):
+        for spot in spots[i + 1]:
+            ends = spots[i][0], spot, axes[i].transData, axes[i + 1].transData
+            arrow = ConnectionPatch(*ends, arrowstyle="-|>", shrinkA=5, shrinkB=5, color=INK, in_layout=False)
+            figure.add_artist(arrow)
+    legend_below(axes[0], {name: tint(colour, 0.75) for name, colour in palette.items()})
 
 
 def ulp_histogram(distances: Series, reach: int = 30) -> None:
