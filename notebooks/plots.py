@@ -1,6 +1,7 @@
 """The notebooks' pictures. The notebooks compute the data, and this module only draws it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,6 +15,7 @@ from matplotlib_inline.backend_inline import set_matplotlib_formats
 BLUE, ORANGE, GREEN, SKY, RED, PINK = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#D55E00", "#CC79A7"
 INK, GREY, PALE = "#222222", "#767676", "#E8E8E8"
 FORMAT_COLOURS = {"nvfp4": BLUE, "mxfp4": ORANGE, "nf4": GREEN, "fp4": GREY}
+BANDS = "#77AADD", "#EEDD88", "#EE8866", "#99DDFF"  # Paul Tol's, as nvfp4.layout colours the same rows
 MINUS = "\N{MINUS SIGN}"
 WIDTH = 9.5  # inches
 
@@ -21,7 +23,6 @@ set_matplotlib_formats("retina")
 plt.rcParams.update(
     {
         "figure.dpi": 85,
-        "figure.constrained_layout.use": True,
         "font.size": 11,
         "axes.titlesize": 12,
         "axes.titleweight": "bold",
@@ -33,6 +34,7 @@ plt.rcParams.update(
 )
 
 Series = Mapping[str, np.ndarray]
+subplots = partial(plt.subplots, layout="constrained")
 
 
 def tint(colour: str, strength: float = 0.3) -> tuple[float, ...]:
@@ -55,7 +57,7 @@ def legend_below(ax: Axes, colours: Mapping[str, object]) -> None:
 
 
 def e2m1_codes(values: np.ndarray) -> None:
-    _, ax = plt.subplots(figsize=(WIDTH, 2.7))
+    _, ax = subplots(figsize=(WIDTH, 2.7))
     codes = range(len(values))
     boxes(ax, 0, "code", [f"{code:X}" for code in codes], "white")
     fields = [("sign", PINK), ("exponent", SKY), ("exponent", SKY), ("mantissa", ORANGE)]
@@ -68,7 +70,7 @@ def e2m1_codes(values: np.ndarray) -> None:
 
 
 def staircase(x: np.ndarray, rounded: np.ndarray, ties: np.ndarray, tie_results: np.ndarray) -> None:
-    _, ax = plt.subplots(figsize=(WIDTH, 4.3))
+    _, ax = subplots(figsize=(WIDTH, 4.3))
     levels = np.unique(rounded)
     ax.plot(x, x, color=GREY, lw=1, ls=":", label="no rounding")
     for level in levels:
@@ -85,7 +87,7 @@ def staircase(x: np.ndarray, rounded: np.ndarray, ties: np.ndarray, tie_results:
 
 
 def scale_errors(wanted: np.ndarray, stored: Series) -> None:
-    _, ax = plt.subplots(figsize=(WIDTH, 3.6))
+    _, ax = subplots(figsize=(WIDTH, 3.6))
     for (name, values), colour, width in zip(stored.items(), (BLUE, ORANGE), (1.2, 1), strict=True):
         ax.plot(wanted, values / wanted - 1, color=colour, lw=width, label=name, zorder=2 + width)
     ax.set_xscale("log", base=2)
@@ -97,7 +99,7 @@ def scale_errors(wanted: np.ndarray, stored: Series) -> None:
 
 def levels_over_data(scaled: Series, levels: Series) -> None:
     """For each format, a histogram of values as their block's scale leaves them, and the format's levels."""
-    _, axes = plt.subplots(len(scaled), figsize=(WIDTH, 1.7 * len(scaled) + 0.4), sharex=True)
+    _, axes = subplots(len(scaled), figsize=(WIDTH, 1.7 * len(scaled) + 0.4), sharex=True)
     for ax, name, colour in zip(axes, scaled, (BLUE, GREEN), strict=True):
         ax.hist(scaled[name].ravel(), np.linspace(-1, 1, 81), density=True, color=tint(GREY))
         height = 0.7 * ax.get_ylim()[1]
@@ -112,7 +114,7 @@ def microblock(
     block: np.ndarray, unit: float, codes: np.ndarray, levels: np.ndarray, packed: np.ndarray, scale: int
 ) -> None:
     """Sixteen weights over the levels that `unit` gives them, and below that what is stored."""
-    _, (top, table) = plt.subplots(2, figsize=(WIDTH + 0.8, 6.4), height_ratios=(3, 2), sharex=True)
+    _, (top, table) = subplots(2, figsize=(WIDTH + 0.8, 6.4), height_ratios=(3, 2), sharex=True)
     k, rounded = np.arange(len(block)), levels[codes]
     top.hlines(np.unique(levels) * unit, -0.5, 15.5, color=PALE, zorder=0)
     top.bar(k, block, 0.6, color=tint(SKY, 0.6), label="weight")
@@ -148,7 +150,7 @@ def microblock(
 
 def errors_by_format(errors: Mapping[tuple[str, str | None], Sequence[float]]) -> None:
     """A bar for the mean of each (format, recipe), and a dot for each matrix."""
-    _, ax = plt.subplots(figsize=(WIDTH, 4.2))
+    _, ax = subplots(figsize=(WIDTH, 4.2))
     for y, ((format, _), values) in enumerate(errors.items()):
         ax.barh(y, np.mean(values), 0.75, color=tint(FORMAT_COLOURS[format], 0.55))
         ax.plot(values, [y] * len(values), "o", color=INK, ms=3.5)
@@ -160,7 +162,7 @@ def errors_by_format(errors: Mapping[tuple[str, str | None], Sequence[float]]) -
 
 
 def block_maxima(maxima: Mapping[tuple[str, str], np.ndarray], largest: float) -> None:
-    _, axes = plt.subplots(len(maxima), figsize=(WIDTH, 4.6), sharex=True)
+    _, axes = subplots(len(maxima), figsize=(WIDTH, 4.6), sharex=True)
     for ax, ((format, recipe), values) in zip(axes, maxima.items(), strict=True):
         bins = np.arange(2.5, 8.2, 1 / 8)
         ax.axvspan(largest, bins[-1], color=tint(GREY, 0.12), lw=0)
@@ -177,7 +179,7 @@ def block_maxima(maxima: Mapping[tuple[str, str], np.ndarray], largest: float) -
 
 def disagreement(names: Sequence[str], shares: Series) -> None:
     """For each kind of byte, the share that differs between each two recipes."""
-    _, axes = plt.subplots(1, len(shares), figsize=(WIDTH, 3.7), sharey=True)
+    _, axes = subplots(1, len(shares), figsize=(WIDTH, 3.7), sharey=True)
     most = max(share.max() for share in shares.values())
     for ax, (title, share) in zip(axes, shares.items(), strict=True):
         ax.imshow(
@@ -193,31 +195,43 @@ def disagreement(names: Sequence[str], shares: Series) -> None:
 
 def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) -> None:
     """Each stage is a grid of scale numbers, 4 * row + block, with the names of its axes."""
-    figure, axes = plt.subplots(1, len(stages), figsize=(WIDTH, 6), width_ratios=(4, 16, 16))
-    figure.get_layout_engine().set(wspace=0.12)
-    palette = {f"rows {32 * i}-{32 * i + 31}": c for i, c in enumerate((SKY, ORANGE, GREEN, PINK))}
-    shades = np.array([[tint(colour, 0.75), tint(colour, 0.5)] for colour in palette.values()])
+    figure, axes = subplots(1, len(stages), figsize=(WIDTH, 6), width_ratios=(4, 16, 16))
+    figure.get_layout_engine().set(wspace=0.1)
+    shades = np.array([[tint(colour, 1), tint(colour, 0.7)] for colour in BANDS])
     spots = []
     for ax, (title, (grid, down, across)) in zip(axes, stages.items(), strict=True):
-        row = grid // 4
-        ax.imshow(shades[row // 32, row % 2], aspect="auto", interpolation="nearest")
-        ax.hlines(np.arange(32, len(grid), 32) - 0.5, -0.5, grid.shape[1] - 0.5, color="white", lw=2)
+        row, (height, width) = grid // 4, grid.shape
+        ax.imshow(shades[row // 32, row % 2], aspect=1 / 4.6, interpolation="nearest")
+        ax.hlines(np.arange(32, height, 32) - 0.5, -0.5, width - 0.5, color="white", lw=3)
         spots.append(np.argwhere(grid == followed)[:, ::-1])
         ax.plot(*spots[-1].T, "o", color=INK, mec="white", ms=9)
         ax.set(title=title, xlabel=across, ylabel=down, frame_on=False)
-        ax.set_box_aspect(len(grid) / grid.shape[1] / 3.6)
-        ax.set(xticks=range(0, grid.shape[1], grid.shape[1] // 4), yticks=[*range(0, len(grid), 32)])
+        ax.set(xticks=range(0, width, width // 4), yticks=[*range(0, height, 32), height - 1])
         ax.tick_params(length=0)
+    axes[-1].yaxis.set(ticks_position="right", label_position="right")
     for i in range(len(stages) - 1):
         for spot in spots[i + 1]:
             ends = spots[i][0], spot, axes[i].transData, axes[i + 1].transData
             arrow = ConnectionPatch(*ends, arrowstyle="-|>", shrinkA=5, shrinkB=5, color=INK, in_layout=False)
             figure.add_artist(arrow)
-    legend_below(axes[0], {name: tint(colour, 0.75) for name, colour in palette.items()})
+    legend_below(axes[0], {f"rows {32 * i}-{32 * i + 31}": colour for i, colour in enumerate(BANDS)})
+
+
+def scale_words(lanes: Series, followed: int) -> None:
+    """For each selector, the lane whose register is read for each row."""
+    _, ax = subplots(figsize=(WIDTH, 1.7))
+    boxes(ax, 0, "lane", [str(lane) for lane in range(32)], "white")
+    for y, ((name, of_row), colour) in enumerate(zip(lanes.items(), (SKY, ORANGE), strict=True), 1):
+        rows = {lane: str(row) for row, lane in enumerate(of_row)}
+        faces = [tint(colour, 0.55) if lane in rows else tint(PALE, 0.5) for lane in range(32)]
+        boxes(ax, y, name, [rows.get(lane, "") for lane in range(32)], faces)
+        ax.add_patch(Rectangle((of_row[followed] - 0.5, y - 0.5), 1, 1, fill=False, lw=1.5, zorder=2))
+    ax.set(xlim=(-0.5, 31.6), ylim=(2.6, -0.5), title="The row m that takes its four scales from each lane")
+    ax.axis("off")
 
 
 def ulp_histogram(distances: Series, reach: int = 30) -> None:
-    _, axes = plt.subplots(1, len(distances), figsize=(WIDTH, 3.3), sharey=True)
+    _, axes = subplots(1, len(distances), figsize=(WIDTH, 3.3), sharey=True)
     steps = np.arange(-reach, reach + 1)
     for ax, (title, ulps) in zip(axes, distances.items(), strict=True):
         shares = [np.mean(np.clip(ulps, -reach, reach) == step) for step in steps]
@@ -232,7 +246,7 @@ def ulp_histogram(distances: Series, reach: int = 30) -> None:
 
 def alignment(terms: Series, top: int, kept: int, total: float, result: float) -> None:
     """The bits of each term, cut `kept` bits below 2**top; then the total's, cut to those of `result`."""
-    _, ax = plt.subplots(figsize=(WIDTH, 6.2))
+    _, ax = subplots(figsize=(WIDTH, 6.2))
 
     def bits(y: float, value: float, cut: int) -> None:
         numerator, denominator = abs(float(value)).as_integer_ratio()
@@ -267,7 +281,7 @@ def alignment(terms: Series, top: int, kept: int, total: float, result: float) -
 def drift(distances: Mapping[int, Mapping[str, float]]) -> None:
     """For each K, some named distances."""
     sizes = list(distances)
-    _, ax = plt.subplots(figsize=(WIDTH, 3.8))
+    _, ax = subplots(figsize=(WIDTH, 3.8))
     styles = [(GREY, "", "--"), (BLUE, "o", "-"), (ORANGE, "s", "-")]
     for name, (colour, marker, line) in zip(distances[sizes[0]], styles, strict=True):
         values = [distances[k][name] for k in sizes]
