@@ -15,8 +15,9 @@ from matplotlib_inline.backend_inline import set_matplotlib_formats
 BLUE, ORANGE, GREEN, SKY, RED, PINK = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#D55E00", "#CC79A7"
 INK, GREY, PALE = "#222222", "#767676", "#E8E8E8"
 FORMAT_COLOURS = {"nvfp4": BLUE, "mxfp4": ORANGE, "nf4": GREEN, "fp4": GREY}
-BANDS = "#77AADD", "#EEDD88", "#EE8866", "#99DDFF"  # Paul Tol's, as nvfp4.layout colours the same rows
 MINUS = "\N{MINUS SIGN}"
+# Paul Tol's light scheme, for labelled cells, in the order that nvfp4.layout uses.
+LIGHT = "#77AADD", "#EEDD88", "#EE8866", "#99DDFF", "#44BB99", "#FFAABB", "#BBCC33", "#DDDDDD"
 WIDTH = 9.5  # inches
 
 set_matplotlib_formats("retina")
@@ -124,7 +125,7 @@ def microblock(
     top.set_title("One NVFP4 microblock: 16 weights in 9 bytes")
     top.tick_params(bottom=False)
     top.spines["bottom"].set_visible(False)
-    top.legend(loc="upper right", ncols=3, borderpad=0, borderaxespad=0.2)
+    top.legend(loc="upper center", ncols=3, borderpad=0, borderaxespad=0.5, reverse=True)
     right = top.secondary_yaxis("right", (lambda y: y / unit, lambda y: y * unit))
     right.set(yticks=[level for level in np.unique(levels) if level % 1 == 0], ylabel="E2M1 level")
     pairs = [tint(ORANGE if i % 2 else SKY, 0.45) for i in k]
@@ -197,7 +198,7 @@ def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) ->
     """Each stage is a grid of scale numbers, 4 * row + block, with the names of its axes."""
     figure, axes = subplots(1, len(stages), figsize=(WIDTH, 6), width_ratios=(4, 16, 16))
     figure.get_layout_engine().set(wspace=0.1)
-    shades = np.array([[tint(colour, 1), tint(colour, 0.7)] for colour in BANDS])
+    shades = np.array([[tint(colour, 1), tint(colour, 0.7)] for colour in LIGHT[:4]])
     spots = []
     for ax, (title, (grid, down, across)) in zip(axes, stages.items(), strict=True):
         row, (height, width) = grid // 4, grid.shape
@@ -214,7 +215,7 @@ def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) ->
             ends = spots[i][0], spot, axes[i].transData, axes[i + 1].transData
             arrow = ConnectionPatch(*ends, arrowstyle="-|>", shrinkA=5, shrinkB=5, color=INK, in_layout=False)
             figure.add_artist(arrow)
-    legend_below(axes[0], {f"rows {32 * i}-{32 * i + 31}": colour for i, colour in enumerate(BANDS)})
+    legend_below(axes[0], {f"rows {32 * i}-{32 * i + 31}": colour for i, colour in enumerate(LIGHT[:4])})
 
 
 def scale_words(lanes: Series, followed: int) -> None:
@@ -227,6 +228,22 @@ def scale_words(lanes: Series, followed: int) -> None:
         boxes(ax, y, name, [rows.get(lane, "") for lane in range(32)], faces)
         ax.add_patch(Rectangle((of_row[followed] - 0.5, y - 0.5), 1, 1, fill=False, lw=1.5, zorder=2))
     ax.set(xlim=(-0.5, 31.6), ylim=(2.6, -0.5), title="The row m that takes its four scales from each lane")
+    ax.axis("off")
+
+
+def owners(designs: Series) -> None:
+    """For each design, the thread that finishes each output of one microblock."""
+    _, ax = subplots(figsize=(WIDTH + 0.8, 0.7 * len(designs) + 0.8))
+    boxes(ax, 0, "output", [str(output) for output in range(16)], "white")
+    for i, (name, threads) in enumerate(designs.items()):
+        warp, lane = np.divmod(threads, 32)
+        y, count, warps = 1 + 1.4 * i, len(set(threads)), len(set(warp))
+        hues = np.unique(lane, return_inverse=True)[1] % len(LIGHT)
+        faces = [tint(LIGHT[hue], 1 if w == warp[0] else 0.35) for hue, w in zip(hues, warp, strict=True)]
+        boxes(ax, y, name, [f"T{thread}" for thread in threads], faces)
+        where = "1 warp" if warps == 1 else f"{warps} warps"
+        ax.text(15.7, y, "1 thread" if count == 1 else f"{count} threads,\n{where}", va="center")
+    ax.set(xlim=(-0.5, 15.5), ylim=(y + 0.6, -0.5), title="Who holds one microblock of the SwiGLU result")
     ax.axis("off")
 
 
