@@ -1,6 +1,7 @@
 """Other people's kernels, right and wrong. They share no arithmetic or addressing with `explain`."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -163,3 +164,23 @@ def summing_only(kept):
         return left[:, :k] @ right[:, :k].T * (a * b)
 
     return product
+
+
+def in_weights(alter):
+    return lambda x, *weights, **options: kernel(x, *map(alter, weights), **options)
+
+
+def in_x(alter):
+    return lambda x, *weights, **options: kernel(alter(x), *weights, **options)
+
+
+def in_all(alter):
+    return lambda *operands, **options: kernel(*map(alter, operands), **options)
+
+
+def in_pair(alter):
+    return lambda x, gate, up, **options: kernel(x, *alter(gate, up), **options)
+
+
+def keeping(kept):
+    return partial(kernel, product=summing_only(kept))

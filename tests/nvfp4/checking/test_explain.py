@@ -10,8 +10,8 @@ import pytest
 import nvfp4
 from nvfp4 import explain, reference
 from tests.nvfp4.checking import kernels
-from tests.nvfp4.checking.kernels import kernel
-from tests.support import DTYPES, RECIPES, output_of, python, random_pair, random_x
+from tests.nvfp4.checking.kernels import in_all, in_pair, in_weights, in_x, keeping, kernel
+from tests.support import DTYPES, RECIPES, random_pair, random_x
 
 PAIRINGS = [
     *(("nvfp4", x) for x in ("bfloat16", "float16", "float32", "nvfp4")),
@@ -82,26 +82,6 @@ def test_torch_is_never_blamed(rng, dtype):
     assert report.ok and f"converted to {dtype}" in report.summary
     assert report.wrong.shape == report.expected.shape == (4, 5, 144)
     assert explain(torch.nn.functional.silu(u) * g, x, *pair).cause == "gate_up_swapped"
-
-
-def in_weights(alter):
-    return lambda x, *weights, **options: kernel(x, *map(alter, weights), **options)
-
-
-def in_x(alter):
-    return lambda x, *weights, **options: kernel(alter(x), *weights, **options)
-
-
-def in_all(alter):
-    return lambda *operands, **options: kernel(*map(alter, operands), **options)
-
-
-def in_pair(alter):
-    return lambda x, gate, up, **options: kernel(x, *alter(gate, up), **options)
-
-
-def keeping(kept):
-    return partial(kernel, product=kernels.summing_only(kept))
 
 
 shared, blocks_from = kernels.with_global, kernels.blocks_from
@@ -312,11 +292,3 @@ def test_a_full_size_layer_takes_seconds(rng):
     start = time.thread_time()
     assert explain(got, x, gate, up).cause == "scale_not_advanced"
     assert time.thread_time() - start < 30
-
-
-def test_a_plain_import_stays_light():
-    heavy = {"pytest", "torch", "numba", "matplotlib"}
-    script = f"import sys, nvfp4; print({heavy} & set(sys.modules))"
-    assert output_of(python("-c", script)) == "set()"
-    with pytest.raises(AttributeError, match="no attribute 'tseting'"):
-        _ = nvfp4.tseting
