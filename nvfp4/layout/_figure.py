@@ -101,7 +101,7 @@ def render(page: Page) -> Figure:
     notes = textwrap.wrap(" ".join(page.notes), int(max(body, 5.5) / 0.066))
     left, above, below = 0.65, 0.85 + 0.16 * len(notes), 0.65
     width, height = left + max(body, 5.5) + 0.2, above + panel_height + below
-    figure = Figure((width, height), facecolor="white")
+    figure = Figure((width, height), facecolor="white", layout="none")
     for i in range(page.panels):
         own = page.cell[1] * len(page.rows[i * count : (i + 1) * count])
         x, y = left + i * (panel_width + PANEL_GAP), height - above - own
