@@ -12,6 +12,7 @@ from nvfp4.cuda_kernels.epilogue import column_finder, tail_filler
 from nvfp4.cuda_kernels.finish import Sums, lone_finisher, team_finisher
 from nvfp4.cuda_kernels.groups import count_token_tiles
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
 from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
 from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, same_for_any_epilogue
@@ -80,6 +81,7 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
     find_tokens, copy_tokens = token_copier(tile)
     zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec)
     wait_for_oldest, team_threads = memory.wait_for_copies(ahead - 1), tile.sum_threads
+    would_unroll = not spec.layout.scale_bytes  # with no scales the loop is short enough to tempt LLVM
 
     @device
     def multiply_tile(arguments: Sm80Arguments, work: Work) -> Sums:
@@ -108,7 +110,7 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
             memory.commit_copies()  # even if empty, so that the oldest group is always as far back
             sums = multiply_stage(sums, u32(x + ready), u32(panel + ready), work.strip, u32(work.thread & 31))
             free, ready = ready, u32(0 if ready == ahead * stage_bytes else ready + stage_bytes)
-            k = u32(k + stage_k)
+            k = advance(k, stage_k) if would_unroll else u32(k + stage_k)
         return sums
 
     return multiply_tile
