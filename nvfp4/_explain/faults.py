@@ -122,8 +122,8 @@ def _inverted_global(layer: Layer) -> Forms:
         q = piece.operands[place]
         return replace(q, global_kind="divide" if q.global_kind == "multiply" else "multiply")
 
-    # Fewest first, so that a global of 1 is not named.
-    for places in reversed(_subsets(_quantized_places(layer))):
+    # Overflow can hide whose it is, so the likeliest comes first. Then the fewest, so as not to name a 1.
+    for places in dict.fromkeys([_weight_places(layer), *reversed(_subsets(_quantized_places(layer)))]):
         form = f"the global scale of {_named(layer, places)} divides where it should multiply, or the reverse"
         yield form, _altering(places, invert)
 

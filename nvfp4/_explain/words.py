@@ -50,7 +50,8 @@ def _likeness(got: np.ndarray, expected: np.ndarray) -> Iterator[str]:
     if not got.any():
         yield "They are all zero, as if never written."
     elif spoiled := (~np.isfinite(got)).sum():
-        yield f"{'All' if spoiled == got.size else f'{spoiled:,}'} of them are NaN or infinite."
+        count = "All" if spoiled == got.size > 1 else f"{spoiled:,}"
+        yield f"{count} of them {'is' if spoiled == 1 else 'are'} NaN or infinite."
     elif got.size >= 4 and expected.all():
         ratios = (got / expected.astype(np.float64))[:: -(-got.size // _VALUES)]
         low, middle, high = np.quantile(ratios, [0.1, 0.5, 0.9])

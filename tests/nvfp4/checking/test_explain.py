@@ -40,7 +40,7 @@ def biases(rng, gate):
 
 
 @pytest.mark.parametrize(("format", "x_type"), PAIRINGS)
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.slow) for s in range(3, 40))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 40))])
 def test_correct_kernels_are_never_blamed(seed, format, x_type):
     rng = np.random.default_rng([seed, PAIRINGS.index((format, x_type))])
 
