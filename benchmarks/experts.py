@@ -7,9 +7,16 @@ import torch
 
 import nvfp4
 from benchmarks import peers
-from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
-
-_PEER_TOLERANCE = 0.01  # relative L2; it rounds gate and up to bfloat16
+from benchmarks.harness import (
+    check_peer,
+    gaussian,
+    microseconds,
+    packed_copies,
+    parser_with_rounds,
+    random_weights,
+    table_head,
+    table_row,
+)
 
 
 class Model(NamedTuple):
@@ -33,13 +40,20 @@ def _stack(q: nvfp4.QuantizedTensor, experts: int) -> nvfp4.QuantizedTensor:
     )
 
 
-def time_model(name: str) -> None:
-    experts, k, n, top_k = MODELS[name]
-    pair = [_stack(q, experts) for q in random_weights(experts * n, k)]
+def random_experts(name: str) -> list[nvfp4.QuantizedTensor]:
+    """Gate, up and down."""
+    experts, k, n, _ = MODELS[name]
+    return [_stack(q, experts) for q in (*random_weights(experts * n, k), *random_weights(experts * k, n, 1))]
+
+
+def time_model(name: str, rounds: int = 3, uniform: bool = False) -> None:
+    experts, k, _, top_k = MODELS[name]
+    *pair, down = random_experts(name)
     firsts = packed_copies(*pair)
-    down = _stack(*random_weights(experts * k, n, 1), experts)
     seconds, humming = [nvfp4.pack(down) for _ in firsts], peers.humming_experts(peers.stacked(*pair))
     for tokens, skew in CASES[name]:
+        if uniform and skew:
+            continue
         odds = torch.arange(1, experts + 1, device="cuda").float() ** -skew
         ids, x = odds.expand(tokens, -1).multinomial(top_k).int(), gaussian(tokens, k)
         weights, order = torch.rand(tokens, top_k, device="cuda"), ids.flatten().argsort(stable=True)
@@ -51,20 +65,23 @@ def time_model(name: str) -> None:
         assert report, report
         calls = {"grouped": humming("grouped_contiguous", rows, ids), "indexed": humming("indexed", x, ids)}
         for result in (calls["grouped"][0](), calls["indexed"][0]()[order]):
-            error = (result - hidden).float().norm() / hidden.float().norm()
-            assert error < _PEER_TOLERANCE, f"Humming is off by {error}"
+            check_peer("Humming", result, hidden)
 
         calls["ours"] = [partial(nvfp4.gate_up_swiglu, rows, w, **groups) for w in firsts]
         calls["products"] = [
             partial(nvfp4.mlp, rows, *w, **groups) for w in zip(firsts, seconds, strict=True)
         ]
         calls["moe"] = [partial(nvfp4.moe, x, *w, ids, weights) for w in zip(firsts, seconds, strict=True)]
-        grouped, indexed, ours, products, whole = microseconds(calls).values()
+        grouped, indexed, ours, products, whole = microseconds(calls, rounds).values()
         ratios = f"{min(grouped, indexed) / ours:.2f}", whole, f"{1 - products / whole:.0%}"
         table_row(name, tokens, "Zipf" if skew else "uniform", ours, grouped, indexed, *ratios)
 
 
 def main() -> None:
+    parser = parser_with_rounds(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--uniform", action="store_true", help="leave out the skewed routings")
+    options = parser.parse_args()
     torch.manual_seed(0)
     names = (
         "nvfp4",
@@ -75,8 +92,8 @@ def main() -> None:
         "of it routing and combining",
     )
     table_head("model", "tokens", "routing", *names)
-    for name in MODELS:
-        time_model(name)
+    for name in options.models:
+        time_model(name, options.rounds, options.uniform)
 
 
 if __name__ == "__main__":

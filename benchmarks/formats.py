@@ -8,6 +8,7 @@ import nvfp4
 from benchmarks import peers
 from benchmarks.harness import (
     LAYERS,
+    check_peer,
     gaussian,
     microseconds,
     packed_copies,
@@ -17,7 +18,6 @@ from benchmarks.harness import (
 )
 
 _FORMATS = ("nvfp4", "mxfp4", "fp4", "nf4")
-_PEER_TOLERANCE = 0.01  # relative L2; it rounds gate and up to bfloat16
 
 
 def time_layer(name: str) -> None:
@@ -31,9 +31,8 @@ def time_layer(name: str) -> None:
         for format in _FORMATS:
             report = nvfp4.verify(x, packed[format][0], rows=[0, m - 1], cols=slice(None, None, 97))
             assert report, report
-        calls["peer"], result = peer(x), calls["nf4"][0]()
-        error = (calls["peer"][0]() - result).float().norm() / result.float().norm()
-        assert error < _PEER_TOLERANCE, f"bitsandbytes is off by {error}"
+        calls["peer"] = peer(x)
+        check_peer("bitsandbytes", calls["peer"][0](), calls["nf4"][0]())
         times = microseconds(calls)
         ratios = times["nvfp4"] / times["mxfp4"], times["peer"] / times["nf4"]
         table_row(name, m, *times.values(), *(f"{ratio:.2f}" for ratio in ratios))

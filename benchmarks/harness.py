@@ -1,7 +1,9 @@
 """Gaussian layers, and interleaved graph timing of torch calls."""
 
+import argparse
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -16,6 +18,15 @@ TOKENS = (1, 16, 64, 128, 256, 2048, 8192)
 
 _ROTATION_BYTES = 300e6  # six times an H100's L2
 _GRAPH_MICROSECONDS = 2000
+_PEER_TOLERANCE = 0.01  # relative L2; the peers round intermediate results to bfloat16
+
+
+def parser_with_rounds(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--rounds", type=int, default=rounds, help=f"turns for each contender (default: {rounds})"
+    )
+    return parser
 
 
 def gaussian(rows: int, k: int, deviation: float = 1.0) -> torch.Tensor:
@@ -38,6 +49,24 @@ def packed_copies(*parts: nvfp4.QuantizedTensor, backend: str = "auto") -> list[
         nvfp4.pack(*parts, backend=backend)
         for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))
     ]
+
+
+def checked(op: str, x: Any, w: nvfp4.PackedWeights, column_step: int = 37, **options: Any) -> torch.Tensor:
+    """Our result, once three of its rows have been sampled and found to have the oracle's bits."""
+    result, m = getattr(nvfp4, op)(x, w, **options), x.shape[0]
+    sample = {"rows": [0, m // 2, m - 1], "cols": slice(None, None, column_step)}
+    report = nvfp4.verify(x, w, op=op, result=result, **sample, **options)
+    assert report, report
+    return result
+
+
+def relative_error(values: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((values.float() - expected.float()).norm() / expected.float().norm())
+
+
+def check_peer(name: str, result: Any, ours: torch.Tensor) -> None:
+    error = relative_error(result, ours)
+    assert error < _PEER_TOLERANCE, f"{name} is off by {error:.2g}"
 
 
 def capture(calls: Sequence[Call]) -> Call:
@@ -76,3 +105,7 @@ def table_head(*names: str) -> None:
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, nvfp4 {nvfp4.__version__}\n")
     table_row(*names)
     table_row(*["---"] * len(names))
+
+
+def tile_name(plan: nvfp4.Plan) -> str:
+    return f"{plan.kernel} {'x'.join(map(str, plan.tile or ()))}"

@@ -3,7 +3,6 @@
 Each peer maps x to a list of calls, one for each of its copies of the weights.
 """
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,38 +13,10 @@ import triton.language as tl
 from triton.language.extra import cuda as tl_cuda
 
 import nvfp4
+from benchmarks import schedules
 from benchmarks.harness import Call, copies
 
 Peer = Callable[[torch.Tensor], list[Call]]
-
-# Schedules that beat Humming's defaults in a search on an H100, by K and then M.
-_HUMMING_FIELDS = (
-    "mma_type",
-    "block_shape",
-    "warp_shape",
-    "num_stages",
-    "num_ctas_per_sm",
-    "use_stream_k",
-    "use_tma",
-)
-_HUMMING_SCHEDULES: dict[int, dict[int, tuple[Any, ...]]] = {
-    1536: {
-        1: ("mma", (8, 64, 256), (8, 32, 64), 6, 3, False, False),
-        16: ("mma", (16, 64, 256), (16, 64, 64), 4, 3, False, True),
-    },
-    4096: {
-        1: ("mma", (8, 128, 128), (8, 32, 64), 4, 2, False, False),
-        16: ("mma", (16, 128, 128), (16, 64, 32), 4, 2, False, False),
-        64: ("wgmma", (64, 256, 128), (64, 64, 64), 4, 1, False, True),
-        128: ("wgmma", (128, 256, 64), (128, 32, 64), 4, 1, False, True),
-        256: ("wgmma", (128, 256, 64), (128, 32, 64), 4, 1, True, True),
-    },
-    8192: {
-        16: ("mma", (16, 256, 64), (16, 64, 32), 4, 2, True, False),
-        64: ("wgmma", (64, 256, 64), (64, 64, 64), 4, 2, True, True),
-        128: ("wgmma", (128, 256, 64), (128, 32, 64), 4, 1, True, True),
-    },
-}
 
 
 @triton.jit
@@ -60,7 +31,7 @@ def _gate(stacked, result, n: tl.constexpr, width: tl.constexpr, early: tl.const
     tl.store(result + token * n + columns, tl.sigmoid(gate) * gate * up, inside)
 
 
-def _then_activation(product: Callable[[], torch.Tensor], dependent_launch: bool = False) -> torch.Tensor:
+def then_activation(product: Callable[[], Any], dependent_launch: bool = False) -> torch.Tensor:
     stacked, width = product(), 1024
     m, n = len(stacked), stacked.shape[1] // 2
     result = stacked.new_empty(m, n)
@@ -77,9 +48,15 @@ def _nbytes(q: nvfp4.QuantizedTensor) -> int:
     return q.codes.nbytes + q.scales.nbytes
 
 
-def cublas_bf16(q: nvfp4.QuantizedTensor) -> Peer:
+def cublas_gemm(q: nvfp4.QuantizedTensor) -> Peer:
+    """The product alone."""
     dense = [nvfp4.dequantize(q, "bfloat16") for _ in copies(4 * q.codes.nbytes)]
-    return lambda x: [partial(_then_activation, partial(torch.mm, x, weight.T)) for weight in dense]
+    return lambda x: [partial(torch.mm, x, weight.T) for weight in dense]
+
+
+def cublas_bf16(q: nvfp4.QuantizedTensor) -> Peer:
+    products = cublas_gemm(q)
+    return lambda x: [partial(then_activation, product) for product in products(x)]
 
 
 def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
@@ -91,7 +68,7 @@ def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
     def product(x: torch.Tensor, weight: nvfp4.QuantizedTensor) -> torch.Tensor:
         return x @ nvfp4.dequantize(weight, "bfloat16").T
 
-    return lambda x: [partial(_then_activation, partial(product, x, weight)) for weight in stored]
+    return lambda x: [partial(then_activation, partial(product, x, weight)) for weight in stored]
 
 
 def bitsandbytes_nf4(q: nvfp4.QuantizedTensor) -> Peer:
@@ -105,38 +82,35 @@ def bitsandbytes_nf4(q: nvfp4.QuantizedTensor) -> Peer:
         return partial(matmul_4bit, B=q.codes.reshape(-1, 1).clone(), quant_state=state)
 
     layers = [load() for _ in copies(_nbytes(q))]
-    return lambda x: [partial(_then_activation, partial(layer, x)) for layer in layers]
+    return lambda x: [partial(then_activation, partial(layer, x)) for layer in layers]
 
 
-def _humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:
+def humming_layer(q: nvfp4.QuantizedTensor) -> Any:
     from humming.layer import HummingLayer
 
-    def load() -> Any:
-        scheme, experts = (
-            {"quant_method": "modelopt", "quant_algo": "nvfp4"},
-            q.shape[0] if len(q.shape) == 3 else None,
-        )
-        with torch.device("cuda"):
-            layer = HummingLayer(*q.shape[-2:], scheme, num_experts=experts, torch_dtype=torch.bfloat16)
-        layer.weight.data.view(torch.uint8).copy_(q.codes)
-        layer.weight_scale.data.view(torch.uint8).copy_(q.scales)
-        layer.weight_scale_2.data.fill_(float(q.global_scale))
-        layer.transform()
-        return layer
+    scheme = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    experts = q.shape[0] if len(q.shape) == 3 else None
+    with torch.device("cuda"):
+        layer = HummingLayer(*q.shape[-2:], scheme, num_experts=experts, torch_dtype=torch.bfloat16)
+    layer.weight.data.view(torch.uint8).copy_(q.codes)
+    layer.weight_scale.data.view(torch.uint8).copy_(q.scales)
+    layer.weight_scale_2.data.fill_(float(q.global_scale))
+    layer.transform()
+    return layer
 
-    return [load() for _ in copies(_nbytes(q))]
+
+def humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:
+    return [humming_layer(q) for _ in copies(_nbytes(q))]
 
 
 def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, torch.Tensor], list[Call]]:
     """`f(kind, x, topk_ids)`, with its default schedules. x is sorted for "grouped_contiguous"."""
     from humming.testing.data import generate_moe_tensors
-    from humming.tune import get_heuristics_config
 
-    layers = _humming_layers(q)
+    layers = humming_layers(q)
 
     def calls(kind: str, x: torch.Tensor, ids: torch.Tensor) -> list[Call]:
-        rows, defaults = ids.numel(), get_heuristics_config(layers[0].humming_config, gemm_type=kind)
-        schedule = next(dict(found) for above, up_to, found in defaults if above < rows <= up_to)
+        schedule = schedules.default(layers[0], ids.numel(), kind)
         _, layout, order, owners, padded = generate_moe_tensors(
             ids, q.shape[0], kind, schedule["block_shape"][0]
         )
@@ -146,31 +120,20 @@ def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, to
             "expert_ids": owners,
             "num_tokens_padded": padded,
             "top_k": ids.shape[1] if kind == "indexed" else 1,
-            "valid_shape_m": rows,
-            "compute_config": json.dumps({"gemm_type": kind}),
-            "tuning_config": json.dumps([[rows - 1, rows, schedule]]),
+            "valid_shape_m": ids.numel(),
+            **schedules.options(schedule, kind),
         }
-        return [partial(_then_activation, partial(layer, x, **options)) for layer in layers]
+        return [partial(then_activation, partial(layer, x, **options)) for layer in layers]
 
     return calls
 
 
 def tuned_humming(q: nvfp4.QuantizedTensor) -> Peer:
     """With dependent launch for both kernels, and the best known schedule."""
-    from humming.tune import get_heuristics_config
-
-    layers = _humming_layers(q)
-    defaults = get_heuristics_config(layers[0].humming_config, gemm_type="dense")
+    layers = humming_layers(q)
 
     def calls(x: torch.Tensor) -> list[Call]:
-        m, k = x.shape
-        schedule = next(dict(found) for above, up_to, found in defaults if above < m <= up_to) | {
-            "use_pdl": True
-        }
-        if better := _HUMMING_SCHEDULES.get(k, {}).get(m):
-            schedule |= dict(zip(_HUMMING_FIELDS, better, strict=True))
-            schedule |= {"use_warp_spec": schedule["use_tma"], "evict_weights_first": True}
-        tuning = json.dumps([[m - 1, m, schedule]])
-        return [partial(_then_activation, partial(layer, x, tuning_config=tuning), True) for layer in layers]
+        options = schedules.options(schedules.best_known(layers[0], len(x)))
+        return [partial(then_activation, partial(layer, x, **options), True) for layer in layers]
 
     return calls

@@ -1,0 +1,62 @@
+"""`quantize` to NVFP4 with each recipe, against gemlite's Triton kernel. Needs torch, triton and gemlite."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import nvfp4
+from benchmarks.harness import (
+    gaussian,
+    microseconds,
+    parser_with_rounds,
+    relative_error,
+    table_head,
+    table_row,
+)
+from nvfp4.reference.recipes import RECIPES
+
+SIZE = 8192
+
+_AMAX = 6.0
+_GLOBAL_SCALE = _AMAX / (6 * 448)
+_CHECKED_ROWS = slice(None, None, 127)
+_TOLERANCE = 0.1  # relative L2; rounding Gaussian data to NVFP4 costs 0.095
+
+
+def ours(x: torch.Tensor, recipe: str) -> Callable[[torch.Tensor], Any]:
+    """The quantizer, once it has given the oracle's bytes on some rows of x."""
+    quantize = partial(nvfp4.quantize, recipe=recipe, amax=_AMAX)
+    found, expected = quantize(x), quantize(x[_CHECKED_ROWS].cpu())
+    assert torch.equal(found.codes[_CHECKED_ROWS].cpu(), expected.codes), f"{recipe}: the codes differ"
+    assert torch.equal(found.scales[_CHECKED_ROWS].cpu(), expected.scales), f"{recipe}: the scales differ"
+    return quantize
+
+
+def gemlite(x: torch.Tensor) -> Callable[[torch.Tensor], Any]:
+    """It rounds ties in its own way, so its values are checked and not its bytes. It tunes itself here."""
+    from gemlite.quant_utils import scale_activations_nvfp4
+
+    quantize = partial(scale_activations_nvfp4, meta_scale=torch.tensor([1 / _GLOBAL_SCALE], device="cuda"))
+    codes, scales = (part.view(torch.uint8)[_CHECKED_ROWS].cpu() for part in quantize(x)[:2])
+    values = nvfp4.dequantize(nvfp4.QuantizedTensor(codes, scales, _GLOBAL_SCALE))
+    error = relative_error(values, x[_CHECKED_ROWS].cpu())
+    assert error < _TOLERANCE, f"gemlite is off by {error:.2g}"
+    return quantize
+
+
+def main() -> None:
+    options = parser_with_rounds(__doc__).parse_args()
+    torch.manual_seed(0)
+    xs = [gaussian(SIZE, SIZE) for _ in range(3)]
+    quantizers = {"gemlite": gemlite(xs[0])} | {f"`{recipe}`": ours(xs[0], recipe) for recipe in RECIPES}
+    calls = {name: [partial(quantize, x) for x in xs] for name, quantize in quantizers.items()}
+    times, moved = microseconds(calls, options.rounds), xs[0].nbytes + SIZE * SIZE * 9 // 16
+    table_head(f"{SIZE} x {SIZE} bfloat16, scale given", "us", "TB/s read and written", "over gemlite")
+    for name, time in times.items():
+        table_row(name, time, f"{moved / time / 1e6:.2f}", f"{times['gemlite'] / time:.2f}")
+
+
+if __name__ == "__main__":
+    main()
