@@ -21,6 +21,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_bench(sub: argparse.ArgumentParser) -> None:
+    x_formats = sorted({name for names in ACTIVATION_FORMATS.values() for name in names})
+    sub.add_argument("--k", type=_positive, help=f"hidden size (default: {bench.DEFAULT_K})")
+    sub.add_argument("--n", type=_positive, help=f"intermediate size (default: {bench.DEFAULT_N})")
+    sub.add_argument("--tokens", type=_positive, nargs="+", metavar="M", help="rows of x, one case for each")
+    sub.add_argument("--format", choices=ACTIVATION_FORMATS, help="of the weights (default: nvfp4)")
+    sub.add_argument("--activation-format", choices=x_formats, help="of x, quantized before the timing")
+    sub.add_argument(
+        "--dual-gemm", action="store_true", help="run the four shapes of GPU MODE's nvfp4_dual_gemm task"
+    )
+
+
 def _add_convert(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("source", metavar="SRC", help=_MODEL)
     sub.add_argument("destination", metavar="DST", type=Path, help="a new folder")
@@ -57,11 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     run_demo.add_argument("--model", help=f"{_MODEL} (default: random weights)")
     run_demo.add_argument("--layers", type=_positive, default=3, help="how many to run (default: 3)")
     run_demo.add_argument("--tokens", type=_positive, default=32, help="rows of x (default: 32)")
-    run_bench.add_argument("--k", type=_positive, help="hidden size (default: 4096)", default=4096)
-    run_bench.add_argument("--n", type=_positive, help="intermediate size (default: 14336)", default=14336)
-    run_bench.add_argument(
-        "--tokens", type=_positive, nargs="+", metavar="M", help="rows of x, one case for each"
-    )
+    _add_bench(run_bench)
     for sub in (run_demo, run_bench):
         sub.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
     test = command("selftest", selftest)

@@ -11,10 +11,11 @@ from nvfp4._call import check_call
 from nvfp4._gpu_weights import DeviceWeights
 from nvfp4._interop import Origin
 from nvfp4._memory import HostMemory
-from nvfp4.cuda_kernels import launch_products as launch
+from nvfp4.cli.bench import Timing
+from nvfp4.cuda_kernels.launch_products import Results
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
-from nvfp4.reference.activation import PLAIN_GATING
+from nvfp4.reference.arrays import Array
 
 _L2_MULTIPLE = 6  # of weights to rotate through, so that no call finds its own in the cache
 _MIN_CALLS, _MAX_COPIES = 12, 256
@@ -28,22 +29,53 @@ def _torch_with_cuda() -> Any:
     return torch if torch.cuda.is_available() else None
 
 
+class ResidentCall(HostMemory):
+    """A fused call on host x. Only its first launch copies and allocates, so later ones can be captured."""
+
+    def __init__(self, w: DeviceWeights, x: Any, out_dtype: str, stream: int) -> None:
+        super().__init__(w._device, stream)
+        self._arguments: dict[str, int] = {}
+        self._workspace = 0
+        self._call = check_call(None, x, w, out_dtype=out_dtype)
+        self._out = self.empty(self._call.out_shape, out_dtype)
+        self.launch(w)
+
+    def stage(self, x: Array, argument: str) -> int:
+        if argument not in self._arguments:
+            self._arguments[argument] = super().stage(x, argument)
+        return self._arguments[argument]
+
+    def scratch(self, nbytes: int) -> int:
+        """A call has one at most, for x in the form that its kernel reads."""
+        self._workspace = self._workspace or super().scratch(nbytes)
+        return self._workspace
+
+    def launch(self, w: DeviceWeights) -> None:
+        """Queues all of the call's kernels, on these weights or any of their shape and format."""
+        w._launch(self, self._call, Results(self._call.output.dtype, [self.pointer(self._out)]))
+
+    def result(self) -> np.ndarray:
+        return self.download(self._out)
+
+
 class GpuTimer:
-    def __init__(self, w: nvfp4.PackedWeights, weights: np.ndarray) -> None:
+    def __init__(self, w: nvfp4.PackedWeights, dense: np.ndarray | None) -> None:
         assert isinstance(w, DeviceWeights) and isinstance(w._device, Gpu)
-        self._w, self._gpu, self._torch = w, w._device, _torch_with_cuda()
+        self._w, self._gpu = w, w._device
+        self._torch: Any = None if dense is None else _torch_with_cuda()
         self._stream = timing.new_stream(self._gpu)
         self._origin = Origin("torch", self._gpu.index)
         parts = nvfp4.unpack(w)
         self._copies: list[Any] = [
             nvfp4.pack(*parts, backend=w.backend, device=w.device) for _ in range(self._rotation(w.nbytes))
         ]
-        if self._torch:
-            dense = self._origin.from_numpy(weights.reshape(-1, w.shape[1]))
-            self._dense = [dense.clone() for _ in range(self._rotation(weights.nbytes))]
-        peer = "cuBLAS bfloat16, without the activation" if self._torch else "left out, since it needs torch"
-        print(f"{self._gpu.name}; graph replays over {len(self._copies)} copies of the weights.")
-        print(f"The peer is {peer}.")
+        self.method = f"{self._gpu.name}; graph replays over {len(self._copies)} copies of the weights."
+        if dense is not None and self._torch:
+            resident = self._origin.from_numpy(dense)
+            self._dense = [resident.clone() for _ in range(self._rotation(dense.nbytes))]
+            self.method += "\nThe peer is cuBLAS bfloat16, without the activation."
+        elif dense is not None:
+            self.method += "\nThe peer is left out, since it needs torch."
 
     def _rotation(self, nbytes: int) -> int:
         return min(math.ceil(_L2_MULTIPLE * self._gpu.l2_bytes / nbytes), _MAX_COPIES)
@@ -63,21 +95,13 @@ class GpuTimer:
 
         return replay, len(dense)
 
-    def __call__(self, x: np.ndarray) -> tuple[float, float | None]:
-        memory, (m, k) = HostMemory(self._gpu, self._stream), x.shape
-        tokens = launch.Tokens(memory.stage(x, "x"), m, 2 * k, "bfloat16")
-        outs, schedule = (
-            [memory.scratch(2 * m * self._w.shape[0])],
-            self._w._schedule(check_call(None, x, self._w)),
-        )
-        run = partial(launch.matmul, memory.queue, "gate_up_swiglu", schedule, tokens)
+    def __call__(self, x: Any, out_dtype: str, peer_x: np.ndarray | None = None) -> Timing:
+        call = ResidentCall(self._w, x, out_dtype, self._stream)
         copies = self._copies * math.ceil(_MIN_CALLS / len(self._copies))
-        calls = [
-            partial(run, w._panels, launch.Results("bfloat16", outs), PLAIN_GATING, launch.Groups())
-            for w in copies
-        ]
-        replays, peer_calls = {"ours": timing.capture(self._gpu, self._stream, calls)}, 0
-        if self._torch:
-            replays["peer"], peer_calls = self._peer(x)
+        launches = [partial(call.launch, w) for w in copies]
+        replays, peer_calls = {"ours": timing.capture(self._gpu, self._stream, launches)}, 0
+        if self._torch and peer_x is not None:
+            replays["peer"], peer_calls = self._peer(peer_x)
         times = timing.time_in_turn(self._gpu, self._stream, replays)
-        return times["ours"] / len(calls), times["peer"] / peer_calls if peer_calls else None
+        peer = times["peer"] / peer_calls if peer_calls else None
+        return Timing(times["ours"] / len(launches), peer, call.result())

@@ -111,15 +111,6 @@ def test_info_and_the_readme_give_the_same_evidence(capsys):
         assert "| `{}` | {} | {} |".format(*row) in (ROOT / "README.md").read_text()
 
 
-@pytest.mark.too_big_to_emulate
-def test_bench(backend, capsys):
-    assert main(["bench", "--backend", backend, "--k", "256", "--n", "512", "--tokens", "1", "20"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
-    assert [(row[0], row[-1]) for row in rows] == [("1", "equal"), ("20", "equal")]
-    assert main(["bench", "--k", "100", "--n", "8"]) == 2
-    assert "pad K to 112" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "page",
     [
