@@ -25,7 +25,7 @@ class _Block(NamedTuple):
     split_k: int | None
     stream: int | None
 
-    def run(self, x: Any, offsets: Any, out: Array = None, fills_tail: bool = True) -> Array:
+    def run(self, x: Any, offsets: Any, outs: list[Array] | None = None, fills_tail: bool = True) -> Array:
         """Rows after the last group are left unwritten unless `fills_tail`, or unless a kernel reads them."""
         held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
         if held.format and not isinstance(x, QuantizedTensor):
@@ -37,9 +37,9 @@ class _Block(NamedTuple):
         if held.format and not isinstance(hidden, QuantizedTensor):
             hidden = quantize(hidden, **held.options(held.hidden_global_scale), **shared)
         second = check_call(
-            "gemm", hidden, self.w_down, out_dtype=self.out_dtype, split_k=self.split_k, out=out, **shared
+            "gemm", hidden, self.w_down, out_dtype=self.out_dtype, split_k=self.split_k, **shared
         )
-        return self.w_down._run(second._replace(fills_tail=fills_tail))[0]
+        return self.w_down._run(second._replace(outs=outs, fills_tail=fills_tail))[0]
 
 
 def _check_block(
@@ -106,11 +106,11 @@ def mlp(
         global_kind,
         recipe,
     )
-    dtype, _ = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
+    dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
     block = _Block(
         w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
     )
-    result = block.run(x, check_groups(x, w_gate_up.shape, expert_offsets), out)
+    result = block.run(x, check_groups(x, w_gate_up.shape, expert_offsets), outs)
     return result if out is not None or isinstance(x, QuantizedTensor) else origin.export(result)
 
 

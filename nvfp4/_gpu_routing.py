@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nvfp4._call import deliver
 from nvfp4._gpu_weights import DeviceWeights
 from nvfp4._interop import Origin
 from nvfp4._memory import ALIGNMENT, check_device, memory_for, writable_in_place
@@ -14,6 +13,7 @@ from nvfp4.reference.arrays import Array, dtype_name
 from nvfp4.reference.tensor import QuantizedTensor
 
 _MAX_SLOTS = 2**31 - 256  # they become the rows of a product
+_INTERNAL = Origin("numpy")  # only the products read these arrays, so none goes to a library that lent x
 
 
 class Router:
@@ -40,9 +40,6 @@ class Router:
             )
         self._end = offsets + 4 * (w.experts - 1)
 
-    def _result(self, array: Array) -> Array:
-        return self._memory.download(array) if self.on_host else array
-
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
         memory, width = self._memory, array.shape[-1]
         out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
@@ -51,7 +48,7 @@ class Router:
             memory.stage(array, "x"), memory.pointer(out), self._rows, end, self._tokens, self._top_k, pieces
         )
         launch.gather(memory.queue, piece_bytes, arguments)
-        return self._result(out)
+        return memory.hand_over(out, _INTERNAL)
 
     def gather(self, x: Any) -> tuple[Any, Array]:
         """A row of x for each slot, and their offsets. Skipped slots get theirs only if it will be read."""
@@ -61,7 +58,7 @@ class Router:
                 rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
             else:
                 rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
-            return rows, self._result(self._offsets)
+            return rows, self._memory.hand_over(self._offsets, _INTERNAL)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
         memory, n, dtype = self._memory, results.shape[1], dtype_name(results.dtype)
@@ -83,6 +80,4 @@ class Router:
             launch.combine(
                 memory.queue, spec, specs.CombineArguments(*pointers, self._rows, self._end, *sizes)
             )
-            if self.on_host:
-                return deliver([memory.download(out)], self._origin, outs)[0]
-            return outs[0] if outs else self._origin.export(out)
+            return memory.deliver([out], self._origin, outs)[0]

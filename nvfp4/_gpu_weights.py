@@ -108,8 +108,7 @@ class DeviceWeights(PackedWeights):
             launch.matmul(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
 
     def _floats(self, memory: Memory, call: Call) -> list[Array]:
-        on_host = call.origin.device is None
-        if call.outs is None or on_host:
+        if call.outs is None or call.origin.device is None:
             outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.results)]
         else:
             # Quantized x is copied before the first result is written, so it may share their memory.
@@ -117,9 +116,7 @@ class DeviceWeights(PackedWeights):
                 memory, call.outs, {} if isinstance(call.x, QuantizedTensor) else {"x": call.x}
             )
         self._launch(memory, call, Results(call.output.dtype, [memory.pointer(out) for out in outs]))
-        if on_host:
-            return call.deliver([memory.download(out) for out in outs])
-        return call.outs or [call.origin.export(out) for out in outs]
+        return memory.deliver(outs, call.origin, call.outs)
 
     def _tensors(self, memory: Memory, call: Call, request: Request) -> list[QuantizedTensor]:
         pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.results)]

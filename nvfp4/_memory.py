@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4._call import deliver
 from nvfp4._interop import Origin, adopt, byte_strides, pointer, stream_handle
 from nvfp4.cuda_kernels.launch import Queue
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device
@@ -72,6 +73,12 @@ class Memory(ABC):
             if isinstance(array, DeviceArray)
             else origin.export(array)
         )
+
+    def deliver(self, arrays: list[Array], origin: Origin, outs: list[Array] | None) -> list[Array]:
+        """Results, handed over or in the caller's `outs`. On a GPU the kernel has written those itself."""
+        if outs is None:
+            return [self.hand_over(array, origin) for array in arrays]
+        return deliver(list(map(self.download, arrays)), origin, outs) if origin.device is None else outs
 
     def _check_not_capturing(self, argument: str) -> None:
         device = self.queue.device
