@@ -12,11 +12,13 @@ from nvfp4._call import Call
 from nvfp4._gpu_tokens import slabs_of, tokens_of
 from nvfp4._interop import Origin, origin_of
 from nvfp4._memory import Memory, check_device, memory_for, writable_in_place
+from nvfp4._repeats import Repeats
 from nvfp4._weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels import launch_products as launch
 from nvfp4.cuda_kernels import planner
 from nvfp4.cuda_kernels.launch_products import Panels, Results
 from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, to_numpy
@@ -30,6 +32,9 @@ class DeviceWeights(PackedWeights):
     ) -> None:
         super().__init__(backend, device.index, parts, biases)
         self._device, self._card = device, planner.Card(device.sms, device.bytes_per_nanosecond)
+        # A subclass may give one call another schedule than the last.
+        if isinstance(device, Gpu) and type(self) is DeviceWeights:
+            self._repeats = Repeats(device)
         parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
         self._globals = [
             (checked_globals(to_numpy(q.global_scale), self.experts), q.global_kind) for q in parts
@@ -129,7 +134,10 @@ class DeviceWeights(PackedWeights):
         return [call.tensor(*(memory.hand_over(part, call.origin) for part in pair)) for pair in pairs]
 
     def _run(self, call: Call) -> list[Any]:
-        memory, request = memory_for(call.origin, call.stream, self._device), call.output.request
+        return self._run_in(memory_for(call.origin, call.stream, self._device), call)
+
+    def _run_in(self, memory: Memory, call: Call) -> list[Any]:
+        request = call.output.request
         if call.origin.device is not None:
             check_device(call.origin, self._device, "x")
         with memory.scope():

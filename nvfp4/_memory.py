@@ -37,6 +37,8 @@ class Memory(ABC):
 
     def __init__(self) -> None:
         self._staged: list[Array] = []  # copies must outlive the launch that reads them
+        self.workspaces: list[Array] = []
+        self.in_place = True  # no argument has been copied
 
     def scope(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -45,8 +47,8 @@ class Memory(ABC):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     def scratch(self, nbytes: int) -> int:
-        self._staged.append(self.empty((nbytes,), "uint8"))
-        return self.pointer(self._staged[-1])
+        self.workspaces.append(self.empty((nbytes,), "uint8"))
+        return self.pointer(self.workspaces[-1])
 
     def pointer(self, array: Array) -> int:
         return array.allocation.pointer if isinstance(array, DeviceArray) else pointer(array)
@@ -97,6 +99,7 @@ class Memory(ABC):
             check_device(origin, self.queue.device, argument)
             array = _dense(array)
         self._staged.append(array)
+        self.in_place &= array is x
         return self.pointer(array)
 
     def scalar(self, value: Any, argument: str) -> Scalar:
@@ -146,10 +149,16 @@ class HostMemory(Memory):
 
 
 class TorchMemory(Memory):
+    @staticmethod
+    def current_stream(index: int) -> int:
+        torch = sys.modules["torch"]
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # the public way takes microseconds
+        return quick(index) if quick else torch.cuda.current_stream(index).cuda_stream
+
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
         super().__init__()
         self._torch = sys.modules["torch"]
-        current = self._torch.cuda.current_stream(gpu.index).cuda_stream
+        current = self.current_stream(gpu.index)
         self.queue = Queue(gpu, current if stream is None else stream)
         self._switches = self.queue.stream != current
 
@@ -167,10 +176,14 @@ class TorchMemory(Memory):
 
 
 class CupyMemory(Memory):
+    @staticmethod
+    def current_stream(index: int) -> int:
+        return sys.modules["cupy"].cuda.get_current_stream(index).ptr
+
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
         super().__init__()
         self._cupy = sys.modules["cupy"]
-        current = self._cupy.cuda.get_current_stream(gpu.index).ptr
+        current = self.current_stream(gpu.index)
         self.queue = Queue(gpu, current if stream is None else stream)
         self._switches = self.queue.stream != current
 
@@ -206,7 +219,7 @@ def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
     gpu.synchronize(stream)
 
 
-def _extent(array: Array) -> range:
+def extent(array: Array) -> range:
     """The addresses that a GPU array spans."""
     if 0 in array.shape:
         return range(0)
@@ -219,7 +232,7 @@ def _extent(array: Array) -> range:
 
 def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str, Array]) -> list[Array]:
     """The caller's arrays, adopted. `inputs` are what the kernel reads while it writes them."""
-    outs, taken = [], {name: _extent(array) for name, array in inputs.items() if on_device(array)}
+    outs, taken = [], {name: extent(array) for name, array in inputs.items() if on_device(array)}
     for given in given_outs:
         out, origin = adopt(given, "out")
         check_device(origin, memory.queue.device, "out")
@@ -228,7 +241,7 @@ def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str,
                 f"out has strides of {byte_strides(out)} bytes, but on a GPU it must be contiguous "
                 "and aligned to its dtype; pass a new array and copy from it"
             )
-        mine = _extent(out)
+        mine = extent(out)
         for name, span in taken.items():
             if max(mine.start, span.start) < min(mine.stop, span.stop):
                 raise ValueError(f"out overlaps {name}; give it its own memory")

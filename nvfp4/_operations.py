@@ -7,6 +7,15 @@ from nvfp4._weights import PackedWeights
 from nvfp4.reference.arrays import Array
 
 
+def _perform(op: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, **options: Any) -> list[Array]:
+    repeats: Any = getattr(w, "_repeats", None)
+    operands = repeats and repeats.read(op, x, offsets, out, options)
+    if operands and (results := repeats.replay(operands, stream)):
+        return results
+    call = check_call(op, x, w, expert_offsets=offsets, out=out, stream=stream, **options)
+    return repeats.record(operands, w, call) if operands else w._run(call)
+
+
 def gate_up_swiglu(
     x: Any,
     w: PackedWeights,
@@ -46,22 +55,22 @@ def gate_up_swiglu(
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """
-    gating = {"limit": limit, "alpha": alpha, "beta": beta}
-    call = check_call(
+    return _perform(
         "gate_up_swiglu",
         x,
         w,
-        **gating,
-        expert_offsets=expert_offsets,
+        expert_offsets,
+        out,
+        stream,
+        limit=limit,
+        alpha=alpha,
+        beta=beta,
         out_dtype=out_dtype,
         out_global_scale=out_global_scale,
         out_global_kind=out_global_kind,
         out_recipe=out_recipe,
         split_k=split_k,
-        out=out,
-        stream=stream,
-    )
-    return w._run(call)[0]
+    )[0]
 
 
 def gate_up(
@@ -78,20 +87,19 @@ def gate_up(
     stream: Any = None,
 ) -> tuple[Array, Array]:
     """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
-    call = check_call(
+    gate, up = _perform(
         "gate_up",
         x,
         w,
-        expert_offsets=expert_offsets,
+        expert_offsets,
+        out,
+        stream,
         out_dtype=out_dtype,
         out_global_scale=out_global_scale,
         out_global_kind=out_global_kind,
         out_recipe=out_recipe,
         split_k=split_k,
-        out=out,
-        stream=stream,
     )
-    gate, up = w._run(call)
     return gate, up
 
 
@@ -109,17 +117,16 @@ def gemm(
     stream: Any = None,
 ) -> Array:
     """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
-    call = check_call(
+    return _perform(
         "gemm",
         x,
         w,
-        expert_offsets=expert_offsets,
+        expert_offsets,
+        out,
+        stream,
         out_dtype=out_dtype,
         out_global_scale=out_global_scale,
         out_global_kind=out_global_kind,
         out_recipe=out_recipe,
         split_k=split_k,
-        out=out,
-        stream=stream,
-    )
-    return w._run(call)[0]
+    )[0]

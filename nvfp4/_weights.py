@@ -17,6 +17,7 @@ from nvfp4.reference.tensor import QuantizedTensor, check_quantized, check_weigh
 
 if TYPE_CHECKING:
     from nvfp4._call import Call
+    from nvfp4._repeats import Repeats
 
 
 class PackedWeights(ABC):
@@ -36,6 +37,7 @@ class PackedWeights(ABC):
     """
 
     nbytes: int
+    _repeats: "Repeats | None" = None
 
     def __init__(
         self, backend: str, device: int | None, parts: Sequence[QuantizedTensor], biases: list[Any]

@@ -11,6 +11,8 @@ try:
 except ImportError as error:
     raise ImportError(f"nvfp4 needs cuda-bindings to use a GPU; {INSTALL_HINT}") from error
 
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
+
 
 class CudaError(RuntimeError):
     """The CUDA driver refused a call."""
@@ -19,11 +21,11 @@ class CudaError(RuntimeError):
 def check(result: tuple[Any, ...]) -> Any:
     """The value of a cuda-bindings call, which comes after its status."""
     status = result[0]
+    if status == _SUCCESS:
+        return result[1] if len(result) > 1 else None
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
-    if status != cu.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
-    return result[1] if len(result) > 1 else None
+    raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
 
 
 @contextmanager

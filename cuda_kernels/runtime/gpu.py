@@ -61,6 +61,10 @@ class Gpu(Device):
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()
 
+    def is_current(self) -> bool:
+        """Whether this thread is in its context already."""
+        return self._context is not None and int(check(cu.cuCtxGetCurrent())) == int(self._context)
+
     def synchronize(self, stream: int) -> None:
         with self:
             check(cu.cuStreamSynchronize(stream))
@@ -94,14 +98,18 @@ class Gpu(Device):
     def tensor_map(self, tensor: TiledTensor) -> bytes:
         return _encode(self, tensor)
 
+    def kernel(self, spec: KernelSpec) -> Kernel:
+        kernel = self._kernels.get(spec)
+        if kernel is None:
+            if self.capability < (8, 0):
+                raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
+            with self:
+                kernel = self._kernels[spec] = Kernel(spec, self.target)
+        return kernel
+
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
         with self:
-            kernel = self._kernels.get(spec)
-            if kernel is None:
-                if self.capability < (8, 0):
-                    raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
-                kernel = self._kernels[spec] = Kernel(spec, self.target)
-            kernel.launch(arguments, grid, stream)
+            self.kernel(spec).launch(arguments, grid, stream)
 
 
 @cache

@@ -3,14 +3,16 @@
 import ctypes
 import struct
 import threading
+from array import array
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
-from nvfp4.cuda_kernels.runtime.signature import KernelSpec, field_codes, field_values
+from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_values
+
+_MAP_ALIGNMENT = 128  # in host memory, for the driver to edit one
 
 
 @lru_cache(maxsize=1024)
@@ -34,6 +36,19 @@ def _configuration(grid: Grid, threads: int, shared_bytes: int, stream: int) -> 
     return config
 
 
+class Parameters:
+    """A launch's arguments in host memory. The driver wants a pointer to each, and copies them at once."""
+
+    def __init__(self, layout: struct.Struct, starts: list[int]) -> None:
+        storage = ctypes.create_string_buffer(layout.size + _MAP_ALIGNMENT)
+        skip = -ctypes.addressof(storage) % _MAP_ALIGNMENT
+        self.values = memoryview(storage).cast("B")[skip : skip + layout.size]
+        first = ctypes.addressof(storage) + skip
+        self.pointers = array("Q", [first + start for start in starts])
+        self.address = self.pointers.buffer_info()[0]
+        self.lock = threading.Lock()
+
+
 class Kernel:
     """It belongs to the context that is current when it is made, and is launched in that one."""
 
@@ -46,16 +61,20 @@ class Kernel:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
 
-        # The driver wants a pointer to each argument, and copies them all before it returns.
-        codes = field_codes(spec.arguments)
-        self._layout = struct.Struct("<" + "".join(codes))
-        self._values = ctypes.create_string_buffer(self._layout.size)
-        starts = accumulate(map(struct.calcsize, codes[:-1]), initial=ctypes.addressof(self._values))
-        self._pointers = (ctypes.c_void_p * len(codes))(*starts)
-        self._lock = threading.Lock()
+        # Each argument is padded to 8 bytes, or to a tensor map's alignment if one comes next.
+        self.codes, self.starts, layout = field_codes(spec.arguments), [], "<"
+        for code in self.codes:
+            layout += f"{-struct.calcsize(layout) % (_MAP_ALIGNMENT if code == TENSOR_MAP_CODE else 8)}x"
+            self.starts.append(struct.calcsize(layout))
+            layout += code
+        self.layout = struct.Struct(f"{layout}{-struct.calcsize(layout) % 8}x")
+        self._parameters = Parameters(self.layout, self.starts)
 
     def launch(self, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
+        with self._parameters.lock:
+            self.layout.pack_into(self._parameters.values, 0, *field_values(arguments))
+            self.launch_packed(self._parameters, grid, stream)
+
+    def launch_packed(self, parameters: Parameters, grid: Grid, stream: int) -> None:
         config = _configuration(grid, self._threads, self._shared_bytes, stream)
-        with self._lock:
-            self._layout.pack_into(self._values, 0, *field_values(arguments))
-            check(cu.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))
+        check(cu.cuLaunchKernelEx(config, self._function, parameters.address, 0))

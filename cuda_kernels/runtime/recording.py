@@ -1,0 +1,86 @@
+"""Launches that are noted as they are made, to be made again on arrays at other addresses."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from nvfp4.cuda_kernels.runtime.device import Grid, TiledTensor
+from nvfp4.cuda_kernels.runtime.driver import check, cu
+from nvfp4.cuda_kernels.runtime.gpu import Gpu
+from nvfp4.cuda_kernels.runtime.kernel import Kernel, Parameters
+from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_values
+
+
+class PreparedLaunch:
+    """Any pointer or tensor map that points into one of `regions` moves with it. The rest are constants."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        arguments: tuple[Any, ...],
+        grid: Grid,
+        regions: Sequence[range],
+        map_addresses: dict[bytes, int],
+    ) -> None:
+        self._kernel, self._grid, values = kernel, grid, field_values(arguments)
+        self._parameters = parameters = Parameters(kernel.layout, kernel.starts)
+        kernel.layout.pack_into(parameters.values, 0, *values)
+        self._words = parameters.values.cast("Q")
+        # Each is the place to patch, the index of a region, and the distance from that region's start.
+        self._pointers: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[Any, int, int]] = []
+        for field, (code, value) in enumerate(zip(kernel.codes, values, strict=True)):
+            if code not in ("Q", TENSOR_MAP_CODE):
+                continue
+            address = int(value) if code == "Q" else map_addresses[value]
+            for index, region in enumerate(regions):
+                if address in region:
+                    source = index, address - region.start
+                    if code == "Q":
+                        self._pointers.append((kernel.starts[field] // 8, *source))
+                    else:
+                        self._maps.append((cu.CUtensorMap(parameters.pointers[field]), *source))
+
+    def launch(self, starts: Sequence[int], stream: int) -> None:
+        """`starts` are where the regions now begin. The kernel's context must be current."""
+        words = self._words
+        with self._parameters.lock:
+            for word, region, distance in self._pointers:
+                words[word] = starts[region] + distance
+            for tensor_map, region, distance in self._maps:
+                check(cu.cuTensorMapReplaceAddress(tensor_map, starts[region] + distance))
+            self._kernel.launch_packed(self._parameters, self._grid, stream)
+
+
+class Recorder:
+    """Stands in for a GPU during one call, and passes everything on to it."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._launches: list[tuple[KernelSpec, tuple[Any, ...], Grid]] = []
+        self._map_addresses: dict[bytes, int] = {}
+        self._only_launched = True
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._gpu, name)
+        self._only_launched &= not callable(found)
+        return found
+
+    def tensor_map(self, tensor: TiledTensor) -> bytes:
+        encoded = self._gpu.tensor_map(tensor)
+        self._map_addresses[encoded] = tensor.pointer
+        return encoded
+
+    def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
+        self._gpu.launch(spec, arguments, grid, stream)
+        self._launches.append((spec, arguments, grid))
+
+    def prepare(self, regions: Sequence[range]) -> list[PreparedLaunch]:
+        """Empty if the launches were not all that the call did, or if an address could mean two regions."""
+        spans = sorted((region.start, region.stop) for region in regions if region)
+        if not self._only_launched or any(stop > start for (_, stop), (start, _) in pairwise(spans)):
+            return []
+        return [
+            PreparedLaunch(self._gpu.kernel(spec), arguments, grid, regions, self._map_addresses)
+            for spec, arguments, grid in self._launches
+        ]
