@@ -5,7 +5,8 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,13 @@ LANES = np.arange(32)
 MAX_MBARRIERS = 128  # in a block; each takes a place in the vector clocks
 RANK_SHIFT = 24  # as on the card, a shared address holds its block's rank in the cluster from this bit up
 UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
+DTYPES: dict[str, Any] = {"pred": UNSIGNED[1]} | {  # of each PTX type
+    f"{letter}{bits}": np.dtype(f"{code}{bits // 8}")
+    for letter, code in zip("busf", "uuif", strict=True)
+    for bits in (8, 16, 32, 64)
+    if (letter, bits) != ("f", 8)
+}
+WIDTHS = {kind: 1 if kind == "pred" else int(kind[1:]) for kind in DTYPES}
 _POISON = 0xDEAD_BEEF_DEAD_BEEF  # compilers copy undefined registers about, so reading one is no error
 
 Shape = tuple[int, int, int]
@@ -30,14 +38,6 @@ Shape = tuple[int, int, int]
 @cache
 def _constant(value: int, bits: int) -> np.ndarray:
     return np.full(32, value % (1 << bits), UNSIGNED[bits])
-
-
-@cache
-def dtype_of(kind: str) -> np.dtype:
-    """Of a PTX type: "pred", "b16", "u32", "s64", "f32" and so on."""
-    if kind == "pred":
-        return np.dtype(bool)
-    return np.dtype(f"{ {'s': 'i', 'f': 'f'}.get(kind[0], 'u') }{int(kind[1:]) // 8}")
 
 
 class Wait(NamedTuple):
@@ -181,7 +181,7 @@ class Warp:
         self.paths = [Path(0, self.active)]
         self.registers: dict[str, np.ndarray | InFlight] = {}
         self.undefined: dict[str, Undefined] = {}
-        self._specials: dict[str, np.ndarray] = {}
+        self._specials: dict[tuple[str, int], np.ndarray] = {}  # by name and width
         self._local = self.launch.memory.allocate(32 * self.launch.local_bytes)
 
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
@@ -200,7 +200,7 @@ class Warp:
 
     @property
     def living(self) -> np.ndarray:
-        return np.logical_or.reduce([path.lanes for path in self.paths])
+        return reduce(or_, [path.lanes for path in self.paths])
 
     def release(self) -> np.ndarray:
         """The clock that orders all its accesses so far, and none to come."""
@@ -222,6 +222,8 @@ class Warp:
 
     def _special(self, name: str) -> Any:
         launch, block, (stem, _, axis) = self.launch, self.block, name.partition(".")
+        if name in launch.symbols:
+            return launch.symbols[name]
         threads, (width, height, _) = 32 * self.index + LANES, launch.block
         by_axis: dict[str, Any] = {
             "%tid": (threads % width, threads // width % height, threads // (width * height)),
@@ -247,7 +249,6 @@ class Warp:
             "%cluster_ctarank": block.rank,
             "%cluster_nctarank": len(block.cluster.blocks),
             "%dynamic_smem_size": launch.dynamic_bytes,
-            **launch.symbols,
         }
         if name not in others:
             raise EmulationError(f"the operand {name} is not modelled")
@@ -264,12 +265,13 @@ class Warp:
 
     def bits(self, operand: Any, width: int) -> np.ndarray:
         """An operand in all 32 lanes, as unsigned integers of this width."""
-        if isinstance(operand, Register):
+        # This is the emulator's hottest code, and `type(...) is` takes half the time of `isinstance`.
+        if type(operand) is Register:
             name, bits = operand
-            value = self.registers.get(name)
+            value: Any = self.registers.get(name)
             if value is None:
                 value = _constant(_POISON, bits)
-            elif isinstance(value, InFlight):
+            elif type(value) is InFlight:
                 if not value.group.done:
                     raise EmulationError(f"{name.split('#')[0]} is read before its wgmma was awaited")
                 value = value.value
@@ -280,14 +282,13 @@ class Warp:
             return ~self.bits(operand.predicate, 1)
         if not isinstance(operand, str):
             raise EmulationError("an operand has a form that is not modelled")
-        if operand not in self._specials:
-            self._specials[operand] = np.broadcast_to(self._special(operand), 32)
-        return self._specials[operand].astype(UNSIGNED[width])
+        if (operand, width) not in self._specials:
+            self._specials[operand, width] = np.full(32, self._special(operand)).astype(UNSIGNED[width])
+        return self._specials[operand, width]
 
     def get(self, operand: Any, kind: str) -> np.ndarray:
         """An operand as a PTX type."""
-        dtype = dtype_of(kind)
-        value = self.bits(operand, 1 if kind == "pred" else 8 * dtype.itemsize)
+        dtype, value = DTYPES[kind], self.bits(operand, WIDTHS[kind])
         return value if value.dtype is dtype else value.view(dtype)
 
     def uniform(self, operand: Any, kind: str) -> int:
@@ -327,7 +328,7 @@ class Warp:
 
     def scatter(self, registers: Sequence[Any], data: Data, sign: str = "u") -> None:
         """The inverse of `gather`."""
-        kind = dtype_of(f"{'s' if sign == 's' else 'u'}{8 * data.bytes.shape[-1]}")
+        kind = DTYPES[f"{'s' if sign == 's' else 'u'}{8 * data.bytes.shape[-1]}"]
         values = np.ascontiguousarray(data.bytes).view(kind)[..., 0].T.copy()
         if len(registers) != len(values):
             raise EmulationError(f"this instruction needs {len(values)} registers, not {len(registers)}")

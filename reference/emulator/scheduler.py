@@ -13,11 +13,14 @@ _LONGEST_TURN = 400  # instructions
 
 def _merge(warp: Warp) -> None:
     """Joins the paths that have come to the same instruction."""
+    waiting: list[Path] = []
     running: dict[int, Path] = {}
     for path in warp.paths:
-        if path.wait is None and running.setdefault(path.pc, path) is not path:
-            running[path.pc].lanes = running[path.pc].lanes | path.lanes
-    warp.paths = [path for path in warp.paths if path.wait is not None] + list(running.values())
+        if path.wait is not None:
+            waiting.append(path)
+        elif (first := running.setdefault(path.pc, path)) is not path:
+            first.lanes = first.lanes | path.lanes
+    warp.paths = [*waiting, *running.values()]
 
 
 def _complete_one(cluster: Cluster) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.instructions.floats import get_float, set_float
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import Warp, dtype_of
+from nvfp4.reference.emulator.machine import DTYPES, Warp
 from nvfp4.reference.emulator.targets import FP4_CONVERSIONS, since
 from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, encode_e2m1, encode_e4m3
 
@@ -18,7 +18,7 @@ _NARROW = {"e2m1": (4, E2M1_VALUES, encode_e2m1), "e4m3": (8, E4M3_VALUES, encod
 
 @instruction(f"cvt.<result={_INTEGER}>.<kind={_INTEGER}>", flow=Flow.BITS)
 def between_integers(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
-    warp.set(d, warp.get(a, kind).astype(dtype_of(result)))
+    warp.set(d, warp.get(a, kind).astype(DTYPES[result]))
 
 
 @instruction(f"cvt.rn.<result=f32|f64>.<kind={_INTEGER}>")
@@ -30,7 +30,7 @@ def from_integer(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
 @instruction(f"cvt.r<mode=[nzmp]>i.<result={_INTEGER}>.<kind={_FLOAT}>")
 def to_integer(warp: Warp, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
     """It saturates. NaN gives 0, or just the top bit if either type has 64."""
-    x, dtype = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64)), dtype_of(result)
+    x, dtype = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64)), DTYPES[result]
     limits = np.iinfo(dtype)
     whole = np.where(x >= limits.max, dtype.type(limits.max), np.clip(x, limits.min, None).astype(dtype))
     for_nan = np.array(1 << limits.bits - 1 if "64" in kind + result else 0, np.uint64).astype(dtype)

@@ -67,7 +67,8 @@ def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
     if kind.startswith("bf16") and values.itemsize == 8:  # its cast would go through float32, and round twice
         last_place = np.maximum(np.frexp(values)[1], _BFLOAT16_MIN_EXPONENT) - _BFLOAT16_BITS
         values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
-    warp.set(d, round_result(values, dtype).view(word))
+    result = round_result(values, dtype) if np.count_nonzero(np.isnan(values)) else values.astype(dtype)
+    warp.set(d, result.view(word))
 
 
 def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:

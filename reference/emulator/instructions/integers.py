@@ -8,7 +8,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.machine import WIDTHS, Warp
 
 _NUMBER = "<kind=[us](?:16|32|64)>"
 _BITS = "<kind=pred|b(?:16|32|64)>"
@@ -38,9 +38,16 @@ COMBINED = "(.<logic=and|or|xor>)?"  # a setp's result with a further predicate
 _UNARY: dict[str, np.ufunc] = {"not": np.invert, "neg": np.negative, "abs": np.absolute}
 
 
-@instruction(f"<op=add|sub|mul.lo|min|max>.{_NUMBER}")
+@instruction(f"<op=add|sub|mul.lo>.{_NUMBER}")
 @instruction(f"<op=and|or|xor>.{_BITS}", flow=Flow.BITS)
 def binary(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
+    """These give the same bits whatever the sign."""
+    width = WIDTHS[kind]
+    warp.set(d, _BINARY[op](warp.bits(a, width), warp.bits(b, width)))
+
+
+@instruction(f"<op=min|max>.{_NUMBER}")
+def extreme(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     warp.set(d, _BINARY[op](warp.get(a, kind), warp.get(b, kind)))
 
 
@@ -80,7 +87,10 @@ def divide(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
 @instruction("sh<side=[lr]>.<kind=[bus](?:16|32|64)>", flow=Flow.BITS)
 def shift(warp: Warp, d: Any, a: Any, b: Any, side: str, kind: str) -> None:
     x = warp.get(a, kind)
-    count = np.minimum(warp.get(b, "u32"), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does
+    if isinstance(b, int) and 0 <= b <= 64:
+        count = warp.get(b, kind)
+    else:
+        count = np.minimum(warp.bits(b, 32), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does
     warp.set(d, x << count if side == "l" else x >> count)
 
 

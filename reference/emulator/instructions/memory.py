@@ -19,7 +19,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     read_global,
     write_global,
 )
-from nvfp4.reference.emulator.machine import Warp, dtype_of
+from nvfp4.reference.emulator.machine import DTYPES, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 
@@ -133,7 +133,7 @@ def atomic(
     warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
 ) -> None:
     """Relaxed, so it orders nothing else."""
-    dtype, shared = dtype_of(kind), warp.block.shared if is_shared(warp, target, space) else None
+    dtype, shared = DTYPES[kind], warp.block.shared if is_shared(warp, target, space) else None
     for operand in operands:
         warp.require_defined(operand, "is an operand of an atomic")
     if shared and space == "shared::cluster":
