@@ -20,6 +20,8 @@ MXFP4_SCALES = {"bfloat16": range(253), "float16": range(104, 141)}
 def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
     """Why `dtype` cannot hold these weights, if it cannot. A block of zeros may have any lower scale."""
     allowed, scales = MXFP4_SCALES[dtype], to_numpy(q.scales)
+    if not scales.size or (int(scales.min()) in allowed and int(scales.max()) in allowed):
+        return None  # without the masks below, since the oracle asks on every float16 call
     bad, low = (scales >= allowed.stop) & (scales != E8M0_NAN), scales < allowed.start
     if low.any():
         bad[low] = (to_numpy(q.codes).reshape(*scales.shape, -1)[low] & 0x77).any(-1)
