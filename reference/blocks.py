@@ -63,11 +63,12 @@ def check_activations(
     x: Any,
     weight_formats: tuple[str, str],
     format: str | None,
-    x_global_scale: Any,
-    hidden_global_scale: Any,
-    global_kind: str,
-    recipe: str | None,
+    x_global_scale: Any = None,
+    hidden_global_scale: Any = None,
+    global_kind: str = "multiply",
+    recipe: str | None = None,
 ) -> Activations:
+    """x is None for a block that is being built."""
     if format is not None:
         check_choice("activation_format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)

@@ -11,8 +11,8 @@ from nvfp4._checkpoints.files import AGAIN
 from nvfp4._checkpoints.gating import gating, settings_for
 from nvfp4._checkpoints.model import Model, check_chain
 from nvfp4._weights import PackedWeights, pack
-from nvfp4.reference.formats import FORMATS
-from nvfp4.reference.tensor import QuantizedTensor, check_choice, check_pairing
+from nvfp4.reference.blocks import check_activations
+from nvfp4.reference.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +101,8 @@ def read_block(model: Model, block: str, names: list[str]) -> Block:
 
 def pack_block(block: Block, activation_format: str | None, **place: Any) -> PackedBlock:
     options: dict[str, Any] = {"limit": block.limit, "alpha": block.alpha, "beta": block.beta}
+    check_activations(None, (block.gate.format, block.down.format), activation_format)
     if activation_format is not None:
-        check_choice("activation_format", activation_format, FORMATS)
-        for weight in (block.gate, block.down):
-            check_pairing(activation_format, weight.format)
         options["activation_format"] = activation_format
     if activation_format == "nvfp4" and block.x_global_scale is not None:
         options |= {

@@ -12,18 +12,9 @@ import nvfp4
 from nvfp4 import QuantizedTensor
 from nvfp4.reference.activation import check_gating
 from nvfp4.reference.arrays import to_numpy
-from nvfp4.reference.blocks import check_chain
-from nvfp4.reference.encoders import recipe_name
-from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.blocks import check_activations, check_chain
 from nvfp4.reference.layers import check_pair
-from nvfp4.reference.tensor import (
-    GLOBAL_KINDS,
-    check_choice,
-    check_pairing,
-    check_quantized,
-    check_weight_format,
-    checked_globals,
-)
+from nvfp4.reference.tensor import check_quantized, check_weight_format, checked_globals
 from nvfp4.torch import _functions
 from nvfp4.torch._handles import pack
 from nvfp4.torch._state import State, merge, to_tensors
@@ -41,17 +32,6 @@ def as_tensor(array: Any) -> Tensor:
 def _moved(q: QuantizedTensor, device: torch.device | str) -> QuantizedTensor:
     codes, scales = as_tensor(q.codes).to(device), as_tensor(q.scales).to(device)
     return replace(q, codes=codes, scales=scales, global_scale=to_numpy(q.global_scale))
-
-
-def check_activations(format: str | None, recipe: str | None, weight_formats: list[str]) -> None:
-    if format is None:
-        if recipe is not None:
-            raise ValueError("a recipe is for quantized activations; pass activation_format too")
-        return
-    check_choice("activation_format", format, FORMATS)
-    recipe_name(recipe, format)
-    for weight_format in weight_formats:
-        check_pairing(format, weight_format)
 
 
 class _Packed:
@@ -127,9 +107,9 @@ class _Block(torch.nn.Module):
         for q in gate, up, down:
             check_weight_format(q)
             check_storable(q)
-        check_activations(activation_format, recipe, [gate.format, down.format])
+        formats = gate.format, down.format
+        check_activations(None, formats, activation_format, global_kind=global_kind, recipe=recipe)
         check_gating(limit, alpha, beta)
-        check_choice("global_kind", global_kind, GLOBAL_KINDS)
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
         self.activation_format, self.recipe, self.split_k = activation_format, recipe, split_k
         scales = x_global_scale, x_global_scale, hidden_global_scale

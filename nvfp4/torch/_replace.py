@@ -9,10 +9,11 @@ from torch import Tensor, nn
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
 from nvfp4._checkpoints.faults import Fault
+from nvfp4.reference.blocks import check_activations
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.formats import ACTIVATION_FORMATS, FORMATS
 from nvfp4.reference.tensor import check_choice
-from nvfp4.torch._modules import MLP, MoE, check_activations
+from nvfp4.torch._modules import MLP, MoE
 from nvfp4.torch._recognize import Floats, NotReplaceableError, floats_of, gating_of, has_projections
 
 _BLOCK_NAMES = ("mlp", "ffn", "feed_forward", "experts", "shared_expert", "shared_experts")
@@ -127,7 +128,7 @@ def replace_mlps(
     if checkpoint is None:
         format = "nvfp4" if format is None else format
         check_choice("format", format, ACTIVATION_FORMATS)
-        check_activations(activation_format, None, [format])
+        check_activations(None, (format, format), activation_format)
         recipe = recipe_name(recipe, format)
     elif format is not None or recipe is not None:
         raise ValueError("a checkpoint's weights are quantized already; leave out format and recipe")
