@@ -23,11 +23,8 @@ def main(backend: str, index: int | None, target: str, format: str, full: bool, 
         try:
             _say(Outcome(name, run()))
         except Exception as error:
-            _say(
-                Outcome(
-                    name, f"{type(error).__name__}: {error}", not isinstance(error, MemoryError | OSError)
-                )
-            )
+            conclusive = not isinstance(error, MemoryError | OSError)
+            _say(Outcome(name, f"{type(error).__name__}: {error}", conclusive))
     _say(None)
 
 

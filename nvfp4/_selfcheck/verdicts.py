@@ -21,9 +21,8 @@ def _file_name(backend: str, device: Device, format: str = "nvfp4") -> str:
 def remember(backend: str, device: Device, outcomes: Iterable[Outcome], format: str) -> str | None:
     """The first failure. One that says nothing about the kernels holds only for this process."""
     failed = next((outcome for outcome in outcomes if outcome.failure), None)
-    failure = _known[backend, format, device.name, device.target] = (
-        failed and f"{failed.case}: {failed.failure}"
-    )
+    failure = None if failed is None else f"{failed.case}: {failed.failure}"
+    _known[backend, format, device.name, device.target] = failure
     if failed is None or failed.conclusive:
         verdict = {"passed": failed is None, "failure": failure}
         cache.write(

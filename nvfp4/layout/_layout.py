@@ -119,9 +119,8 @@ class Layout:
         keys, wanted = np.ravel_multi_index(tables, counts), np.ravel_multi_index(asked, counts)
         cells = self.shape[0] * self.shape[1]
         pairs = np.sort(keys * cells + np.arange(keys.size) % cells)
-        pairs = pairs[
-            np.diff(pairs, prepend=-1) > 0
-        ]  # copies of one cell count once; np.unique is far slower
+        # Copies of one cell count once. np.unique is far slower.
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
         first, end = np.searchsorted(pairs, wanted * cells), np.searchsorted(pairs, (wanted + 1) * cells)
         if (bad := np.flatnonzero(end - first != 1)).size:
             where = ", ".join(f"{f}={array.flat[bad[0]]}" for f, array in zip(place, asked, strict=True))

@@ -65,10 +65,8 @@ def _empty_quantized(
     x: Tensor, shape: tuple[int, ...], format: str, globals: tuple[int, ...]
 ) -> list[Tensor]:
     check_shape(shape, format)
-    shapes, dtypes = (
-        (*FORMATS[format].shapes(shape), globals),
-        ("uint8", FORMATS[format].scale_dtype, "float32"),
-    )
+    shapes = *FORMATS[format].shapes(shape), globals
+    dtypes = "uint8", FORMATS[format].scale_dtype, "float32"
     return [
         x.new_empty(size, dtype=getattr(torch, dtype)) for size, dtype in zip(shapes, dtypes, strict=True)
     ]

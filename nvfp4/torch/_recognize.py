@@ -92,7 +92,7 @@ def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
     small = copy.copy(module)
     small._parameters, small._modules, small.training = dict(module._parameters), {}, False
     for name, child in module._modules.items():
-        small._modules[name] = child and copy.copy(child)
+        small._modules[name] = copy.copy(child)
         if child is not None:
             vars(small._modules[name]).pop("forward", None)
             small._modules[name].training = False

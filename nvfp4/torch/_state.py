@@ -74,9 +74,8 @@ def _input_scales(found: list[list[tuple[float, str] | None]], stacked: bool) ->
     if len(kinds) > 1 or any(any(scales) and not all(scales) for scales in found):
         raise ValueError("input scales must be of one kind, and given for all experts or none")
     values = [np.array([scale[0] for scale in scales if scale], np.float32) for scales in found]
-    return tuple(None if not v.size else v if stacked else v[0] for v in values), next(
-        iter(kinds), "multiply"
-    )
+    kind = kinds.pop() if kinds else "multiply"
+    return tuple(None if not v.size else v if stacked else v[0] for v in values), kind
 
 
 def merge(state: State, tensors: dict[str, Tensor]) -> Merged:
