@@ -28,7 +28,8 @@ def _empty_model(path: str | os.PathLike[str], revision: str | None, dtype: torc
         transformers = importlib.import_module("transformers")
     except ImportError as error:
         raise ImportError("load_model needs transformers; run `pip install transformers`") from error
-    source = str(Path(path).parent if Path(path).is_file() else path)
+    path = os.path.expanduser(path)  # as open_checkpoint does; transformers would take it for a hub name
+    source = str(Path(path).parent) if Path(path).is_file() else path
     config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     vars(config).pop("quantization_config", None)  # transformers would bring in its own 4-bit layers
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):

@@ -37,6 +37,13 @@ def test_a_replaced_model_is_saved_as_a_checkpoint(family, format, tmp_path):
     assert_same_state(nt.load_model(tmp_path)[0].state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("path", ["~/nvfp4", "~/nvfp4/model.safetensors"])
+def test_a_path_may_start_at_home(path, tmp_path, monkeypatch):
+    folder = converted(tiny("llama"), tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert_same_state(*(nt.load_model(each)[0].state_dict() for each in (path, folder)))
+
+
 def test_layers_outside_replaced_blocks_are_dequantized_and_reported(tmp_path):
     model = tiny("qwen3_moe", hidden_act="gelu")
     checkpoint = nvfp4.open_checkpoint(path := converted(model, tmp_path))
