@@ -6,13 +6,28 @@ from nvfp4._call import check_call
 from nvfp4._weights import PackedWeights
 from nvfp4.reference.arrays import Array
 
+# They travel as a tuple, since keywords would be a tenth of a repeated call's time.
+_OPTIONS = (
+    "out_dtype",
+    "out_global_scale",
+    "out_global_kind",
+    "out_recipe",
+    "split_k",
+    "limit",
+    "alpha",
+    "beta",
+)
 
-def _perform(op: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, **options: Any) -> list[Array]:
+
+def _perform(
+    op: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, options: tuple[Any, ...]
+) -> list[Array]:
     repeats: Any = getattr(w, "_repeats", None)
     operands = repeats and repeats.read(op, x, offsets, out, options)
     if operands and (results := repeats.replay(operands, stream)):
         return results
-    call = check_call(op, x, w, expert_offsets=offsets, out=out, stream=stream, **options)
+    named = dict(zip(_OPTIONS, options, strict=False))
+    call = check_call(op, x, w, expert_offsets=offsets, out=out, stream=stream, **named)
     return repeats.record(operands, w, call) if operands else w._run(call)
 
 
@@ -55,22 +70,8 @@ def gate_up_swiglu(
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """
-    return _perform(
-        "gate_up_swiglu",
-        x,
-        w,
-        expert_offsets,
-        out,
-        stream,
-        limit=limit,
-        alpha=alpha,
-        beta=beta,
-        out_dtype=out_dtype,
-        out_global_scale=out_global_scale,
-        out_global_kind=out_global_kind,
-        out_recipe=out_recipe,
-        split_k=split_k,
-    )[0]
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k, limit, alpha, beta
+    return _perform("gate_up_swiglu", x, w, expert_offsets, out, stream, options)[0]
 
 
 def gate_up(
@@ -87,19 +88,8 @@ def gate_up(
     stream: Any = None,
 ) -> tuple[Array, Array]:
     """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
-    gate, up = _perform(
-        "gate_up",
-        x,
-        w,
-        expert_offsets,
-        out,
-        stream,
-        out_dtype=out_dtype,
-        out_global_scale=out_global_scale,
-        out_global_kind=out_global_kind,
-        out_recipe=out_recipe,
-        split_k=split_k,
-    )
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    gate, up = _perform("gate_up", x, w, expert_offsets, out, stream, options)
     return gate, up
 
 
@@ -117,16 +107,5 @@ def gemm(
     stream: Any = None,
 ) -> Array:
     """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
-    return _perform(
-        "gemm",
-        x,
-        w,
-        expert_offsets,
-        out,
-        stream,
-        out_dtype=out_dtype,
-        out_global_scale=out_global_scale,
-        out_global_kind=out_global_kind,
-        out_recipe=out_recipe,
-        split_k=split_k,
-    )[0]
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    return _perform("gemm", x, w, expert_offsets, out, stream, options)[0]

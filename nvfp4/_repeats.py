@@ -7,7 +7,7 @@ the signature holds. Nothing here raises for bad input: whatever is not known to
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -24,7 +24,7 @@ from nvfp4.reference.tensor import QuantizedTensor
 if TYPE_CHECKING:
     from nvfp4._gpu_weights import DeviceWeights
 
-_MAX_SIGNATURES = 128  # for each set of weights, at about 3 KB each
+_MAX_SIGNATURES = 256  # for each set of weights, at about 3 KB each
 _CONSTANTS = (type(None), int, float, str, type, np.number, np.dtype)
 
 
@@ -34,7 +34,6 @@ class Operands:
     arrays: list[Array]  # with `outs` last
     addresses: list[int]
     outs: list[Array]
-    options: tuple[Any, ...]
 
 
 def _read_torch(array: Array) -> tuple[int, tuple[Any, ...]]:
@@ -56,10 +55,13 @@ def _reader(kind: type) -> Callable[[Array], tuple[int, tuple[Any, ...]]] | None
     return _read_cupy if cupy and kind is cupy.ndarray else None
 
 
-def _is_constant(option: Any) -> bool:
-    """A torch scalar can be hashed, but its value may change."""
+@lru_cache(maxsize=1024, typed=True)  # split_k=True is an error, though it equals 1
+def _token(*options: Any) -> object:
+    """Stands for these options. Raises TypeError if one could change, as a torch scalar can."""
     torch = sys.modules.get("torch")
-    return isinstance(option, _CONSTANTS) or (torch is not None and isinstance(option, torch.dtype))
+    if not all(isinstance(option, (*_CONSTANTS, torch.dtype) if torch else _CONSTANTS) for option in options):
+        raise TypeError("an option is not a constant")
+    return object()
 
 
 class _Repeat(NamedTuple):
@@ -80,7 +82,7 @@ class Repeats:
         self._known: dict[tuple[Any, ...], _Repeat] = {}
 
     @staticmethod
-    def read(op: str, x: Any, offsets: Any, out: Any, options: dict[str, Any]) -> Operands | None:
+    def read(op: str, x: Any, offsets: Any, out: Any, options: tuple[Any, ...]) -> Operands | None:
         """None for arguments that no signature describes."""
         if out is None:
             outs = []
@@ -101,9 +103,8 @@ class Repeats:
             arrays.append(offsets)
         arrays += outs
 
-        values = tuple(options.values())
-        signature, addresses = [op, form, len(outs), *values, *map(type, values)], []  # True == 1 == 1.0
         try:
+            signature, addresses = [op, form, len(outs), _token(*options)], []
             for array in arrays:
                 kind: type = type(array)
                 reader = _reader(kind)
@@ -112,17 +113,14 @@ class Repeats:
                 address, description = reader(array)
                 addresses.append(address)
                 signature.append(description)
-        except RuntimeError:  # a tensor with no memory of its own, such as a sparse one
+        except (TypeError, RuntimeError):  # the second is from a tensor with no address, such as a sparse one
             return None
-        return Operands(tuple(signature), arrays, addresses, outs, values)
+        return Operands(tuple(signature), arrays, addresses, outs)
 
     def replay(self, operands: Operands, stream: Any) -> list[Array] | None:
         """The results, or None if the call must take the full path."""
         addresses, results = operands.addresses, operands.outs
-        try:
-            repeat = self._known.get(operands.signature)
-        except TypeError:  # an option that cannot be hashed
-            return None
+        repeat = self._known.get(operands.signature)
         if repeat is None:
             return None
         for first, second, first_bytes, second_bytes in repeat.apart:
@@ -150,7 +148,7 @@ class Repeats:
         """Runs a checked call, and keeps its launches if they are all that it takes."""
         arrays, outs = operands.arrays, operands.outs
         here = all(adopt(array, "x")[1].device == self._gpu.index for array in arrays)
-        if not here or call.output.request is not None or not all(map(_is_constant, operands.options)):
+        if not here or call.output.request is not None:
             return w._run(call)
         memory, recorder = memory_for(call.origin, call.stream), Recorder(self._gpu)
         assert isinstance(memory, TorchMemory | CupyMemory)

@@ -239,8 +239,8 @@ def test_pinned_weights_are_planned_each_time(layer, checks):
     assert len(checks) == 2
 
 
-def signature(x, op="gemm", offsets=None, out=None, **options):
-    operands = Repeats.read(op, x, offsets, out, {"split_k": None} | options)
+def signature(x, op="gemm", offsets=None, out=None, split_k=None):
+    operands = Repeats.read(op, x, offsets, out, (split_k,))
     return operands and operands.signature
 
 
@@ -273,4 +273,5 @@ def test_other_arguments_have_no_signature():
     subclass = x.as_subclass(type("Wrapped", (torch.Tensor,), {}))
     for other in (x.numpy(), x.to_sparse(), subclass, [1.0]):
         assert signature(other) is signature(x, out=other) is signature(x, offsets=other) is None
+    assert signature(x, split_k=torch.tensor(1)) is signature(x, split_k=np.ones(1)) is None
     assert signature(x, "gate_up", out=x) is signature(x, "gate_up", out=(x,)) is None
