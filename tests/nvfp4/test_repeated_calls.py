@@ -1,15 +1,20 @@
 """A call like an earlier one skips the checks and the planner. Nothing else about it may differ."""
 
+import ctypes
 import gc
+import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nvfp4
 from nvfp4 import _operations, reference
+from nvfp4._backends import BACKENDS
+from nvfp4.reference.activation import PLAIN_GATING
 from nvfp4.reference.arrays import to_numpy
 from tests.nvfp4.test_streams import Streams
 from tests.support import assert_bits, random_pair, random_stacked_pair, random_x
@@ -18,7 +23,13 @@ pytest.importorskip("cuda.bindings")
 
 from nvfp4._gpu_weights import PinnedWeights
 from nvfp4._repeats import _MAX_SIGNATURES, Repeats
+from nvfp4.cuda_kernels import launch_products as products
+from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels.launch import Queue
+from nvfp4.cuda_kernels.runtime import kernel
 from nvfp4.cuda_kernels.runtime.driver import check, cu
+from nvfp4.cuda_kernels.runtime.recording import Recorder
+from nvfp4.cuda_kernels.specs import Scalar
 from nvfp4.cuda_kernels.tiles import TILES
 
 M, N, K = 5, 96, 256
@@ -275,3 +286,84 @@ def test_other_arguments_have_no_signature():
         assert signature(other) is signature(x, out=other) is signature(x, offsets=other) is None
     assert signature(x, split_k=torch.tensor(1)) is signature(x, split_k=np.ones(1)) is None
     assert signature(x, "gate_up", out=x) is signature(x, "gate_up", out=(x,)) is None
+
+
+@pytest.fixture
+def idle_gpu(monkeypatch):
+    """It runs nothing, and lists the bytes of each launch's arguments. A tensor map is just its address."""
+    launches, made = [], []
+
+    def accept(*_):
+        return cu.CUresult.CUDA_SUCCESS, 0
+
+    def launch(config, function, pointers, extra):
+        codes = made[-1].codes
+        fields = zip((ctypes.c_void_p * len(codes)).from_address(pointers), codes, strict=True)
+        launches.append([ctypes.string_at(at, struct.calcsize(code)) for at, code in fields])
+        return accept()
+
+    def replace_address(tensor_map, address):
+        assert tensor_map.getPtr() % 128 == 0
+        ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
+        return accept()
+
+    def load(spec):
+        made.append(kernel.Kernel(spec, "sm_90a"))
+        return made[-1]
+
+    for name in (
+        "ModuleLoadData",
+        "ModuleGetFunction",
+        "FuncSetAttribute",
+        "ThreadExchangeStreamCaptureMode",
+    ):
+        monkeypatch.setattr(cu, f"cu{name}", accept)
+    monkeypatch.setattr(cu, "cuLaunchKernelEx", launch)
+    monkeypatch.setattr(cu, "cuTensorMapReplaceAddress", replace_address)
+    monkeypatch.setattr(kernel, "compile_kernel", lambda *_: SimpleNamespace(cubin=b""))
+    return SimpleNamespace(
+        launches=launches,
+        target="sm_90a",
+        kernel=load,
+        zero=accept,
+        tensor_map=lambda tensor: tensor.pointer.to_bytes(128, "little"),
+        launch=lambda spec, *rest: load(spec).launch(*rest),
+    )
+
+
+def launch_product(device, backend, starts):
+    x, offsets, *outs = starts
+    layout, tile = BACKENDS[backend].layout, next(tile for tile in TILES[backend] if tile.takes_experts)
+    w = products.Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
+    schedule = planner.make_schedule(planner.Problem(M, w.total, K, 3), planner.Card(3, 1.0), tile, 1)
+    scale = Scalar(x + 4000, 0.0)
+    given = (
+        products.Slabs(x, x + 2048, M, scale, "nvfp4")
+        if layout.native
+        else products.Tokens(x, M, 2 * K, "bfloat16", scale)
+    )
+    results, groups = products.Results("float32", outs), products.Groups(offsets)
+    products.matmul(Queue(device, 0), "gate_up", schedule, given, w, results, PLAIN_GATING, groups)
+
+
+STARTS = [(3 << 40) + 4096 * index for index in range(4)]
+REGIONS = [range(start, start + 4096) for start in STARTS]
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_a_prepared_launch_has_the_arguments_of_a_new_one(idle_gpu, name):
+    recorder, moved = Recorder(idle_gpu), [(4 << 40) - 8192 * index for index in range(4)]
+    launch_product(recorder, name, STARTS)
+    launch_product(idle_gpu, name, moved)
+    (prepared,) = recorder.prepare(REGIONS)
+    prepared.launch(moved, 0)
+    first, new, repeated = idle_gpu.launches
+    assert repeated == new != first
+
+
+def test_what_cannot_be_prepared(idle_gpu):
+    recorder = Recorder(idle_gpu)
+    launch_product(recorder, "sm80", STARTS)
+    assert recorder.prepare(REGIONS) and not recorder.prepare([*REGIONS, REGIONS[0][-1:]])
+    recorder.zero(STARTS[2], 1, 0)
+    assert not recorder.prepare(REGIONS)
