@@ -100,7 +100,7 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
         )
 
     def kernel(args: ArrangeArguments) -> None:
-        threads.follow_previous_kernel()
+        threads.lead_next_kernel()
         index, chunks = item_index(), u64(padded_chunks(args.k))
         write_multipliers(args)
         octet, chunk = divmod(index >> u64(3), chunks)

@@ -56,7 +56,7 @@ def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFun
 
     @device
     def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> PanelSource:
-        panel, row_chunks = u32(job.row_tile * panels + thread // sharers), count_chunks(arguments.matmul.k)
+        panel, row_chunks = u32(job.panel + thread // sharers), count_chunks(arguments.matmul.k)
         slab = u64(job.expert * arguments.matmul.expert_slabs + panel // slab_panels)
         return PanelSource(
             arguments.weights + slab * u64(row_chunks) * u64(slab_bytes),

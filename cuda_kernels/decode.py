@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     """One lane's words of 64 k."""
 
     codes: tuple[Any, ...]  # [strip][k16 step], or from a slab [strip][half, k32 step][4 words]
-    scales: tuple[int, ...]  # a word for each [strip, half] or each strip; NVFP4 fragments' [strip, k32 step]
+    scales: tuple[int, ...]  # a word for each [strip, half], or for each strip
     lane: int
 
 
@@ -91,8 +91,17 @@ def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
     load_scales = loads[2 * strips * row_bytes]
 
     @device
+    def load_own_step(strip: int, address: int) -> int:
+        return memory.load_shared_word(address + 2 * row_bytes * strip)
+
+    # The four lanes of a row need the same four scales, so each decodes one and they trade.
+    trades = layout.format == "nvfp4" and not layout.native
+    load_scales = static_map(strips, load_own_step) if trades else load_scales
+
+    @device
     def read_chunk(chunk: int, strip: int, lane: int) -> Chunk:
         scales = chunk + CHUNK_CODE_BYTES + 4 * row_bytes * (lane >> 2) + 2 * row_bytes * strip
+        scales += 2 * (lane & 2) if trades else 0
         return Chunk(load_strips(chunk + strip * _STRIP_CODE_BYTES, lane), load_scales(scales), lane)
 
     return read_chunk
@@ -151,15 +160,15 @@ def _rebias(placed: int) -> int:
 
 @device
 def _fragment_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
-    word = chunk.scales[2 * strip + step // 2]
-    return _rebias(rotate_left(word, 24) if step % 2 else word)
+    own = _rebias(rotate_left(chunk.scales[strip], 24 * (chunk.lane & 1)))
+    return threads.from_quad_lane(own, step)
 
 
 @device
 def _fragment_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
     """scale * 2**7."""
-    word = chunk.scales[2 * strip + step // 2]
-    return u32(rotate_left(word, (7 - SCALE_ROTATION + 24 * (step % 2)) % 32) & 0x7F80_7F80)
+    own = rotate_left(chunk.scales[strip], 7 - SCALE_ROTATION + 24 * (chunk.lane & 1)) & 0x7F80_7F80
+    return threads.from_quad_lane(own, step)
 
 
 @device

@@ -77,7 +77,7 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
 
     def kernel(args: DequantizeArguments) -> None:
         if dependent:
-            threads.follow_previous_kernel()
+            threads.lead_next_kernel()
         first = (
             u64(threads.block_index()) * u64(threads.block_threads() * per_thread) + threads.thread_index()
         )

@@ -19,6 +19,7 @@ from nvfp4.cuda_kernels.specs import ITEM_BYTES, Epilogue, Matmul, MatmulArgumen
 from nvfp4.reference.formats import BLOCK
 
 Quad = tuple[float, float, float, float]
+Sums = tuple[Quad, ...]
 
 
 class Column(NamedTuple):

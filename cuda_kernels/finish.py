@@ -1,114 +1,102 @@
-"""The end of a tile: the parts of a split K are added up, and the epilogue runs on the totals.
+"""The end of a tile: the epilogue runs on its sums, or on the totals of a split K.
 
-Parts meet in shared memory and are added in ascending order, so the bits never vary, and nothing
-passes through global memory. They overwrite the ring, so a block that splits has only one tile.
+The parts of a split overwrite the ring, so a block that splits has only one tile.
 """
 
-from functools import cache
-from typing import Any, NamedTuple
-
-from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.epilogue import Columns, Quad, column_finder, group_finisher, tail_filler
-from nvfp4.cuda_kernels.microblocks import batch_groups, batch_quantizer
-from nvfp4.cuda_kernels.pipeline import Ring
+from nvfp4.cuda_kernels.epilogue import Columns, Quad, Sums, group_finisher
+from nvfp4.cuda_kernels.microblocks import batch_groups, block_gatherer, block_writer
+from nvfp4.cuda_kernels.parts import Batch, batch_adder, publisher
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import add
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_map, u32
-from nvfp4.cuda_kernels.scheduler import Share, job_finder
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, static_map, u32
 from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments
 from nvfp4.cuda_kernels.tiles import Tile
 
-Sums = tuple[Quad, ...]
-
-
-class Place(NamedTuple):
-    """Where a warp's sums begin in a tile."""
-
-    token: int
-    panel: int
-    strip: int
-
 
 def _batch_finisher(spec: Matmul, float_groups: int) -> tuple[int, DeviceFunction]:
-    """How many groups make a batch, and `f(args, columns, first group, quads[group][strip])`."""
+    """How many groups make a batch, and `f(args, columns, first group, batch)`."""
     if spec.epilogue.dtype == "nvfp4":
-        return batch_groups(spec), batch_quantizer(spec)
+        gather, write = block_gatherer(spec), block_writer(spec)
+
+        @device
+        def quantize(args: MatmulArguments, columns: Columns, first_group: int, quads: Batch) -> None:
+            write(args, columns, first_group, gather(args, columns, quads))
+
+        return batch_groups(spec), quantize
     batch = min(spec.tile.warp_tokens // 8, float_groups)
     finish_group = group_finisher(spec.epilogue, spec.tile.strips)
 
     @device
-    def finish_one(i: int, args: MatmulArguments, columns: Columns, first_group: int, quads: tuple) -> None:
+    def finish_one(i: int, args: MatmulArguments, columns: Columns, first_group: int, quads: Batch) -> None:
         finish_group(args, columns, first_group + i, quads[i])
 
     return batch, static_map(batch, finish_one)
 
 
-def lone_finisher(spec: Matmul) -> DeviceFunction:
-    """`f(args, columns, sums, tokens left in x)`, when K is whole."""
-    groups, (batch, finish_batch) = spec.tile.warp_tokens // 8, _batch_finisher(spec, 2)
+def _batch_picker(tile: Tile, batch: int) -> DeviceFunction:
+    """`f(first group, sums)` gives a Batch. Past the tile's end it repeats the last group."""
+    groups = tile.warp_tokens // 8
 
     @device
     def quad(strip: int, group: int, sums: Sums) -> Quad:
-        return sums[strip * groups + group]
+        return sums[strip * groups + min(group, groups - 1)]
 
-    quads = static_map(spec.tile.strips, quad)
+    quads = static_map(tile.strips, quad)
 
     @device
-    def group_quads(i: int, first_group: int, sums: Sums) -> tuple[Quad, ...]:
+    def group_quads(i: int, first_group: int, sums: Sums) -> Sums:
         return quads(first_group + i, sums)
 
-    batch_quads = static_map(batch, group_quads)
+    return static_map(batch, group_quads)
+
+
+def _overlapping_quantizer(spec: Matmul) -> DeviceFunction:
+    """A `lone_finisher` that quantizes each batch while the next one's blocks cross shared memory."""
+    batch, gather, write = batch_groups(spec), block_gatherer(spec), block_writer(spec)
+    pick, last = _batch_picker(spec.tile, batch), (spec.tile.warp_tokens // 8 - 1) // batch
 
     @device
-    def finish_if_any(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
+    def step(i: int, blocks: tuple, args: MatmulArguments, columns: Columns, sums: Sums) -> tuple:
+        following = gather(args, columns, pick(batch * (i + 1), sums))
+        write(args, columns, batch * i, blocks)
+        return following
+
+    steps = static_fold(last, step)
+
+    @device
+    def finish(args: MatmulArguments, columns: Columns, sums: Sums, tokens: int) -> None:
+        write(args, columns, batch * last, steps(gather(args, columns, pick(0, sums)), args, columns, sums))
+
+    return finish
+
+
+def lone_finisher(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, sums, how many of the warp's tokens exist)`, when K is whole."""
+    if spec.gathers_scales:
+        return _overlapping_quantizer(spec)
+    batch, finish_batch = _batch_finisher(spec, 2)
+    pick = _batch_picker(spec.tile, batch)
+
+    @device
+    def finish_if_any(i: int, args: MatmulArguments, columns: Columns, sums: Sums, tokens: int) -> None:
         # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
-        if 8 * batch * i < tokens_left:
-            finish_batch(args, columns, batch * i, batch_quads(batch * i, sums))
+        if 8 * batch * i < tokens:
+            finish_batch(args, columns, batch * i, pick(batch * i, sums))
 
-    return static_map(groups // batch, finish_if_any)
-
-
-@cache
-def _publisher(tile: Tile) -> DeviceFunction:
-    """`f(this thread's address, sums)`. They lie as [strip][group][thread][4]."""
-    quad_bytes = 16 * tile.sum_threads
-
-    @device
-    def publish(i: int, address: int, sums: Sums) -> None:
-        memory.store_shared_4f(address + i * quad_bytes, sums[i])
-
-    return static_map(tile.sums // 4, publish)
+    return static_map(-(-spec.tile.warp_tokens // (8 * batch)), finish_if_any)
 
 
 def _total_finisher(spec: Matmul, load_part: DeviceFunction) -> DeviceFunction:
-    """`f(args, columns, this thread's address, part, parts)`: the parts take turns at the batches."""
-    tile = spec.tile
-    groups, quad_bytes = tile.warp_tokens // 8, 16 * tile.sum_threads
+    """`f(args, columns, this thread's address, part, parts, tokens)`: the parts take turns at the batches."""
+    batch, finish_batch = _batch_finisher(spec, 2 if spec.tile.strips == 1 and spec.tile.tokens > 64 else 1)
+    add_up = batch_adder(spec.tile, batch, load_part)
 
     @device
-    def total(strip: int, group: int, mine: int, parts: int) -> Quad:
-        address = u32(mine + (strip * groups + group) * quad_bytes)
-        a, b, c, d = load_part(address, 0)
-        part = u32(1)
-        while part < parts:
-            more = load_part(address, part)
-            a, b, c, d = add(a, more[0]), add(b, more[1]), add(c, more[2]), add(d, more[3])
-            part = u32(part + 1)
-        return a, b, c, d
-
-    totals, (batch, finish_batch) = static_map(tile.strips, total), _batch_finisher(spec, 1)
-
-    @device
-    def group_totals(i: int, first_group: int, mine: int, parts: int) -> tuple[Quad, ...]:
-        return totals(first_group + i, mine, parts)
-
-    batch_totals = static_map(batch, group_totals)
-
-    @device
-    def finish_totals(args: MatmulArguments, columns: Columns, mine: int, part: int, parts: int) -> None:
+    def finish_totals(
+        args: MatmulArguments, columns: Columns, mine: int, part: int, parts: int, tokens: int
+    ) -> None:
         group = u32(part * batch)
-        while group < groups:
-            finish_batch(args, columns, group, batch_totals(group, mine, parts))
+        while i32(8 * group) < tokens:
+            finish_batch(args, columns, group, add_up(group, mine, parts))
             group = u32(group + parts * batch)
 
     return finish_totals
@@ -119,66 +107,43 @@ def cluster_finisher(spec: Matmul) -> DeviceFunction:
     finish_alone, sum_threads = lone_finisher(spec), spec.tile.sum_threads
     if spec.tile.max_split == 1:
         return finish_alone
-    publish, finish_totals = _publisher(spec.tile), _total_finisher(spec, memory.load_cluster_4f)
+    publish, finish_totals = publisher(spec.tile), _total_finisher(spec, memory.load_cluster_4f_if)
 
     @device
-    def finish(args: MatmulArguments, columns: Columns, sums: Sums, tokens_left: int) -> None:
+    def finish(args: MatmulArguments, columns: Columns, sums: Sums, tokens: int) -> None:
         if threads.cluster_size() == 1:
-            finish_alone(args, columns, sums, tokens_left)
+            finish_alone(args, columns, sums, tokens)
             return
         mine = u32(memory.shared_base() + 16 * threads.thread_index())
         threads.partial_sync(sum_threads)  # other warps may still be reading the ring
         publish(mine, sums)
         threads.shared_release_fence()
         threads.cluster_sync()
-        finish_totals(args, columns, mine, threads.cluster_rank(), threads.cluster_size())
+        finish_totals(args, columns, mine, threads.cluster_rank(), threads.cluster_size(), tokens)
         threads.cluster_sync()  # a block's shared memory must outlive its readers
 
     return finish
 
 
 def team_finisher(spec: Matmul) -> DeviceFunction:
-    """`f(args, columns, sums, team, teams that had a part of K)`, for a whole block."""
+    """`f(args, columns, sums, tokens, team, teams that had a part of K)`, for a whole block."""
     ring_bytes, sum_threads = spec.tile.ring_bytes, spec.tile.sum_threads
 
     @device
-    def load_part(address: int, team: int) -> Quad:
-        return memory.load_shared_4f(address + team * ring_bytes)
+    def load_part(address: int, team: int, exists: bool) -> Quad:
+        return memory.load_shared_4f_if(address + team * ring_bytes, exists)
 
-    publish, finish_totals = _publisher(spec.tile), _total_finisher(spec, load_part)
+    publish, finish_totals = publisher(spec.tile), _total_finisher(spec, load_part)
 
     @device
-    def finish(args: MatmulArguments, columns: Columns, sums: Sums, team: int, parts: int) -> None:
+    def finish(
+        args: MatmulArguments, columns: Columns, sums: Sums, tokens: int, team: int, parts: int
+    ) -> None:
         mine = u32(memory.shared_base() + 16 * (threads.thread_index() % sum_threads))
         threads.block_sync()  # other warps may still be reading the ring
         publish(mine + team * ring_bytes, sums)
         threads.block_sync()
         if team < parts:
-            finish_totals(args, columns, mine, team, parts)
+            finish_totals(args, columns, mine, team, parts, tokens)
 
     return finish
-
-
-def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
-    """`f(args, share, ring, place, source)`: a warp takes the block's tiles in turn, and finishes each.
-
-    `sums, slot = multiply_tile(share, ring, slot, source, lane)` is the architecture's own part.
-    """
-    panels, find_job, fill_tail = spec.tile.panels, job_finder(spec), tail_filler(spec, spec.tile.sum_threads)
-    find_columns = column_finder(spec.epilogue, spec.tile.strips, spec.grouped)
-    finish = cluster_finisher(spec)
-
-    @device
-    def walk(args: MatmulArguments, share: Share, ring: Ring, place: Place, source: Any) -> None:
-        lane, slot, index = u32(threads.thread_index() & 31), pipeline.first_slot(), share.first
-        threads.wait_for_previous_kernel()
-        fill_tail(args)
-        while index < share.end:
-            sums, slot = multiply_tile(share, ring, slot, source, lane)
-            job = find_job(args, index)  # only now, since the main loop has no register to spare
-            token = u32(job.token + place.token)
-            columns = find_columns(args, job, token, job.row_tile * panels + place.panel, place.strip, lane)
-            finish(args, columns, sums, i32(job.token_end - token))
-            index = u32(index + share.stride)
-
-    return walk

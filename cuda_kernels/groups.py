@@ -7,6 +7,7 @@ bad ones give overlapping groups, but never a row outside x.
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import device, i32, static_fold, u32, u64
 
 
@@ -21,10 +22,8 @@ class Group(NamedTuple):
 @device
 def end_row(args: Any, expert: int) -> int:
     """0 for expert -1, and the last expert's for any beyond it."""
-    if i32(expert) < 0:
-        return u32(0)
     given = memory.load_word(args.offsets + u64(4) * u64(min(u32(expert), u32(args.experts - 1))))
-    return min(u32(max(i32(given), i32(0))), args.m)
+    return u32(0) if i32(expert) < 0 else min(u32(max(i32(given), i32(0))), args.m)
 
 
 @device
@@ -65,12 +64,20 @@ def running_total(count: int) -> int:
 
 
 @device
+def _add_tiles(i: int, count: int, args: Any, first_expert: int, tokens: int, most: int) -> int:
+    return min(u32(count + _own_group(args, u32(first_expert + 32 * i), tokens).tiles), u32(most))
+
+
+_add_128_experts = static_fold(4, _add_tiles)  # whose loads overlap, and leave the offsets in L1
+
+
+@device
 def count_token_tiles(args: Any, tokens: int, most: int) -> int:
     """For a whole warp. Only overlapping groups could have more than `most`."""
     count, first_expert = u32(0), u32(0)
     while first_expert < args.experts:
-        count = min(u32(count + _own_group(args, first_expert, tokens).tiles), u32(most))
-        first_expert = u32(first_expert + 32)
+        count = _add_128_experts(count, args, first_expert, tokens, most)
+        first_expert = advance(first_expert, 128)
     return min(threads.warp_sum(count), u32(most))
 
 

@@ -6,7 +6,7 @@ from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.runtime.device import Device, Grid
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 
-_AMAX_BLOCKS_PER_SM = 8  # a full SM; more would only add atomics
+_SM_THREADS = 2048
 
 
 class Queue(NamedTuple):
@@ -27,7 +27,7 @@ def amax(queue: Queue, dtype: str, arguments: specs.AmaxArguments) -> None:
     rows = arguments.rows
     spec = specs.Amax(dtype, rows.offsets != 0)
     queue.device.zero(arguments.maxima, rows.experts + 1, queue.stream)
-    enough = min(arguments.blocks, queue.device.sms * _AMAX_BLOCKS_PER_SM * spec.threads)
+    enough = min(arguments.blocks, queue.device.sms * _SM_THREADS)  # more would only add atomics
     for_each(queue, spec, arguments, 32 * rows.m if spec.grouped else enough)
 
 
@@ -46,7 +46,8 @@ def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments)
 
 
 def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.DequantizeArguments) -> None:
-    spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format)
+    few = arguments.words <= queue.device.sms * _SM_THREADS  # then only latency counts
+    spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format, 1 if few else 4)
     if arguments.words:
         for_each(queue, spec, arguments, -(-arguments.words // spec.words_per_thread), dependent=True)
 

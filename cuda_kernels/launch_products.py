@@ -9,6 +9,7 @@ from nvfp4.cuda_kernels.runtime.device import Device, Grid, TiledTensor
 from nvfp4.cuda_kernels.specs import ITEM_BYTES, Scalar
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
+from nvfp4.cuda_kernels.tiles.sm80 import GUESS_BYTES
 from nvfp4.reference.activation import PLAIN_GATING, Gating
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.panels import CHUNK_K, SCALE_BYTES, chunk_count, panel_count
@@ -126,12 +127,12 @@ def arrange(
     )
 
 
-def _weight_map(device: Device, tile: Tile, w: Panels) -> bytes:
+def _weight_map(device: Device, tile: Tile, w: Panels, panels: int) -> bytes:
     """A box has at most 256 elements a side, so they are wide ones, and a side is one panel's bytes."""
     chunk_bytes, along_k = w.layout.chunk_bytes, w.layout.chunks(w.k) * w.layout.panels
     sizes = chunk_bytes // 8, along_k, w.slabs * max(w.experts, 1)
     strides = chunk_bytes, along_k * chunk_bytes
-    box = (sizes[0], tile.chunks * w.layout.panels, tile.rows // tile.blocks // w.layout.rows)
+    box = (sizes[0], tile.chunks * w.layout.panels, panels // w.layout.panels)
     return device.tensor_map(TiledTensor(w.pointer, 8, sizes, strides, box))
 
 
@@ -156,14 +157,23 @@ def _with_operands(
     device: Device, schedule: Schedule, x: Tokens | Slabs, w: Panels, shared: specs.MatmulArguments
 ) -> tuple[object, ...]:
     tile = schedule.tile
+    panels = w.total // schedule.row_tiles if tile.even_rows else tile.panels // tile.blocks
     if isinstance(x, Slabs):
         assert isinstance(tile, BlockScaledTile)
-        maps = _long_row_maps(device, tile, w) if w.layout.long_rows else (_weight_map(device, tile, w),) * 2
+        maps = (
+            _long_row_maps(device, tile, w)
+            if w.layout.long_rows
+            else (_weight_map(device, tile, w, panels),) * 2
+        )
         return specs.BlockScaledArguments(*maps, x.codes, x.scales, shared)
     if tile.kernel == "sm80":
-        return specs.Sm80Arguments(x.pointer, x.pitch, w.pointer, w.total, schedule.split_k, shared)
-    x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), (CHUNK_K, tile.tokens), swizzle_bytes=128)
-    return specs.Sm90Arguments(device.tensor_map(x_tiles), _weight_map(device, tile, w), shared)
+        guesses = min(schedule.guessed_bytes, w.experts * w.matrix_bytes) // GUESS_BYTES
+        return specs.Sm80Arguments(x.pointer, x.pitch, w.pointer, w.total, schedule.split_k, guesses, shared)
+    box = CHUNK_K, tile.tokens // tile.blocks
+    x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), box, swizzle_bytes=128)
+    weights = _weight_map(device, tile, w, panels)
+    wider = _weight_map(device, tile, w, panels + 1) if tile.even_rows else weights
+    return specs.Sm90Arguments(device.tensor_map(x_tiles), weights, wider, shared)
 
 
 def _epilogue(op: str, tile: Tile, w: Panels, results: Results, gating: Gating) -> specs.Epilogue:

@@ -23,7 +23,9 @@ def loading_lanes(spec: Matmul) -> DeviceFunction:
     return _every_lane if spec.grouped else threads.elect_one
 
 
-def _loader(spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction) -> DeviceFunction:
+def _loader(
+    spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction, per_panel: bool = False
+) -> DeviceFunction:
     """`f(arguments, share, ring, buffers)`. Stages are `pitch` apart, and `nbytes` are read for each."""
     stage_k, find_job = spec.tile.stage_k, job_finder(spec)
     copies = threads.elect_one if spec.grouped else _every_lane
@@ -36,7 +38,7 @@ def _loader(spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction) -
             while k < share.k_end:
                 pipeline.wait_empty(ring, slot)
                 if copies():
-                    barrier = pipeline.expect(ring, slot, nbytes)
+                    barrier = pipeline.expect(ring, slot, nbytes * job.panels if per_panel else nbytes)
                     copy_stage(arguments, u32(buffers + slot.stage * pitch), job, k, barrier)
                 slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
             index = u32(index + share.stride)
@@ -59,7 +61,8 @@ def weight_loader(spec: Matmul) -> DeviceFunction:
         policy = memory.evict_first_policy() if job.alone else memory.evict_normal_policy()
         slab = (
             job.expert * arguments.matmul.expert_slabs
-            + (job.row_tile * blocks + threads.block_index() % blocks) * block_slabs
+            + job.panel // slab_panels
+            + threads.block_index() % blocks * block_slabs
         )
         along_k = k // (2 * CHUNK_K) * slab_rows if long_rows else k // CHUNK_K * slab_panels
         memory.copy_tile_3d(to, arguments.weight_map, 0, along_k, slab, barrier, policy)
@@ -70,13 +73,30 @@ def weight_loader(spec: Matmul) -> DeviceFunction:
 
 
 @same_for_any_epilogue
+def even_weight_loader(spec: Matmul) -> DeviceFunction:
+    """For tiles that divide the panels evenly. One copy for each panel would be too slow to issue."""
+
+    @device
+    def copy_weights(arguments: Sm90Arguments, to: int, job: Job, k: int, barrier: int) -> None:
+        wider = job.panels * arguments.matmul.row_tiles > arguments.matmul.expert_slabs
+        tensor_map = arguments.wider_map if wider else arguments.weight_map
+        memory.copy_tile_3d(to, tensor_map, 0, k // CHUNK_K, job.panel, barrier, memory.evict_first_policy())
+
+    return _loader(spec, spec.tile.weight_bytes, spec.panel_bytes, copy_weights, per_panel=True)
+
+
+@same_for_any_epilogue
 def float_token_loader(spec: Matmul) -> DeviceFunction:
-    """A stage is [chunk][token][64 k], swizzled."""
-    tile, chunk_bytes = spec.tile, spec.tile.x_chunk_bytes
+    """A stage is [chunk][token][64 k], swizzled. In a pair each block fetches half the tokens, for both."""
+    tile, chunk_bytes, blocks = spec.tile, spec.tile.x_chunk_bytes, spec.tile.blocks
+    own_tokens, own_bytes = tile.tokens // blocks, chunk_bytes // blocks
+    copy = memory.copy_tile_2d_to_pair if blocks == 2 else memory.copy_tile_2d
 
     @device
     def copy_chunk(i: int, arguments: Sm90Arguments, to: int, job: Job, k: int, barrier: int) -> None:
-        memory.copy_tile_2d(to + i * chunk_bytes, arguments.x_map, k + i * CHUNK_K, job.token, barrier)
+        rank = threads.block_index() % blocks
+        place, token = to + i * chunk_bytes + rank * own_bytes, job.token + rank * own_tokens
+        copy(place, arguments.x_map, k + i * CHUNK_K, token, barrier)
 
     return _loader(spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks, copy_chunk))
 

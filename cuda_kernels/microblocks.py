@@ -4,19 +4,22 @@ A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each b
 blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
 """
 
+from nvfp4.cuda_kernels.elementwise import Block
 from nvfp4.cuda_kernels.encoders import block_quantizer
-from nvfp4.cuda_kernels.epilogue import Columns, Quad, token_results
+from nvfp4.cuda_kernels.epilogue import Columns, Quad, Sums, token_results
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
     f32,
+    i32,
     static_fold,
     static_map,
     u32,
     u64,
 )
+from nvfp4.cuda_kernels.scheduler import Job
 from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, QUARTER_BYTES, Matmul, MatmulArguments
 from nvfp4.reference.formats import BLOCK
 
@@ -24,11 +27,16 @@ Pair = tuple[float, float]  # of neighbouring columns
 Items = tuple[Pair, ...]  # eight, each of another token
 
 _PAIR_BARRIERS = 8  # the first of those that two warps meet at
+_TILE_PANELS = 8  # where scales are gathered, so that a token has one store of them
 
 
 def batch_groups(spec: Matmul) -> int:
     """Two strips give a warp both tokens of a quad. With one it takes just one of them."""
     return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
+
+
+def _halves(spec: Matmul) -> int:
+    return 1 if spec.epilogue.op == "gate_up_swiglu" else 2
 
 
 @device
@@ -130,41 +138,89 @@ def _item_collector(spec: Matmul) -> DeviceFunction:
     return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
 
 
-def batch_quantizer(spec: Matmul) -> DeviceFunction:
-    """`f(args, columns, first group, quads[group][strip])`, for whole warps."""
-    epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
-    both_tokens, collect = static_map(2, token_results(epilogue, spec.tile.strips)), _item_collector(spec)
-    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native, spec.tile.kernel == "sm90")
-    two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
-    transposed = _transposed if shuffles else _memory_transposer(spec.exchange_offset)
+def block_gatherer(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, quads[group][strip])`, for whole warps, gives each thread a block of each result."""
+    both_tokens, collect = (
+        static_map(2, token_results(spec.epilogue, spec.tile.strips)),
+        _item_collector(spec),
+    )
+    transposed = _memory_transposer(spec.exchange_offset) if spec.transposes_in_memory else _transposed
 
     @device
-    def group_results(
-        group: int, args: MatmulArguments, columns: Columns, quads: tuple[tuple[Quad, ...], ...]
-    ) -> tuple:
+    def group_results(group: int, args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple:
         return both_tokens(args, columns, quads[group])
 
     @device
+    def gather_half(half: int, results: tuple) -> Block:
+        return transposed(collect(results, half))
+
+    batch_results, gather_halves = (
+        static_map(batch_groups(spec), group_results),
+        static_map(_halves(spec), gather_half),
+    )
+
+    @device
+    def gather(args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple[Block, ...]:
+        return gather_halves(batch_results(args, columns, quads))
+
+    return gather
+
+
+def block_writer(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, the batch's first group, blocks)` quantizes and stores them."""
+    epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
+    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native, spec.tile.kernel == "sm90")
+    two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
+    gathers, table = spec.gathers_scales, spec.scales_offset
+
+    @device
     def write_half(
-        half: int, args: MatmulArguments, columns: Columns, first_group: int, results: tuple
+        half: int, args: MatmulArguments, columns: Columns, first_group: int, blocks: tuple[Block, ...]
     ) -> None:
-        block, column = transposed(collect(results, half)), columns[half][0]
-        g = u32((threads.thread_index() >> 2) & 7)
-        group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (threads.thread_index() >> 5) & 1)
+        thread, column = threads.thread_index(), columns[half][0]
+        g = u32((thread >> 2) & 7)
+        group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (thread >> 5) & 1)
         token = u32(8 * (first_group + group) + odd)
         if group < groups and token < column.tokens:
-            low, high, scale = quantize_block(block, column.out_global)
+            low, high, scale = quantize_block(blocks[half], column.out_global)
             if shuffles:
                 low, high = _in_order(low, high, g)
             index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
             memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
-            memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
+            if gathers:
+                place = _TILE_PANELS * (token + 2 * (thread & 3)) + (thread >> 5)
+                memory.store_shared_byte(memory.shared_base() + table + place, scale)
+            else:
+                memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
 
-    batch_results = static_map(groups, group_results)
-    write_halves = static_map(1 if epilogue.op == "gate_up_swiglu" else 2, write_half)
+    return static_map(_halves(spec), write_half)
+
+
+@device
+def _written_already(args: MatmulArguments, job: Job) -> None:
+    pass
+
+
+def scale_writer(spec: Matmul) -> DeviceFunction:
+    """`f(args, job)`, for all the threads with sums: each stores one token's scales from a finished tile."""
+    table, sum_threads, blocks = spec.scales_offset, spec.tile.sum_threads, spec.tile.blocks
 
     @device
-    def quantize_batch(args: MatmulArguments, columns: Columns, first_group: int, quads: tuple) -> None:
-        write_halves(args, columns, first_group, batch_results(args, columns, quads))
+    def write_scales(args: MatmulArguments, job: Job) -> None:
+        row, first = threads.thread_index(), u32(job.panel + _TILE_PANELS * (threads.block_index() % blocks))
+        count, exists = i32(args.n // BLOCK - first), job.token + row < job.token_end
+        threads.partial_sync(sum_threads)
+        low, high = (
+            memory.load_shared_2(memory.shared_base() + table + _TILE_PANELS * row)
+            if exists
+            else (u32(0), u32(0))
+        )
+        threads.partial_sync(sum_threads)  # before the next tile's scales arrive
+        address = args.out_scales0 + u64(job.token + row) * u64(args.n // BLOCK) + u64(first)
+        if exists and count >= _TILE_PANELS and address % u64(_TILE_PANELS) == 0:
+            memory.store_2(address, low, high)
+        elif exists:
+            for i in range(min(count, _TILE_PANELS)):
+                memory.store_byte(address + u64(i), (low if i < 4 else high) >> 8 * (i & 3))
 
-    return quantize_batch
+    return write_scales if spec.gathers_scales else _written_already

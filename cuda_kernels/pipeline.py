@@ -27,7 +27,7 @@ class Held(NamedTuple):
     """A stage that asynchronous work may still be reading."""
 
     barrier: int
-    arrives: bool  # in one lane of each warp; in none if there is no such stage yet
+    arrives: bool  # in one lane of each warp for each block; in none if there is no such stage yet
 
 
 @device
@@ -96,3 +96,9 @@ def hold(ring: Ring, slot: Slot, arrives: bool) -> Held:
 @device
 def release(held: Held) -> None:
     threads.mbarrier_arrive_if(held.barrier, held.arrives)
+
+
+@device
+def release_in_pair(held: Held) -> None:
+    """Both blocks' loaders write to a stage, so both must hear that it is free."""
+    threads.mbarrier_arrive_in_pair_if(held.barrier, held.arrives)

@@ -6,18 +6,26 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile, tiles_for
-from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, SpecialisedTile
-from nvfp4.cuda_kernels.tiles.sm80 import SPARSE_EXPERTS
+from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile, tiles_for
+from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, SpecialisedTile, overlapped_time
+from nvfp4.cuda_kernels.tiles.sm80 import NARROW_LAYERS, SPARSE_EXPERTS
 from nvfp4.reference.panels import CHUNK_BYTES, chunk_count
 
 # Nanoseconds, fitted on Hopper; docs/kernels.md has the method. Each kind of tile costs its own main loop.
-_EPILOGUE_PER_SUM = 0.088
-_ROUND = 1225.0  # to start and end a round of tiles
-_SPLIT, _SPLIT_PER_SUM = 600.0, 0.093
+_LAUNCH = 1700.0
+_COLD_START = 780.0  # if the launch before left no room to move in early
+_ROUND, _RESTART = 1100.0, 2200.0  # between two tiles of a block, and between two blocks of a split
+_EPILOGUE_PER_SUM = 0.056
+_SPLIT_PER_PART, _SPLIT_PER_SUM = 180.0, 0.092
+_OVERLAP = 3.8  # of reading and multiplying
 
-_CLUSTER_FILL = 0.9  # clusters of three or more leave some SMs of each GPC unused
+# A cluster must fit in one GPC. These are the SMs that each of an H100's is sure to have.
+_GPCS, _GPC_CARD_SMS = (8, 16, 16, 16, 16, 16, 18, 18), 132
+_SPREAD_CLUSTERS = 0.75  # of those that could have SMs to themselves. More than that are doubled up
+_FULL_CARD = 0.9  # of the SMs
+_MOST_SPLIT_BLOCKS = 4  # for each SM. With more, a split has little left to even out
 _SPARSE_ROWS = 4  # for each expert, on average, so that few have more than 8
+_GUESSED_NANOSECONDS = 2700  # between one kernel's last read of weights and the next one's first
 _X_BAND_BYTES = 16 << 20  # a third of an H100's L2, whose two halves each keep their own copy
 
 
@@ -48,10 +56,31 @@ class Schedule:
     band: int
     blocks: int  # along the grid's x
     cluster: int  # along its y, one for each part of K
+    guessed_bytes: int  # of the first experts, worth prefetching before the offsets are known
 
     @property
     def split_k(self) -> int:
         return len(self.k_splits) + 1
+
+
+def _room(card: Card, cluster: int, blocks_per_sm: int) -> int:
+    """How many clusters of this size the card holds at once."""
+    if cluster <= 2:
+        return max(card.sms * blocks_per_sm // cluster, 1)
+    return max(sum(sms * blocks_per_sm // cluster for sms in _GPCS) * card.sms // _GPC_CARD_SMS, 1)
+
+
+def _weight_bytes(problem: Problem) -> int:
+    return problem.panels * chunk_count(problem.k) * CHUNK_BYTES
+
+
+def _even_room(problem: Problem, card: Card, tile: Tile, split_k: int) -> int:
+    """A small layer leaves half of each SM to the next launch, which can then fetch most of its weights."""
+    alone = _room(card, split_k, 1)
+    small = _weight_bytes(problem) <= 1.5 * card.sms * tile.stages * tile.weight_bytes
+    return (
+        alone if small and problem.panels <= alone * tile.panels else _room(card, split_k, tile.blocks_per_sm)
+    )
 
 
 def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Schedule:
@@ -62,15 +91,23 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     token_tiles, row_tiles = _ceil_div(problem.m, tile.tokens), _ceil_div(problem.panels, tile.panels)
     x_bytes = problem.m * problem.k * (tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2)
     band = _ceil_div(token_tiles, max(math.ceil(x_bytes / _X_BAND_BYTES), 1))
+    room, guessed_bytes = _room(card, tile.blocks, tile.blocks_per_sm), 0
+    if tile.even_rows:
+        room = _even_room(problem, card, tile, split_k)
+        row_tiles = min(_ceil_div(row_tiles, room) * room, problem.panels)
     if problem.experts:  # each may end with a partial tile
         used = min(problem.experts, problem.m)
         token_tiles = used + (problem.m - used) // tile.tokens
+        if 2 * problem.m >= problem.experts and math.isfinite(card.bytes_per_nanosecond):  # a fair bet
+            guessed_bytes = int(_GUESSED_NANOSECONDS * card.bytes_per_nanosecond)
 
     at_once, specialised = token_tiles * row_tiles, isinstance(tile, SpecialisedTile)
     if specialised and not k_splits:
-        at_once = min(at_once, card.sms * tile.blocks_per_sm // tile.blocks)
+        at_once = min(at_once, room)
     cluster = split_k if specialised else 1
-    return Schedule(tile, k_splits, token_tiles, row_tiles, band, at_once * tile.blocks, cluster)
+    return Schedule(
+        tile, k_splits, token_tiles, row_tiles, band, at_once * tile.blocks, cluster, guessed_bytes
+    )
 
 
 def _likely_tiles(problem: Problem, tokens: int) -> tuple[float, float]:
@@ -84,23 +121,43 @@ def _likely_tiles(problem: Problem, tokens: int) -> tuple[float, float]:
     return problem.experts * used, problem.experts * (used + more)
 
 
+def _busiest(card: Card, tiles: float, cluster: int, blocks_per_sm: int) -> int:
+    """The most blocks that any SM gets. A last round that is small enough leaves each SM with one."""
+    full, rest = divmod(max(math.ceil(tiles), 1) - 1, _room(card, cluster, blocks_per_sm))
+    spread_out = rest < _room(card, cluster, 1) * (1 if cluster <= 2 else _SPREAD_CLUSTERS)
+    return full * blocks_per_sm + (1 if spread_out else blocks_per_sm)
+
+
 def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
     """An estimate for the busiest SM."""
     tile, split_k = schedule.tile, schedule.split_k
-    sms = card.sms * (_CLUSTER_FILL if schedule.cluster > 2 else 1) / tile.blocks
     experts, token_tiles = _likely_tiles(problem, tile.tokens)
-    tiles = max(math.ceil(token_tiles * schedule.row_tiles * schedule.cluster / sms), 1)
+    tiles = _busiest(
+        card, token_tiles * schedule.row_tiles, schedule.cluster * tile.blocks, tile.blocks_per_sm
+    )
     longest_part = _ceil_div(problem.k, SPLIT_K_UNIT * split_k) * SPLIT_K_UNIT
     k = min(longest_part, _ceil_div(problem.k, tile.stage_k) * tile.stage_k)
 
-    multiplying = tiles * (k // 16) * tile.step_nanoseconds(min(tiles, tile.blocks_per_sm))
-    reading = experts * problem.panels * chunk_count(problem.k) * CHUNK_BYTES / card.bytes_per_nanosecond
+    step = tile.step_nanoseconds(min(tiles, tile.blocks_per_sm), problem.panels / max(schedule.row_tiles, 1))
+    multiplying, reading = (
+        tiles * (k // 16) * step,
+        experts * _weight_bytes(problem) / card.bytes_per_nanosecond,
+    )
 
-    sums = tile.tokens * tile.rows / tile.blocks
-    per_round = _ROUND + (_SPLIT + _SPLIT_PER_SUM * sums if split_k > 1 else 0)
-    rounds = _ceil_div(tiles, tile.blocks_per_sm)
-    overhead = tiles * sums * _EPILOGUE_PER_SUM + rounds * per_round
-    return max(multiplying, reading) + (overhead / rounds if tile.overlaps_rounds else overhead)
+    sums, rounds = tile.tokens * tile.rows / tile.blocks, _ceil_div(tiles, tile.blocks_per_sm)
+    finishing = tiles * sums * _EPILOGUE_PER_SUM / split_k + (rounds - 1) * (
+        _RESTART if split_k > 1 else _ROUND
+    )
+    if split_k > 1:
+        finishing += tiles * sums * _SPLIT_PER_SUM + rounds * (schedule.cluster - 1) * _SPLIT_PER_PART
+    main_loops = overlapped_time(multiplying, reading, _OVERLAP)
+    crowded = schedule.blocks * schedule.cluster > card.sms * (tile.blocks_per_sm - 1)
+    return (
+        _LAUNCH
+        + _COLD_START * crowded
+        + main_loops
+        + (finishing / rounds if tile.overlaps_rounds else finishing)
+    )
 
 
 def _suits(tile: Tile, problem: Problem) -> bool:
@@ -110,17 +167,28 @@ def _suits(tile: Tile, problem: Problem) -> bool:
         or (problem.experts and not tile.takes_experts)
     ):
         return False
+    if tile.even_rows:
+        return problem.m <= tile.tokens < problem.m + 8 or problem.m == 0
     # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
     return tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts)
 
 
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
-    # Experts are many tiles already, and unsplit their bits do not depend on the routing.
-    splits = [split_k or 1] if split_k or problem.experts else range(1, MAX_SPLIT_K + 1)
     tiles = [tile for tile in tiles if _suits(tile, problem)]
-    return list(
-        dict.fromkeys(make_schedule(problem, card, tile, split) for split in splits for tile in tiles)
+    # Experts are many tiles already, and unsplit their bits do not depend on the routing.
+    if split_k or problem.experts:
+        return [make_schedule(problem, card, tile, split_k or 1) for tile in tiles]
+    whole, units = (
+        [make_schedule(problem, card, tile, 1) for tile in tiles],
+        _ceil_div(problem.k, SPLIT_K_UNIT),
     )
+    return whole + [
+        make_schedule(problem, card, schedule.tile, split)
+        for schedule in whole
+        for split in range(2, min(schedule.tile.max_split, units) + 1)
+        if schedule.token_tiles * schedule.row_tiles * split <= _MOST_SPLIT_BLOCKS * card.sms
+        or schedule.tile.kernel == "sm80"
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -128,13 +196,12 @@ def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | No
     few_rows = 0 < problem.m <= _SPARSE_ROWS * problem.experts
     if few_rows and kernel in ("sm80", "sm90") and split_k in (None, 1):
         sparse = make_schedule(problem, card, SPARSE_EXPERTS, 1)
-        if sparse.blocks >= _CLUSTER_FILL * card.sms:
+        if sparse.blocks >= _FULL_CARD * card.sms:
             return sparse
-    # Up to 8 tokens the portable kernel is the quicker on Hopper, if it can fill the card without clusters.
-    if kernel == "sm90" and problem.m <= 8 and not problem.experts and split_k in (None, 1):
-        portable = choose_schedule(problem, card, "sm80", split_k)
-        if portable.blocks >= _CLUSTER_FILL * card.sms:
-            return portable
+    # With a panel or two for each SM, teams of warps split K more cheaply than a cluster does.
+    narrow = _FULL_CARD * card.sms <= problem.panels <= 2 * card.sms and problem.m <= NARROW_LAYERS.tokens
+    if kernel == "sm90" and narrow and not problem.experts and split_k is None:
+        return make_schedule(problem, card, NARROW_LAYERS, NARROW_LAYERS.max_split)
     schedules = candidates(problem, card, tiles_for(kernel, problem.x_format), split_k)
     if split_k:
         nearest = max(schedule.split_k for schedule in schedules)

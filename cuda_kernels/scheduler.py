@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.groups import count_token_tiles, find_group
+from nvfp4.cuda_kernels.groups import Group, count_token_tiles, find_group
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32
 from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments, same_for_any_epilogue
-from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT
+from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
 from nvfp4.reference.panels import CHUNK_K
 
 
@@ -25,9 +25,10 @@ class Job(NamedTuple):
 
     expert: int
     token: int  # its first
-    token_end: int  # of x, or of the expert's rows
+    token_end: int
     token_tile: int
-    row_tile: int
+    panel: int  # its first
+    panels: int  # padding included
     alone: bool  # no other tile reads the same weights
 
 
@@ -55,25 +56,44 @@ def tile_position(index: int, token_tiles: int, row_tiles: int, band: int) -> tu
     return u32(top + within - row_tile * height), row_tile
 
 
+@device
+def even_part(total: int, part: int, parts: int) -> tuple[int, int]:
+    """Its first item and how many it has. The first parts take one more than the others."""
+    each = u32(total // parts)
+    larger = u32(total - each * parts)
+    return u32(part * each + min(part, larger)), u32(each + 1 if part < larger else each)
+
+
+def _job_maker(tile: Tile) -> DeviceFunction:
+    """`f(args, group, the tile's index in that group)`."""
+    tokens, most, even = tile.tokens, tile.panels, tile.even_rows
+
+    @device
+    def make_job(args: MatmulArguments, group: Group, index: int) -> Job:
+        token_tile, row_tile = tile_position(index, group.tiles, args.row_tiles, args.band)
+        panel, panels = u32(row_tile * most), u32(most)
+        if even:
+            panel, panels = even_part(args.expert_slabs, row_tile, args.row_tiles)
+        token, token_tile = u32(group.begin + token_tile * tokens), u32(group.first_tile + token_tile)
+        token_end = min(group.end, u32(token + tokens))
+        return Job(group.expert, token, token_end, token_tile, panel, panels, group.tiles == 1)
+
+    return make_job
+
+
 @same_for_any_epilogue
 def job_finder(spec: Matmul) -> DeviceFunction:
     """`f(args, index)` gives a Job. With experts, which follow one another, a whole warp must call it."""
-    tokens = spec.tile.tokens
+    tokens, make_job = spec.tile.tokens, _job_maker(spec.tile)
 
     @device
     def dense_job(args: MatmulArguments, index: int) -> Job:
-        token_tile, row_tile = tile_position(index, args.token_tiles, args.row_tiles, args.band)
-        return Job(u32(0), u32(token_tile * tokens), args.m, token_tile, row_tile, args.token_tiles == 1)
+        return make_job(args, Group(u32(0), u32(0), args.m, u32(0), args.token_tiles), index)
 
     @device
     def grouped_job(args: MatmulArguments, index: int) -> Job:
         group = find_group(args, tokens, u32(index // args.row_tiles))
-        within = u32(index - group.first_tile * args.row_tiles)
-        token_tile, row_tile = tile_position(within, group.tiles, args.row_tiles, args.band)
-        token = u32(group.begin + token_tile * tokens)
-        return Job(
-            group.expert, token, group.end, u32(group.first_tile + token_tile), row_tile, group.tiles == 1
-        )
+        return make_job(args, group, u32(index - group.first_tile * args.row_tiles))
 
     return grouped_job if spec.grouped else dense_job
 

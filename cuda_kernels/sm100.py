@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
+from nvfp4.cuda_kernels.epilogue import Sums
 from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, tcgen05, threads
@@ -20,6 +20,7 @@ from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.base import STAGE_BARRIER_BYTES
 from nvfp4.cuda_kernels.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
+from nvfp4.cuda_kernels.walker import Place, tile_walker
 from nvfp4.reference.panels import PANEL_ROWS
 from nvfp4.reference.slabs import LONG_ROW_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 

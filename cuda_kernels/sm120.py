@@ -8,7 +8,7 @@ for FP8 and plain FP4 take a byte for each code, and weights are spread for them
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
+from nvfp4.cuda_kernels.epilogue import Sums
 from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.minifloats import even_containers, odd_containers
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
@@ -18,6 +18,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
+from nvfp4.cuda_kernels.walker import Place, tile_walker
 from nvfp4.reference.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.reference.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
 

@@ -6,18 +6,17 @@ Copies run `stages - 1` ahead, and one barrier for each stage both publishes it 
 
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.copiers import TOKEN_BYTES, swizzled, token_copier, weight_copier
-from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
-from nvfp4.cuda_kernels.epilogue import column_finder, tail_filler
-from nvfp4.cuda_kernels.finish import Sums, lone_finisher, team_finisher
+from nvfp4.cuda_kernels.copiers import token_copier, weight_copier
+from nvfp4.cuda_kernels.epilogue import Sums, column_finder, tail_filler
+from nvfp4.cuda_kernels.finish import lone_finisher, team_finisher
 from nvfp4.cuda_kernels.groups import count_token_tiles
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, u32
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, u32, u64
 from nvfp4.cuda_kernels.scheduler import Job, job_finder, k_range
-from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, same_for_any_epilogue
-from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
-from nvfp4.reference.panels import CHUNK_K
+from nvfp4.cuda_kernels.specs import Matmul, Sm80Arguments, has_dependent_launch, same_for_any_epilogue
+from nvfp4.cuda_kernels.tiles.sm80 import GUESS_BYTES, Sm80Tile
+from nvfp4.cuda_kernels.warp_products import stage_multiplier
 
 
 class Work(NamedTuple):
@@ -47,30 +46,6 @@ def work_finder(spec: Matmul, tile: Sm80Tile) -> DeviceFunction:
     return find_work
 
 
-def stage_multiplier(spec: Matmul) -> DeviceFunction:
-    """`sums = f(sums, the stage's x, this warp's panel in it, strip, lane)`."""
-    tile = spec.tile
-    read_chunk = chunk_reader(spec.layout, tile.strips)
-    weight_bytes, chunk_bytes = spec.layout.chunk_bytes, tile.x_chunk_bytes
-    decode = steps_decoder(spec.layout, spec.x_dtype, tile.strips, 1)
-    multiply = mma.multiply_16_bit(spec.x_dtype, tile.tokens, tile.strips, TOKEN_BYTES)
-
-    @device
-    def multiply_step(step: int, sums: Sums, chunk: Chunk, x: int, lane: int) -> Sums:
-        row = swizzled((lane & 7) + 8 * (lane >> 4), 2 * step + ((lane >> 3) & 1))
-        return multiply(sums, decode(chunk, step), x + row)
-
-    multiply_steps = static_fold(CHUNK_K // 16, multiply_step)
-
-    @device
-    def multiply_chunk(i: int, sums: Sums, x: int, panel: int, strip: int, lane: int) -> Sums:
-        return multiply_steps(
-            sums, read_chunk(panel + i * weight_bytes, strip, lane), x + i * chunk_bytes, lane
-        )
-
-    return static_fold(tile.chunks, multiply_chunk)
-
-
 @same_for_any_epilogue
 def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> DeviceFunction:
     """`sums = f(arguments, work)`: the main loop. A stage is x and then the weights."""
@@ -81,7 +56,6 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
     find_tokens, copy_tokens = token_copier(tile)
     zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec)
     wait_for_oldest, team_threads = memory.wait_for_copies(ahead - 1), tile.sum_threads
-    would_unroll = not spec.layout.scale_bytes  # with no scales the loop is short enough to tempt LLVM
 
     @device
     def multiply_tile(arguments: Sm80Arguments, work: Work) -> Sums:
@@ -110,38 +84,56 @@ def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> Dev
             memory.commit_copies()  # even if empty, so that the oldest group is always as far back
             sums = multiply_stage(sums, u32(x + ready), u32(panel + ready), work.strip, u32(work.thread & 31))
             free, ready = ready, u32(0 if ready == ahead * stage_bytes else ready + stage_bytes)
-            k = advance(k, stage_k) if would_unroll else u32(k + stage_k)
+            k = advance(k, stage_k)
         return sums
 
     return multiply_tile
 
 
+def expert_guesser(target: str) -> DeviceFunction:
+    """`f(arguments)`. Memory would idle until the offsets are known, so this bets on the first experts."""
+    possible = has_dependent_launch(target)
+
+    @device
+    def guess(arguments: Sm80Arguments) -> None:
+        block = threads.block_index()
+        if possible and block < arguments.guesses and threads.thread_index() == 0:
+            memory.prefetch_bytes(arguments.weights + u64(GUESS_BYTES) * block, GUESS_BYTES)
+
+    return guess
+
+
 def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm80Tile)
-    follow = threads.follower(target)
+    follow, guess_experts = threads.follower(target), expert_guesser(target)
     find_work = work_finder(spec, tile)
     multiply_tile = tile_multiplier(spec, threads.no_instruction if spec.grouped else follow)
     find_columns = column_finder(spec.epilogue, tile.strips, spec.grouped)
     fill_tail = tail_filler(spec, tile.threads)
     finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
-    tokens, panels, alone, grouped = tile.tokens, tile.panels, tile.teams == 1, spec.grouped
+    tokens, alone, grouped = tile.tokens, tile.teams == 1, spec.grouped
+    columns_first = grouped and tile.sums <= 16  # which hides their loads, but takes registers
 
     def kernel(arguments: Sm80Arguments) -> None:
         args = arguments.matmul
         if grouped:  # the grid is as large as any offsets could need
+            guess_experts(arguments)
             follow()
             fill_tail(args)
             if threads.block_index() >= count_token_tiles(args, tokens, args.token_tiles) * args.row_tiles:
                 return
         work = find_work(arguments)
-        sums, job = multiply_tile(arguments, work), work.job
-        columns = find_columns(
-            args, job, job.token, job.row_tile * panels + work.panel, work.strip, work.thread & 31
-        )
+        job, panel, lane = work.job, work.job.panel + work.panel, work.thread & 31
+        if columns_first:
+            columns = find_columns(args, job, job.token, panel, work.strip, lane)
+            sums = multiply_tile(arguments, work)
+        else:
+            sums = multiply_tile(arguments, work)
+            columns = find_columns(args, job, job.token, panel, work.strip, lane)
         if alone:
             finish_alone(args, columns, sums, i32(job.token_end - job.token))
         else:
-            finish_together(args, columns, sums, work.team, arguments.split_k)
+            finish_together(args, columns, sums, i32(job.token_end - job.token), work.team, arguments.split_k)
 
     return kernel

@@ -2,21 +2,24 @@
 
 The operands are swapped, since `wgmma` takes only A from registers: weights are decoded straight into
 A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
+For the fewest tokens each warp uses `mma.sync` instead, so that a block can take any number of panels.
 """
 
 from functools import cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels import pipeline
+from nvfp4.cuda_kernels import pipeline, warp_products
 from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
-from nvfp4.cuda_kernels.finish import Place, Sums, tile_walker
-from nvfp4.cuda_kernels.loaders import float_token_loader, loading_lanes, weight_loader
+from nvfp4.cuda_kernels.epilogue import Sums
+from nvfp4.cuda_kernels.loaders import even_weight_loader, float_token_loader, loading_lanes, weight_loader
 from nvfp4.cuda_kernels.pipeline import Held, Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads, wgmma
+from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, u32
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
-from nvfp4.cuda_kernels.specs import Matmul, Sm90Arguments
-from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
+from nvfp4.cuda_kernels.specs import Matmul, Sm90Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile, StreamingTile
+from nvfp4.cuda_kernels.walker import Place, tile_walker
 from nvfp4.reference.panels import CHUNK_K
 from nvfp4.reference.slabs import Layout
 
@@ -29,12 +32,17 @@ class Stage(NamedTuple):
     strip: int
 
 
+def _releaser(tile: Sm90Tile) -> DeviceFunction:
+    return pipeline.release_in_pair if tile.pair else pipeline.release
+
+
 def stage_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunction:
     """`sums = f(sums, stage, previous, lane)`, with its last group of wgmmas left running."""
     steps, chunk_units = tile.group_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
     read_chunk, chunk_bytes = chunk_reader(layout, tile.strips), layout.chunk_bytes
     decode = steps_decoder(layout, dtype, tile.strips, steps)
     multiply = wgmma.multiply_group(dtype, tile.tokens, tile.strips, steps)
+    release = _releaser(tile)
 
     @device
     def multiply_group(i: int, sums: Sums, x: int, chunk: Chunk, previous: Held, first_chunk: bool) -> Sums:
@@ -42,7 +50,7 @@ def stage_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFuncti
         # This group runs while the next is decoded into the registers of the one that has just ended.
         wgmma.wait_all_but_one()
         if first_chunk and i == 0:
-            pipeline.release(previous)
+            release(previous)
         return sums
 
     multiply_groups = static_fold(CHUNK_K // 16 // steps, multiply_group)
@@ -62,6 +70,7 @@ def tile_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunctio
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
     zeros, wait_all = mma.zeros(tile.sums), wgmma.wait_all(tile.sums)
     multiply_stage = stage_multiplier(tile, layout, dtype)
+    release, blocks = _releaser(tile), tile.blocks
 
     @device
     def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
@@ -71,40 +80,79 @@ def tile_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunctio
             stage = Stage(x, u32(first.panel + offset), first.strip)
             pipeline.wait_full(ring, slot)
             sums = multiply_stage(sums, stage, previous, lane)
-            previous = pipeline.hold(ring, slot, lane == 0)
+            previous = pipeline.hold(ring, slot, lane < blocks)
             slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
             if k >= share.k_end:
                 break
         sums = wait_all(sums)
-        pipeline.release(previous)
+        release(previous)
         return sums, slot
 
     return multiply_tile
 
 
+@same_for_any_epilogue
+def streaming_multiplier(spec: Matmul) -> DeviceFunction:
+    """The main loop of a StreamingTile. A warp that is not `busy` only keeps the ring turning."""
+    tile = spec.tile
+    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
+    zeros, multiply_stage = mma.zeros(tile.sums), warp_products.stage_multiplier(spec)
+
+    @device
+    def multiply_tile(
+        share: Share, ring: Ring, slot: Slot, first: Stage, lane: int, busy: bool
+    ) -> tuple[Sums, Slot]:
+        sums, k = zeros(), share.k_begin
+        while True:
+            x, panel = u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes)
+            pipeline.wait_full(ring, slot)
+            if busy:  # the products have consumed every read by the end of this branch
+                sums = multiply_stage(sums, x, panel, first.strip, lane)
+            threads.warp_sync()  # one lane arrives for all
+            pipeline.release(pipeline.hold(ring, slot, lane == 0))
+            slot, k = pipeline.next_slot(ring, slot), advance(k, stage_k)
+            if k >= share.k_end:
+                return sums, slot
+
+    return multiply_tile
+
+
+@device
+def _meet_partner() -> None:
+    threads.warp_sync()
+    threads.cluster_sync()
+
+
 def build(spec: Matmul, target: str) -> DeviceFunction:
     tile = spec.tile
-    assert isinstance(tile, Sm90Tile)
-    load_weights, load_tokens = weight_loader(spec), float_token_loader(spec)
-    multiply = tile_walker(spec, tile_multiplier(tile, spec.layout, spec.x_dtype))
+    assert isinstance(tile, Sm90Tile | StreamingTile)
+    if isinstance(tile, Sm90Tile):
+        load_weights, main_loop = weight_loader(spec), tile_multiplier(tile, spec.layout, spec.x_dtype)
+    else:
+        load_weights, main_loop = even_weight_loader(spec), streaming_multiplier(spec)
+    load_tokens, multiply = float_token_loader(spec), tile_walker(spec, main_loop)
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    loaders, multipliers = tile.lone_warps, tile.sum_threads // 32
-    strips, panel_bytes = tile.strips, spec.panel_bytes
+    loaders, multipliers, blocks = tile.lone_warps, tile.sum_threads // 32, tile.blocks
+    strips, own_panels, panel_bytes = tile.strips, tile.panels // blocks, spec.panel_bytes
+    meet_partner = _meet_partner if blocks == 2 else threads.no_instruction
 
     def kernel(arguments: Sm90Arguments) -> None:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
-        ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
+        ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers * blocks)
         threads.block_sync()
+        meet_partner()
         share = find_share(arguments.matmul)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < multipliers:
             take_registers()
-            place = Place(u32(0), u32(warp * strips // 2), u32(warp * strips % 2))
-            first = Stage(x, u32(weights + place.panel * panel_bytes), place.strip)
-            multiply(arguments.matmul, share, ring, place, first)
+            panel, strip = divmod(u32(warp * strips), u32(2))
+            place = Place(u32(0), u32(threads.block_index() % blocks * own_panels + panel), strip)
+            multiply(
+                arguments.matmul, share, ring, place, Stage(x, u32(weights + panel * panel_bytes), strip)
+            )
         else:
             give_registers()
             if warp == multipliers and loads():
@@ -113,5 +161,6 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
                 memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, ring, x)
+        meet_partner()  # which may still be releasing stages here
 
     return kernel

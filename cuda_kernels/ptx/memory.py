@@ -11,15 +11,25 @@ load_shared_2 = asm("ld.shared.v2.b32 {$0, $1}, [$2];", "rr", "r")
 load_shared_4 = asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
 load_shared_4f = asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "r")
 load_shared_2f = asm("ld.shared.v2.f32 {$0, $1}, [$2];", "ff", "r")
+store_shared_byte = asm("st.shared.u8 [$0], $1;", "", "rr")
 store_shared_word = asm("st.shared.b32 [$0], $1;", "", "rr")
 store_shared_2f = asm("st.shared.v2.f32 [$0], {$1, $2};", "", "rff")
 shared_increment = asm("atom.shared.add.u32 $0, [$1], 1;", "r", "r")  # gives the old value
 store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
-# (address, rank): from the same place in another block of the cluster.
-load_cluster_4f = asm(
-    "{.reg .b32 a; mapa.shared::cluster.u32 a, $4, $5; ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a];}",
+# These two give -0 unless their last operand is true.
+_OR_NOTHING = ".reg .pred p; setp.ne.u32 p, ${}, 0; " + "".join(
+    f"mov.f32 ${i}, 0f80000000; " for i in range(4)
+)
+load_shared_4f_if = asm(
+    "{" + _OR_NOTHING.format(5) + "@p ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];}", "ffff", "rr"
+)
+# (address, rank, whether): from the same place in another block of the cluster.
+load_cluster_4f_if = asm(
+    "{.reg .b32 a; "
+    + _OR_NOTHING.format(6)
+    + "@p mapa.shared::cluster.u32 a, $4, $5; @p ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a];}",
     "ffff",
-    "rr",
+    "rrr",
 )
 
 load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
@@ -64,6 +74,14 @@ def store_results(dtype: str, count: int) -> DeviceFunction:
 # The barrier is credited the whole box, zero fill included.
 _TENSOR_COPY = "cp.async.bulk.tensor.{}d.shared::cta.global.mbarrier::complete_tx::bytes"
 copy_tile_2d = asm(_TENSOR_COPY.format(2) + " [$0], [$1, {$2, $3}], [$4];", "", "rlrrr")
+# To the same places in both blocks of a cluster of two.
+copy_tile_2d_to_pair = asm(
+    "{.reg .b16 both; mov.b16 both, 3; "
+    + _TENSOR_COPY.format(2).replace("::cta", "::cluster")
+    + ".multicast::cluster [$0], [$1, {$2, $3}], [$4], both;}",
+    "",
+    "rlrrr",
+)
 copy_tile_3d = asm(
     _TENSOR_COPY.format(3) + ".L2::cache_hint [$0], [$1, {$2, $3, $4}], [$5], $6;", "", "rlrrrrl"
 )
@@ -71,6 +89,7 @@ copy_tile_3d = asm(
 copy_bytes = asm(
     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", "", "rlrr"
 )
+prefetch_bytes = asm("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")  # into L2
 prefetch_tensor_map = asm("prefetch.tensormap [$0];", "", "l")
 evict_first_policy = asm("createpolicy.fractional.L2::evict_first.b64 $0;", "l", pure=True)
 evict_normal_policy = asm("createpolicy.fractional.L2::evict_normal.b64 $0;", "l", pure=True)

@@ -16,6 +16,7 @@ warp_uniform = asm("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "r", "r")
 warp_max = asm("redux.sync.max.u32 $0, $1, 0xffffffff;", "r", "r")
 warp_sum = asm("redux.sync.add.u32 $0, $1, 0xffffffff;", "r", "r")
 from_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "r", "rr")
+from_quad_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 0x1c03, 0xffffffff;", "r", "rr")  # of its own four
 float_from_lane = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "f", "fr")
 from_lower_lane = asm("shfl.sync.up.b32 $0, $1, $2, 0, 0xffffffff;", "r", "rr")  # (value, distance)
 from_opposite_lane = asm("shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;", "f", "fr")  # (value, bits to flip)
@@ -49,6 +50,13 @@ mbarrier_arrive_at_leader_if = asm(
     "",
     "rr",
 )
+# And at its place in block 0 or 1 of the cluster, as the thread is even or odd.
+mbarrier_arrive_in_pair_if = asm(
+    "{.reg .pred p; .reg .b32 a; setp.ne.u32 p, $1, 0; mov.u32 a, %tid.x; and.b32 a, a, 1; "
+    "mapa.shared::cluster.u32 a, $0, a; @p mbarrier.arrive.shared::cluster.b64 _, [a];}",
+    "",
+    "rr",
+)
 # Returns once the phase of this parity is over. A new barrier counts parity 1 as over.
 mbarrier_wait = asm(
     "{.reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra retry;}", "", "rr"
@@ -58,6 +66,8 @@ mbarrier_wait = asm(
 wait_for_previous_kernel = asm("griddepcontrol.wait;")
 # And then let the next kernel's blocks start early. Any sooner, and a whole chain could pile up.
 follow_previous_kernel = asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+# For a short kernel before a product, which can then fetch weights while the one before both still runs.
+lead_next_kernel = asm("griddepcontrol.launch_dependents; griddepcontrol.wait;")
 no_instruction = asm("")
 
 

@@ -76,10 +76,10 @@ class Dequantize(KernelSpec):
     dtype: str
     grouped: bool = False
     format: str = "nvfp4"
+    words_per_thread: int = 4  # loaded together, to keep enough bytes in flight
 
     builder = "nvfp4.cuda_kernels.dequantize:build"
     arguments = DequantizeArguments
-    words_per_thread = 4  # loaded together, to keep enough bytes in flight
 
     @property
     def name(self) -> str:

@@ -56,7 +56,7 @@ class MatmulArguments(NamedTuple):
     offsets: Pointer
     multipliers: Pointer  # float32 [E, 2], in place of the two above
     experts: U32
-    expert_slabs: U32  # along the rows
+    expert_slabs: U32  # along the rows, also of dense weights
     x_multiplier_stride: U32  # 0 if they share one
     zeroed_end: U32  # the rows from the last group's end to this one are set to zero
     # With NVFP4 results, whose codes go to out0 and out1:
@@ -75,12 +75,14 @@ class Sm80Arguments(NamedTuple):
     weights: Pointer
     panels: U32
     split_k: U32
+    guesses: U32  # blocks that prefetch some of the first experts' weights
     matmul: MatmulArguments
 
 
 class Sm90Arguments(NamedTuple):
     x_map: TensorMap
     weight_map: TensorMap
+    wider_map: TensorMap  # with a panel more, for tiles that divide the panels evenly
     matmul: MatmulArguments
 
 
@@ -143,17 +145,26 @@ class Matmul(KernelSpec):
     def shared_bytes(self) -> int:
         if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
             return self.exchange_offset + EXCHANGE_BYTES * self.threads
-        return self._with_blocks if self.transposes_in_memory else self.tile.shared_bytes
+        if self.gathers_scales:
+            return self.scales_offset + self.tile.tokens * self.tile.panels
+        return self.scales_offset if self.transposes_in_memory else self.tile.shared_bytes
 
     @property
-    def _with_blocks(self) -> int:
+    def scales_offset(self) -> int:
         return self.exchange_offset + self.tile.sum_threads // 32 * 4 * QUARTER_BYTES
 
     @property
     def transposes_in_memory(self) -> bool:
         """Shuffles take five times the instructions, but not every tile has the room to do without them."""
         whole_panels = self.epilogue.dtype == "nvfp4" and self.tile.strips == 2
-        return whole_panels and self._with_blocks <= self.tile.available_bytes
+        return whole_panels and self.scales_offset <= self.tile.available_bytes
+
+    @property
+    def gathers_scales(self) -> bool:
+        """Whether a token's eight NVFP4 scales leave together. A split would scatter a tile over blocks."""
+        tile, fused = self.tile, self.epilogue.op == "gate_up_swiglu"
+        whole = tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.blocks == 8
+        return fused and whole and self.transposes_in_memory
 
     @property
     def exchange_offset(self) -> int:

@@ -15,8 +15,9 @@ TILES: dict[str, tuple[Tile, ...]] = {
 
 @cache
 def tiles_for(kernel: str, x_format: str | None) -> tuple[Tile, ...]:
-    wide = x_format in ("fp4", "fp8")
-    return tuple(t.widened() if wide and isinstance(t, BlockScaledTile) else t for t in TILES[kernel])
+    """All that a call can take: the kernel's designs, and then any shorter forms of them."""
+    wide, tiles = x_format in ("fp4", "fp8"), TILES[kernel] + (sm90.SHORT_TILES if kernel == "sm90" else ())
+    return tuple(t.widened() if wide and isinstance(t, BlockScaledTile) else t for t in tiles)
 
 
 __all__ = ["MAX_SPLIT_K", "SPLIT_K_UNIT", "TILES", "Tile", "tiles_for"]

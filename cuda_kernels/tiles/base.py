@@ -17,6 +17,11 @@ RESERVED_PER_BLOCK = 1024  # of an SM's shared memory
 _SM_REGISTERS = 65536
 
 
+def overlapped_time(a: float, b: float, overlap: float) -> float:
+    """Of two things that run partly at once: their sum if `overlap` is 1, nearer the larger as it grows."""
+    return float((a**overlap + b**overlap) ** (1 / overlap))
+
+
 @dataclass(frozen=True)
 class Tile(ABC):
     """A share of the result, and the pipeline that computes it.
@@ -40,6 +45,7 @@ class Tile(ABC):
     kernel: ClassVar[str]
     sm_shared_bytes: ClassVar[int]  # of the smallest card that it runs on
     overlaps_rounds: ClassVar[bool] = False  # whether the next tile's main loop hides an epilogue
+    even_rows: ClassVar[bool] = False  # whether tiles divide the panels evenly, and so may have fewer
 
     def __post_init__(self) -> None:
         available = self.available_bytes
@@ -60,8 +66,8 @@ class Tile(ABC):
     def rules(self) -> dict[str, bool]: ...
 
     @abstractmethod
-    def step_nanoseconds(self, resident: int) -> float:
-        """An SM's time for 16 k of one block, when it has this many blocks."""
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
+        """An SM's time for 16 k of one block, when it has this many blocks and each this many panels."""
 
     @property
     @abstractmethod
@@ -127,7 +133,7 @@ class Tile(ABC):
     @property
     def takes_experts(self) -> bool:
         """Beside the most sums, no register is left for finding them."""
-        return self.sums <= 128
+        return self.sums <= 144
 
     def takes(self, format: str) -> bool:
         """Whether it has the registers to decode these weights."""
@@ -160,7 +166,7 @@ class SpecialisedTile(Tile):
     @property
     def register_split(self) -> tuple[int, int] | tuple[None, None]:
         """Registers for the lone warps and for those with sums, where equal shares are too few."""
-        if self.sums < 128 or self.sum_threads * self.blocks_per_sm <= WARPGROUP:
+        if self.sums <= 64 or self.sum_threads * self.blocks_per_sm <= WARPGROUP:
             return None, None
         equal = _SM_REGISTERS // self.blocks_per_sm // (self.sum_threads + WARPGROUP) // 8 * 8
         spare = (equal - self.lone_registers) * WARPGROUP // self.sum_threads // 8 * 8
@@ -215,7 +221,7 @@ class BlockScaledTile(SpecialisedTile):
     def x_chunk_bytes(self) -> int:
         return self.x_code_bytes + self.x_scale_bytes
 
-    def step_nanoseconds(self, resident: int) -> float:
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = 16 * self.steps * self.tokens * self.rows / self.blocks / self.products_per_nanosecond
         fetching = (self.x_bytes + self.weight_bytes) * 16 / self.stage_k / self.l2_bytes_per_nanosecond
         return max(multiplying, fetching)

@@ -12,6 +12,8 @@ _LATENCY = 24.0  # what a warp takes on its own
 _SCHEDULERS = 4
 _L2_BYTES_PER_NANOSECOND = 40.0  # into one SM, while all are fetching
 
+GUESS_BYTES = 32 << 10  # of weights that a block may prefetch before it knows its expert
+
 
 @dataclass(frozen=True)
 class Sm80Tile(Tile):
@@ -46,7 +48,7 @@ class Sm80Tile(Tile):
     def takes(self, format: str) -> bool:
         return format == "nvfp4" or self.sums < 128
 
-    def step_nanoseconds(self, resident: int) -> float:
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = _MULTIPLY_PER_TOKEN * self.tokens
         issuing = (_DECODE + multiplying) * self.teams * self.rows / STRIP_ROWS / _SCHEDULERS
         fetching = (
@@ -57,13 +59,14 @@ class Sm80Tile(Tile):
 
 # Few rows an expert make an unknown number of tiles, which the card shares out best if they are small.
 SPARSE_EXPERTS = Sm80Tile(8, 64, strips=1, chunks=4, stages=4)
+NARROW_LAYERS = Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4)
 
 # The two smallest take over a third of an H100's shared memory. Otherwise a dependent launch could put
 # three blocks on some SMs, and those would finish last.
 TILES = (
     Sm80Tile(8, 128, strips=1, chunks=4, stages=4),
     Sm80Tile(16, 128, strips=1, chunks=4, stages=3),
-    Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4),
+    NARROW_LAYERS,
     Sm80Tile(16, 32, strips=1, chunks=2, stages=3, teams=4),
     Sm80Tile(32, 128, strips=1, chunks=2, stages=4),
     Sm80Tile(64, 128, strips=2, chunks=1, stages=5),

@@ -15,6 +15,7 @@ from nvfp4.reference.formats import BLOCK
 
 INSTRUCTIONS = ("tcgen05", "wgmma", "mma", "wmma_gfx12")
 _WARP_ROWS = {"tcgen05": 32, "wgmma": 16}  # fixed by the hardware, in warpgroups of four warps
+_RENAMED = {("sm90", "128x128x128"): "128x128x64"}  # released names of tiles whose stages have changed
 
 
 def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
@@ -22,6 +23,7 @@ def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
     if tile is None:
         return own[0]
     wanted = "x".join(map(str, tile)) if isinstance(tile, Sequence) and not isinstance(tile, str) else tile
+    wanted = _RENAMED.get((backend, str(wanted)), wanted)
     for each in (*own, *tiles_for(backend, "fp8")):
         if wanted in (str(each), f"{each.tokens}x{each.rows}"):
             return each

@@ -18,6 +18,7 @@ class Rig(NamedTuple):
     emulated: bool = True
     seed: int = 0
     target: str | None = None
+    sms: int = 3  # so that small shapes give each block several tiles
 
     @property
     def x_dtypes(self):
@@ -33,11 +34,10 @@ class Rig(NamedTuple):
         return EmulatedGpu(self.target or BACKENDS[self.backend].targets[0], self.seed)
 
     def pack(self, parts, bias=None):
-        """For a card of three SMs, so that small shapes give each block several tiles."""
         from nvfp4._gpu_weights import PinnedWeights
 
         biases = None if bias is None else list(np.float32(bias).reshape(len(parts), *parts[0].shape[:-1]))
-        return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=3)
+        return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=self.sms)
 
     def __str__(self):
         return f"{'emulated-' * self.emulated}{self.backend}-{self.tile.kernel}-{self.tile}"

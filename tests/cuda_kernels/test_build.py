@@ -12,6 +12,7 @@ from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.specs import Epilogue, Matmul
 from nvfp4.cuda_kernels.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.tiles.sm90 import SHORT_TILES
 from nvfp4.reference.formats import ACTIVATION_FORMATS
 from nvfp4.reference.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from tests.support import DTYPES, RECIPES, needs_toolchain
@@ -62,7 +63,10 @@ def check(spec, target):
     # Anything approximate, fused by the compiler or atomic would make bits unpredictable.
     for forbidden in (".approx", ".ftz", "mul.f32", "add.f32", "atom.", "red.", ".f64"):
         assert forbidden not in binary.ptx.replace(".pred", "").replace("shared.", "")
-    machine_code, (product, count) = disassemble(binary.cubin), PRODUCTS[spec.tile.kernel]
+    machine_code, (product, count) = (
+        disassemble(binary.cubin),
+        PRODUCTS["sm80" if spec.tile.even_rows else spec.tile.kernel],
+    )
     product = OTHER_KINDS.get((spec.tile.kernel, spec.kind), product)
     assert len(re.findall(product, machine_code)) == count(spec.tile) * getattr(spec.tile, "steps", 1)
     assert "syscall" not in machine_code  # the software path of some bulk copies
@@ -103,7 +107,18 @@ def test_every_variant(tile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.kernel}-{tile}")
+@pytest.mark.parametrize("tile", SHORT_TILES, ids=str)
+def test_short_tiles_take_turns_at_the_variants(tile):
+    """Each has fewer sums than a tile that is built in every variant."""
+    variants = [v for v in itertools.product(x_dtypes(tile), EPILOGUES) if v[1].aligned or tile.strips == 2]
+    for x_dtype, epilogue in variants[SHORT_TILES.index(tile) % 7 :: 7]:
+        check(Matmul(tile, x_dtype, epilogue), "sm_90a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tile", sum(TILES.values(), ()) + SHORT_TILES, ids=lambda tile: f"{tile.kernel}-{tile}"
+)
 def test_every_tile_with_experts_and_nvfp4_results(tile):
     """With a bias and gating, which need the most registers."""
     choices = zip(

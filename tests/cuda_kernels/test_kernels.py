@@ -7,6 +7,7 @@ import nvfp4
 from nvfp4._backends import BACKENDS, backend_for, gpus
 from nvfp4.cuda_kernels import planner
 from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.panels import pack_panels
 from nvfp4.reference.slabs import pack_slabs
@@ -131,6 +132,62 @@ def test_grouped_nvfp4_results_with_bias_and_gating(rng, rig):
         expert_offsets=offsets,
         **options,
     )
+
+
+def on_hopper(tiles):
+    return pytest.mark.parametrize(
+        "rig",
+        [
+            pytest.param(Rig("sm90", tile, emulated), marks=EMULATED if emulated else pytest.mark.gpu("sm90"))
+            for tile in tiles
+            for emulated in (False, True)
+        ],
+        ids=str,
+    )
+
+
+@on_hopper(SHORT_TILES)
+@pytest.mark.slow_to_emulate
+def test_short_tiles_with_each_dtype_and_operation(rng, rig):
+    """They differ from a tile above only in height, so they take turns at the combinations."""
+    turn, tile = SHORT_TILES.index(rig.tile), rig.tile
+    k = 272 if rig.emulated else tile.stages * tile.stage_k + 272
+    for i in range(1 if rig.emulated else 3):
+        op, x_dtype, out_dtype = OPS[(turn + i) % 3], rig.x_dtypes[i], DTYPES[(turn // 3 + i) % 3]
+        x, parts = (
+            random_x(rng, tile.tokens + 3, k, x_dtype),
+            random_pair(rng, 34 if rig.emulated else 530, k),
+        )
+        for split_k in {1, min(2, tile.max_split)}:
+            run_and_compare(op, x, parts[: 1 + (op != "gemm")], rig, split_k=split_k, out_dtype=out_dtype)
+
+
+@on_hopper(SHORT_TILES)
+@pytest.mark.slow_to_emulate
+def test_short_tiles_with_nvfp4_results_and_experts(rng, rig):
+    """Their tokens do not fill the last batch, which must not spill into the next tile or expert."""
+    tile, options = rig.tile, {"out_dtype": "nvfp4", "out_global_scale": 0.004}
+    x, pair = random_x(rng, tile.tokens + 21, 272, "bfloat16"), random_pair(rng, 32, 272)
+    if tile.takes_experts:
+        pair, options["expert_offsets"] = random_stacked_pair(rng, 2, 32, 272), [tile.tokens + 1, len(x)]
+    for split_k in {1, min(2, tile.max_split)}:
+        run_and_compare("gate_up_swiglu", x, pair, rig, split_k=split_k, **options)
+
+
+@on_hopper(tile for tile in TILES["sm90"] if tile.max_split == 1)
+@pytest.mark.parametrize("n", [256, 304])
+@pytest.mark.slow_to_emulate
+def test_gathered_scales_in_aligned_and_ragged_rows(rng, rig, n):
+    x, pair = random_x(rng, rig.tile.tokens + 5, 64, "bfloat16"), random_pair(rng, n, 64)
+    run_and_compare("gate_up_swiglu", x, pair, rig, out_dtype="nvfp4", out_global_scale=0.004)
+
+
+@on_hopper(tile for tile in TILES["sm90"] if isinstance(tile, StreamingTile))
+@pytest.mark.parametrize("panels", [1, 7, 15, 44])
+@pytest.mark.slow_to_emulate
+def test_panels_are_divided_evenly(rng, rig, panels):
+    """Fewer than there are blocks, with and without a remainder, and enough for a second round."""
+    fused(rng, rig, rig.tile.tokens - 1, 16 * panels - 2, 400)
 
 
 @pytest.mark.parametrize(

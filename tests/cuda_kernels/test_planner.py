@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nvfp4._backends import BACKENDS
 from nvfp4.cuda_kernels import planner
 from nvfp4.cuda_kernels.runtime.emulated import CARDS
-from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles import TILES, tiles_for
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
 from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.tiles.sm100 import Sm100Tile
@@ -35,7 +35,12 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     plan = choose(kernel, m, panels, k, split_k)
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
-    assert 0 <= plan.row_tiles * plan.tile.panels - panels < plan.tile.panels
+    if plan.tile.even_rows:
+        parts = [scheduler.even_part.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
+        assert [first + i for first, count in parts for i in range(count)] == list(range(panels))
+        assert all(0 < count <= plan.tile.panels for _, count in parts)
+    else:
+        assert 0 <= plan.row_tiles * plan.tile.panels - panels < plan.tile.panels
     tiles = plan.token_tiles * plan.row_tiles
     assert plan.split_k == 1 or plan.blocks == tiles  # a split reuses the ring, so a block has one tile
 
@@ -47,11 +52,36 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     assert all(begin < end for begin, end in ranges)
 
 
-@each_kernel
-@pytest.mark.parametrize(("k", "n"), [(576, 1536), (1536, 8960), (4096, 14336), (8192, 28672), (14336, 2048)])
+LAYERS = [(576, 1536), (1536, 8960), (4096, 14336), (8192, 28672), (14336, 2048)]
+
+
+@pytest.mark.parametrize("kernel", ["sm80", "sm100", "sm120"])
+@pytest.mark.parametrize(("k", "n"), LAYERS)
 def test_a_layer_needs_only_a_handful_of_kernels(kernel, k, n):
     tiles = {choose(kernel, m, n // 16, k).tile for m in range(1, 301)}
-    assert len(tiles & set(TILES[kernel])) <= 7 and len(tiles - set(TILES[kernel])) <= 1
+    assert len(tiles) <= 7 and tiles <= set(TILES[kernel])
+
+
+@pytest.mark.parametrize(("k", "n"), LAYERS)
+def test_hopper_changes_kernel_only_at_whole_steps_of_tokens(k, n):
+    """Its tiles fit M closely, so it compiles more of them: at most one for each 16 tokens, and one for 8."""
+    tiles = [choose("sm90", m, n // 16, k).tile for m in range(1, 301)]
+    assert all(m == 8 or m % 16 == 0 for m in range(1, 300) if tiles[m] != tiles[m - 1])
+
+
+@pytest.mark.parametrize(("k", "n"), LAYERS)
+def test_one_more_token_is_never_planned_to_cost_much_more(k, n):
+    card = planner.Card(132, 3084)
+    problems = [planner.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
+    times = [planner.nanoseconds(p, card, planner.choose_schedule(p, card, "sm90", None)) for p in problems]
+    assert max(after / before for before, after in zip(times[::2], times[1::2], strict=True)) < 4 / 3
+
+
+@pytest.mark.parametrize("m", range(1, 1025, 16))
+def test_hopper_s_clusters_all_fit_at_once_on_a_narrow_layer(m):
+    """What an H100 holds of each size, at one block for each SM. One cluster more doubles the time."""
+    plan, room = choose("sm90", m, 128, 14336), {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+    assert plan.cluster <= 2 or plan.tile.blocks_per_sm == 2 or plan.blocks <= room[plan.cluster]
 
 
 @each_kernel
@@ -60,18 +90,30 @@ def test_a_narrow_layer_is_split_to_fill_the_card(kernel):
     assert choose(kernel, 8192, 4096 // 32, 14336).split_k == 1
 
 
-@pytest.mark.parametrize(("panels", "k"), [(560, 1536), (896, 4096), (1792, 8192), (128, 14336)])
-def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win(panels, k):
-    assert choose("sm90", 1, panels, k) == choose("sm80", 1, panels, k)
-    assert choose("sm90", 16, panels, k).tile.kernel == "sm90"
+@pytest.mark.parametrize(("panels", "k"), [(560, 1536), (896, 4096), (1792, 8192)])
+def test_hopper_streams_a_wide_layer_through_every_sm(panels, k):
+    plan = choose("sm90", 1, panels, k)
+    assert plan.tile.even_rows and plan.split_k == 1 and plan.blocks in (132, 264)
+
+
+def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win():
+    assert choose("sm90", 1, 128, 14336) == choose("sm80", 1, 128, 14336)
+    assert choose("sm90", 16, 128, 14336).tile.kernel == "sm90"
 
 
 @each_kernel
 def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
     tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
+    if kernel == "sm90":
+        layers, tokens = [*layers, (48, 8960), (352, 2048), (264, 4096)], [1, *range(16, 1025, 16), 8192]
     dense = {choose(kernel, m, *layer).tile for m in tokens for layer in layers}
-    assert dense | {choose(kernel, 128, 48, 2048, experts=128).tile} >= set(TILES[kernel])
+    assert dense | {choose(kernel, 128, 48, 2048, experts=128).tile} >= set(tiles_for(kernel, None))
+
+
+def test_experts_are_guessed_only_if_many_will_have_rows():
+    assert choose("sm90", 128, 48, 2048, experts=128).guessed_bytes > 0
+    assert choose("sm90", 8, 48, 2048, experts=128).guessed_bytes == 0
 
 
 def test_hopper_takes_the_portable_kernel_for_few_rows_an_expert():

@@ -16,7 +16,7 @@ QUICK = TILES["sm80"][1], TILES["sm90"][0], TILES["sm100"][0], TILES["sm120"][0]
 
 def storing_threads(tile, rng, monkeypatch):
     """[token, output]: the thread that stored each float32 result of one whole tile in the emulator."""
-    rig, stores, results = Rig(tile.kernel, tile), [], []
+    rig, stores, results = Rig(tile.kernel, tile, sms=tile.blocks), [], []
     write, launch = memory.write_global, EmulatedGpu.launch
 
     def watched_write(warp, addresses, data):
@@ -77,6 +77,10 @@ def test_any_tile_of_a_plan_is_known(kernel):
     for tile in TILES[kernel] + tiles_for(kernel, "fp8"):
         found = layout.epilogue(kernel, (tile.tokens, tile.rows, tile.stage_k))
         assert (found.shape, found.threads) == ((tile.tokens, tile.rows // 2), tile.blocks * tile.sum_threads)
+
+
+def test_a_released_name_of_a_tile_still_works():
+    assert layout.epilogue("sm90", "128x128x128").shape == (128, 64)
 
 
 def test_two_up_subtiles_of_a_tcgen05_tile_make_a_microblock():
