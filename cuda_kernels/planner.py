@@ -173,21 +173,23 @@ def _suits(tile: Tile, problem: Problem) -> bool:
     return tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts)
 
 
+def _most_useful_split(problem: Problem, card: Card, tile: Tile) -> int:
+    most = min(tile.max_split, _ceil_div(problem.k, SPLIT_K_UNIT))
+    if isinstance(tile, SpecialisedTile):
+        whole = _ceil_div(problem.m, tile.tokens) * _ceil_div(problem.panels, tile.panels)
+        most = min(most, _MOST_SPLIT_BLOCKS * card.sms // max(whole, 1))
+    return max(most, 1)
+
+
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
     tiles = [tile for tile in tiles if _suits(tile, problem)]
     # Experts are many tiles already, and unsplit their bits do not depend on the routing.
     if split_k or problem.experts:
         return [make_schedule(problem, card, tile, split_k or 1) for tile in tiles]
-    whole, units = (
-        [make_schedule(problem, card, tile, 1) for tile in tiles],
-        _ceil_div(problem.k, SPLIT_K_UNIT),
-    )
-    return whole + [
-        make_schedule(problem, card, schedule.tile, split)
-        for schedule in whole
-        for split in range(2, min(schedule.tile.max_split, units) + 1)
-        if schedule.token_tiles * schedule.row_tiles * split <= _MOST_SPLIT_BLOCKS * card.sms
-        or schedule.tile.kernel == "sm80"
+    return [
+        make_schedule(problem, card, tile, split)
+        for tile in tiles
+        for split in range(1, _most_useful_split(problem, card, tile) + 1)
     ]
 
 
