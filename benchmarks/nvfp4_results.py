@@ -10,6 +10,7 @@ from benchmarks.harness import (
     gaussian,
     microseconds,
     packed_copies,
+    parser_with_rounds,
     random_weights,
     table_head,
     table_row,
@@ -23,6 +24,7 @@ def afterwards(x: torch.Tensor, w: nvfp4.PackedWeights) -> nvfp4.QuantizedTensor
 
 
 def main() -> None:
+    rounds = parser_with_rounds(__doc__, rounds=5).parse_args().rounds
     torch.manual_seed(0)
     options = {"out_dtype": "nvfp4", "out_global_scale": _GLOBAL_SCALE}
     table_head("layer", "M", "from the epilogue", "bfloat16, then quantize", "speed-up")
@@ -35,7 +37,7 @@ def main() -> None:
             assert report, report
             paths = {"fused": partial(nvfp4.gate_up_swiglu, **options), "separate": afterwards}
             fused, separate = microseconds(
-                {label: [partial(path, x, w) for w in packed] for label, path in paths.items()}
+                {label: [partial(path, x, w) for w in packed] for label, path in paths.items()}, rounds
             ).values()
             table_row(name, m, fused, separate, f"{separate / fused:.3f}")
 

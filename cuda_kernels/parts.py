@@ -40,15 +40,15 @@ def batch_adder(tile: Tile, batch: int, load_part: DeviceFunction) -> DeviceFunc
     `load_part(address, part, exists)` gives -0 where there is none, since adding that changes no bit.
     """
     groups, quad_bytes = tile.warp_tokens // 8, 16 * tile.sum_threads
+    ragged = groups % batch != 0
     together = max(
         min(_LOADS_IN_FLIGHT // tile.blocks_per_sm // (batch * tile.strips), tile.max_split - 1), 1
     )
 
     @device
     def load_quad(strip: int, group: int, mine: int, part: int, parts: int) -> Quad:
-        return load_part(
-            mine + (strip * groups + group) * quad_bytes, part, (part < parts) & (group < groups)
-        )
+        exists = (part < parts) & (group < groups) if ragged else part < parts
+        return load_part(mine + (strip * groups + group) * quad_bytes, part, exists)
 
     load_strips, add_strips = static_map(tile.strips, load_quad), static_map(tile.strips, _add_quads)
 

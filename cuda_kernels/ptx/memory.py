@@ -23,11 +23,13 @@ _OR_NOTHING = ".reg .pred p; setp.ne.u32 p, ${}, 0; " + "".join(
 load_shared_4f_if = asm(
     "{" + _OR_NOTHING.format(5) + "@p ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];}", "ffff", "rr"
 )
-# (address, rank, whether): from the same place in another block of the cluster.
+# (address, rank, whether): from the same place in another block of the cluster. A predicated `mapa`
+# would keep its register live through the whole kernel.
 load_cluster_4f_if = asm(
     "{.reg .b32 a; "
     + _OR_NOTHING.format(6)
-    + "@p mapa.shared::cluster.u32 a, $4, $5; @p ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a];}",
+    + "selp.u32 a, $5, 0, p; mapa.shared::cluster.u32 a, $4, a; "
+    + "@p ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [a];}",
     "ffff",
     "rrr",
 )
