@@ -7,7 +7,7 @@ import nvfp4
 from benchmarks.harness import copies, gaussian, microseconds, random_weights, table_head, table_row
 from nvfp4._gpu_weights import PinnedWeights
 from nvfp4.cuda_kernels import planner
-from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.tiles import TILES, tiles_for
 
 
 def main() -> None:
@@ -27,7 +27,9 @@ def main() -> None:
         x, problem = gaussian(m, options.k), w._problem(m)
         fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if native else x, out_dtype="bfloat16")
         estimate = partial(planner.nanoseconds, problem, w._card)
-        schedules = sorted(planner.candidates(problem, w._card, TILES[w.backend], None), key=estimate)
+        schedules = sorted(
+            planner.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate
+        )
         for schedule in schedules[: options.best]:
             for copy in pinned:
                 copy.tile = schedule.tile

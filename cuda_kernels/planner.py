@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile, tiles_for
@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     experts: int = 0  # among which the m rows are divided in a way that only the GPU knows
     format: str = "nvfp4"
     x_format: str | None = None
+    heavy_epilogue: bool = False  # see `Tile.takes_any_epilogue`
 
 
 @dataclass(frozen=True)
@@ -208,4 +209,10 @@ def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | No
     if split_k:
         nearest = max(schedule.split_k for schedule in schedules)
         schedules = [schedule for schedule in schedules if schedule.split_k == nearest]
-    return min(schedules, key=lambda schedule: nanoseconds(problem, card, schedule))
+    estimate = partial(nanoseconds, problem, card)
+    best = min(schedules, key=estimate)
+    if problem.heavy_epilogue and not best.tile.takes_any_epilogue:
+        # The same split, so that the bits do not depend on the type of result.
+        able = (s for s in schedules if s.tile.takes_any_epilogue and s.split_k == best.split_k)
+        return min(able, key=estimate)
+    return best

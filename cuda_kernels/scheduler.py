@@ -102,6 +102,7 @@ def job_finder(spec: Matmul) -> DeviceFunction:
 def share_finder(spec: Matmul) -> DeviceFunction:
     """`f(args)`, for whole warps. A pair divides its tiles' rows, and a cluster along y their K."""
     tokens, blocks, grouped = spec.tile.tokens, spec.tile.blocks, spec.grouped
+    splits = spec.tile.max_split > 1
 
     @device
     def find_share(args: MatmulArguments) -> Share:
@@ -109,7 +110,9 @@ def share_finder(spec: Matmul) -> DeviceFunction:
         if grouped:
             threads.wait_for_previous_kernel()  # which may have written the offsets
             token_tiles = count_token_tiles(args, tokens, token_tiles)
-        begin, end = k_range(args.k, threads.cluster_rank(), threads.cluster_size())
+        begin, end = u32(0), args.k  # as constants they take no registers
+        if splits:
+            begin, end = k_range(args.k, threads.cluster_rank(), threads.cluster_size())
         first, stride = u32(threads.block_index() // blocks), u32(threads.block_count() // blocks)
         return Share(first, stride, u32(token_tiles * args.row_tiles), begin, end)
 

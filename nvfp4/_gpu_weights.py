@@ -20,6 +20,7 @@ from nvfp4.cuda_kernels.launch_products import Panels, Results
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
+from nvfp4.reference.activation import PLAIN_GATING
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.quantization import Request
@@ -96,7 +97,11 @@ class DeviceWeights(PackedWeights):
         # Block-scaled tensor cores take no 16-bit operand.
         x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
         kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
-        return planner.choose_schedule(self._problem(call.m, x_format), self._card, kernel, call.split_k)
+        problem = self._problem(call.m, x_format)
+        if call.output.request is not None:
+            plain = call.op == "gate_up_swiglu" and call.gating == PLAIN_GATING and not self._panels.bias
+            problem = problem._replace(heavy_epilogue=not plain or self.format != "nvfp4")
+        return planner.choose_schedule(problem, self._card, kernel, call.split_k)
 
     def _summation(self, call: Call) -> Summation:
         schedule, generation = self._schedule(call), self._device.capability[0]

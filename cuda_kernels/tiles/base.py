@@ -135,6 +135,11 @@ class Tile(ABC):
         """Beside the most sums, no register is left for finding them."""
         return self.sums <= 144
 
+    @property
+    def takes_any_epilogue(self) -> bool:
+        """With the most sums, registers allow NVFP4 results only from a plain fused call on NVFP4 weights."""
+        return self.sums < 192
+
     def takes(self, format: str) -> bool:
         """Whether it has the registers to decode these weights."""
         return True

@@ -59,6 +59,7 @@ class Sm80Tile(Tile):
 
 # Few rows an expert make an unknown number of tiles, which the card shares out best if they are small.
 SPARSE_EXPERTS = Sm80Tile(8, 64, strips=1, chunks=4, stages=4)
+# Its teams split K, so that one panel is enough work for an SM.
 NARROW_LAYERS = Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4)
 
 # The two smallest take over a third of an H100's shared memory. Otherwise a dependent launch could put

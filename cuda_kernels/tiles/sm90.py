@@ -89,6 +89,9 @@ class StreamingTile(_HopperTile):
         return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
 
 
+# On its own it is slower than in a pair, so only its shorter forms are compiled.
+HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, group_steps=1)
+
 # Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
 # take half an SM, so that the next launch can move in beside them and start fetching its weights.
 TILES = (
@@ -101,10 +104,9 @@ TILES = (
     Sm90Tile(128, 128, strips=1, chunks=1, stages=10, group_steps=2),
     Sm90Tile(128, 192, strips=1, chunks=2, stages=4, group_steps=4),
     Sm90Tile(128, 256, strips=2, chunks=2, stages=4, group_steps=2),
-    Sm90Tile(192, 256, strips=2, chunks=1, stages=6, group_steps=1),
+    replace(HALF_PAIR, rows=512, pair=True),
     Sm90Tile(256, 128, strips=1, chunks=1, stages=6, group_steps=2),
     Sm90Tile(192, 192, strips=1, chunks=1, stages=6, group_steps=2),
-    Sm90Tile(192, 512, strips=2, chunks=1, stages=6, group_steps=1, pair=True),
     StreamingTile(8, 128, strips=1, chunks=4, stages=5, blocks_per_sm=2),
     StreamingTile(8, 160, strips=1, chunks=4, stages=4, blocks_per_sm=2),
     StreamingTile(16, 128, strips=1, chunks=2, stages=8, blocks_per_sm=2),
@@ -123,7 +125,7 @@ _SHORTER = {
 }
 SHORT_TILES = tuple(
     tile.shortened(tokens)
-    for tile in TILES
+    for tile in (HALF_PAIR if tile.blocks == 2 else tile for tile in TILES)
     if isinstance(tile, Sm90Tile)
     for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
 )

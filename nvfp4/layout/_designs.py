@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nvfp4.cuda_kernels.tiles import TILES, Tile, tiles_for
+from nvfp4.cuda_kernels.tiles import TILES, Tile, sm90, tiles_for
 from nvfp4.layout._checks import cells, one_of, sizes, whole
 from nvfp4.layout._epilogue import Epilogue
 from nvfp4.layout._fragment import WARP
@@ -15,7 +15,8 @@ from nvfp4.reference.formats import BLOCK
 
 INSTRUCTIONS = ("tcgen05", "wgmma", "mma", "wmma_gfx12")
 _WARP_ROWS = {"tcgen05": 32, "wgmma": 16}  # fixed by the hardware, in warpgroups of four warps
-_RENAMED = {("sm90", "128x128x128"): "128x128x64"}  # released names of tiles whose stages have changed
+# Released tiles that no call takes now. Their epilogues can still be shown.
+_RETIRED = {"sm90": (sm90.HALF_PAIR, sm90.Sm90Tile(128, 128, strips=1, chunks=2, stages=5))}
 
 
 def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
@@ -23,8 +24,7 @@ def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
     if tile is None:
         return own[0]
     wanted = "x".join(map(str, tile)) if isinstance(tile, Sequence) and not isinstance(tile, str) else tile
-    wanted = _RENAMED.get((backend, str(wanted)), wanted)
-    for each in (*own, *tiles_for(backend, "fp8")):
+    for each in (*own, *tiles_for(backend, "fp8"), *_RETIRED.get(backend, ())):
         if wanted in (str(each), f"{each.tokens}x{each.rows}"):
             return each
     raise ValueError(

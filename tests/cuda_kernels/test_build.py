@@ -128,10 +128,25 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
     )
     for (op, dtype), target, recipe in choices:
         layout, quantizes = own_layout(target), dtype == "nvfp4"
+        if quantizes and not tile.takes_any_epilogue:
+            continue  # the next test has those that it takes
         epilogue = Epilogue(
             op, dtype, False, quantizes or tile.strips == 1, recipe * quantizes, quantizes and layout.native
         )
         check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [t for t in sum(TILES.values(), ()) if not t.takes_any_epilogue], ids=str)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "nf4"])
+def test_the_tile_with_no_spare_registers_in_more_variants(tile, format):
+    if format == "nvfp4":
+        epilogues = [Epilogue("gate_up_swiglu", "nvfp4", recipe=recipe) for recipe in RECIPES]
+    else:
+        choices = itertools.product(zip(OPS, reversed(DTYPES), strict=True), (True, False))
+        epilogues = [Epilogue(op, dtype, plain, plain) for (op, dtype), plain in choices]
+    for epilogue, x_dtype in itertools.product(epilogues, x_dtypes(tile)):
+        check(Matmul(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
 
 
 def with_other_formats():
@@ -141,7 +156,7 @@ def with_other_formats():
             ACTIVATION_FORMATS[format] if native else ["float16" if format == "nf4" else "bfloat16"]
         ):
             for turn, tile in enumerate(tiles_for(kernel, x_dtype)):
-                if tile.takes(format):
+                if tile.takes(format) and tile.takes_any_epilogue:
                     yield pytest.param(tile, format, x_dtype, turn, id=f"{kernel}-{tile}-{format}-{x_dtype}")
 
 

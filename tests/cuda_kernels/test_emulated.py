@@ -34,6 +34,8 @@ pytestmark = EMULATED
 CALLS = {
     "sm80": ("sm80", TILES["sm80"][3], 2, (9, 16, 1024)),
     "sm90": ("sm90", TILES["sm90"][2], 2, (20, 16, 2048)),
+    "sm90 pair": ("sm90", TILES["sm90"][9], 1, (100, 130, 448)),
+    "sm90 streaming": ("sm90", TILES["sm90"][14], 1, (9, 80, 1152)),
     "sm120": ("sm120", TILES["sm120"][1], 2, (20, 16, 1280)),
     "sm100": ("sm100", TILES["sm100"][0], 2, (9, 16, 3072)),
     "sm100 pair": ("sm100", TILES["sm100"][-1], 1, (140, 260, 512)),
@@ -82,8 +84,11 @@ EARLY = "awaited|no barrier since|uninitialised|arrivals"
         ("sm90", r"wgmma\.wait_group\.sync\.aligned 0;", "", "before its wgmma was awaited"),
         ("sm90", r"wgmma\.fence\.sync\.aligned;", "", "no wgmma.fence"),
         ("sm90", r"retry: [^}]*", "", EARLY),
-        ("sm90", r"bar\.sync 1, [^;]*;", "", "overwritten"),
+        ("sm90", r"bar\.sync 1, [^;]*;", "", "overwritten|wrote it .*wgmma"),  # whichever comes second
         ("sm90", r"fence\.release\.sync_restrict[^;]*;", "", "no barrier since"),
+        ("sm90 pair", r"both, 3", "both, 1", "deadlock"),
+        ("sm90 pair", r"and\.b32 a, a, 1;", "and.b32 a, a, 0;", f"deadlock|overwritten|{EARLY}"),
+        ("sm90 streaming", r"retry: [^}]*", "", EARLY),
         ("sm120", r"retry: [^}]*", "", EARLY),
         ("sm120", r"@p mbarrier\.arrive[^;]*;", "", "deadlock"),
         ("sm100", r"retry: [^}]*", "", EARLY),

@@ -174,7 +174,7 @@ def test_short_tiles_with_nvfp4_results_and_experts(rng, rig):
         run_and_compare("gate_up_swiglu", x, pair, rig, split_k=split_k, **options)
 
 
-@on_hopper(tile for tile in TILES["sm90"] if tile.max_split == 1)
+@on_hopper(tile for tile in TILES["sm90"] + SHORT_TILES if tile.max_split == 1 and tile.tokens in (176, 192))
 @pytest.mark.parametrize("n", [256, 304])
 @pytest.mark.slow_to_emulate
 def test_gathered_scales_in_aligned_and_ragged_rows(rng, rig, n):
@@ -314,3 +314,14 @@ def test_every_element_is_written_around_each_change_of_plan(rng, gpu_backend, n
         report = nvfp4.verify(first(m), w, out=out, rows=[0, m - 1], cols=slice(n - 1, 0, -37))
         assert report, report
         assert not cupy.isnan(out).any()
+
+
+@pytest.mark.gpu("sm90")
+@pytest.mark.parametrize("limit", [None, 7])
+def test_nvfp4_results_of_a_call_that_suits_the_largest_tile(rng, limit):
+    pair, x = random_pair(rng, 14336, 256), random_x(rng, 1728, 256)
+    w, options = nvfp4.pack(*pair), {"out_dtype": "nvfp4", "out_global_scale": 0.004, "limit": limit}
+    assert nvfp4.plan(x, w).tile[:2] == (192, 512)
+    assert (nvfp4.plan(x, w, **options).tile[:2] == (192, 512)) == (limit is None)
+    report = nvfp4.verify(x, w, **options)
+    assert report, report

@@ -106,9 +106,20 @@ def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
     tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
     if kernel == "sm90":
-        layers, tokens = [*layers, (48, 8960), (352, 2048), (264, 4096)], [1, *range(16, 1025, 16), 8192]
+        layers, tokens = [*layers, (48, 8960), (352, 2048)], [1, *range(16, 1025, 16), 8192]
     dense = {choose(kernel, m, *layer).tile for m in tokens for layer in layers}
     assert dense | {choose(kernel, 128, 48, 2048, experts=128).tile} >= set(tiles_for(kernel, None))
+
+
+@pytest.mark.parametrize("m", [192, 2048, 8192])
+def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
+    card, problem = planner.Card(132, 3084), planner.Problem(m, 1792, 8192)
+    light, heavy = (
+        planner.choose_schedule(problem._replace(heavy_epilogue=each), card, "sm90", None)
+        for each in (False, True)
+    )
+    assert not light.tile.takes_any_epilogue and heavy.tile.takes_any_epilogue
+    assert heavy.k_splits == light.k_splits
 
 
 def test_experts_are_guessed_only_if_many_will_have_rows():
