@@ -51,8 +51,8 @@ class Sm90Tile(_HopperTile):
 
     @property
     def max_split(self) -> int:
-        """Beside the most sums, no register is left for adding up parts."""
-        return super().max_split if self.sums <= 128 else 1
+        """Narrower tiles split K as well, and one that never does can gather its NVFP4 scales."""
+        return super().max_split if self.strips == 1 else 1
 
     def shortened(self, tokens: int) -> "Sm90Tile":
         """With as many stages as the same memory holds."""
@@ -89,7 +89,8 @@ class StreamingTile(_HopperTile):
         return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
 
 
-# On its own it is slower than in a pair, so only its shorter forms are compiled.
+# On its own it is slower than in a pair, so only shorter forms are compiled. They have the
+# registers to decode two steps at a time.
 HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, group_steps=1)
 
 # Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
@@ -120,12 +121,12 @@ _SHORTER = {
     (128, 192): (80, 96, 112),
     (128, 256): (80, 96, 112),
     (192, 192): (144, 160, 176),
-    (192, 256): (144, 160, 176),
+    (192, 256): (144, 160),
     (256, 128): (144, 160, 176, 192, 208, 224, 240),
 }
 SHORT_TILES = tuple(
     tile.shortened(tokens)
-    for tile in (HALF_PAIR if tile.blocks == 2 else tile for tile in TILES)
+    for tile in (*TILES, replace(HALF_PAIR, group_steps=2))
     if isinstance(tile, Sm90Tile)
     for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
 )

@@ -117,14 +117,18 @@ def test_import_loads_no_heavy_library():
 
 
 @pytest.mark.gpu
-def test_start_up_compiles_a_handful_of_kernels_once(folder):
+def test_start_up_compiles_each_planned_kernel_once(folder):
     script = """
 import sys, numpy as np, nvfp4
 w = nvfp4.pack(*[nvfp4.quantize(np.ones((8960, 1536), np.float32))] * 2)
+tiles = set()
 for m in range(1, 301):
-    nvfp4.gate_up_swiglu(np.ones((m, 1536), "bfloat16"), w)
-print("numba" in sys.modules)
+    x = np.ones((m, 1536), "bfloat16")
+    nvfp4.gate_up_swiglu(x, w)
+    tiles.add(nvfp4.plan(x, w).tile)
+print("numba" in sys.modules, len(tiles))
 """
-    assert output_of(python("-c", script)) == "True"
-    assert 2 <= len(list(folder.glob("*gate_up_swiglu*"))) <= 6
-    assert output_of(python("-c", script)) == "False"
+    first, kernels = output_of(python("-c", script)), len(list(folder.glob("*gate_up_swiglu*")))
+    assert first == f"True {kernels}"
+    assert 2 <= kernels <= 1 + 300 // 16  # Hopper's tiles fit M to 16 tokens
+    assert output_of(python("-c", script)) == f"False {kernels}"
