@@ -169,6 +169,8 @@ def _suits(tile: Tile, problem: Problem) -> bool:
     ):
         return False
     if tile.even_rows:
+        if problem.format == "nf4" and tile.tokens > 8:  # its shuffles compete with every warp's reads of x
+            return False
         return problem.m <= tile.tokens < problem.m + 8 or problem.m == 0
     # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
     return tile.tokens > 8 or problem.m <= max(8, _SPARSE_ROWS * problem.experts)

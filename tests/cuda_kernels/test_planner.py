@@ -122,6 +122,12 @@ def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
     assert heavy.k_splits == light.k_splits
 
 
+def test_nf4_is_streamed_only_up_to_8_tokens():
+    problems = (planner.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
+    plans = [planner.choose_schedule(problem, planner.Card(132, 3084), "sm90", None) for problem in problems]
+    assert [plan.tile.even_rows for plan in plans] == [True, False]
+
+
 def test_experts_are_guessed_only_if_many_will_have_rows():
     assert choose("sm90", 128, 48, 2048, experts=128).guessed_bytes > 0
     assert choose("sm90", 8, 48, 2048, experts=128).guessed_bytes == 0
