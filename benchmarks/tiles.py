@@ -6,7 +6,7 @@ from functools import partial
 import nvfp4
 from benchmarks.harness import copies, gaussian, microseconds, random_weights, table_head, table_row
 from nvfp4._gpu_weights import PinnedWeights
-from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels import costs, planner
 from nvfp4.cuda_kernels.tiles import TILES, tiles_for
 
 
@@ -26,11 +26,9 @@ def main() -> None:
     for m in options.tokens:
         x, problem = gaussian(m, options.k), w._problem(m)
         fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if native else x, out_dtype="bfloat16")
-        estimate = partial(planner.nanoseconds, problem, w._card)
-        schedules = sorted(
-            planner.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate
-        )
-        for schedule in schedules[: options.best]:
+        estimate = partial(costs.nanoseconds, problem, w._card)
+        ranked = sorted(planner.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate)
+        for schedule in ranked[: options.best]:
             for copy in pinned:
                 copy.tile = schedule.tile
             calls = [partial(fused, copy, split_k=schedule.split_k) for copy in pinned]

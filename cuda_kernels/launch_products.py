@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels import specs
 from nvfp4.cuda_kernels.launch import Queue, for_each
-from nvfp4.cuda_kernels.planner import Schedule
 from nvfp4.cuda_kernels.runtime.device import Device, Grid, TiledTensor
+from nvfp4.cuda_kernels.schedules import Schedule
 from nvfp4.cuda_kernels.specs import ITEM_BYTES, Scalar
 from nvfp4.cuda_kernels.tiles import SPLIT_K_UNIT, Tile
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile

@@ -8,7 +8,7 @@ from nvfp4._interop import Origin, byte_strides, pointer
 from nvfp4._memory import ALIGNMENT, Memory
 from nvfp4.cuda_kernels import launch
 from nvfp4.cuda_kernels.launch_products import Slabs, Tokens, arrange, arranged_bytes
-from nvfp4.cuda_kernels.planner import Schedule
+from nvfp4.cuda_kernels.schedules import Schedule
 from nvfp4.cuda_kernels.specs import Rows
 from nvfp4.reference.arrays import dtype_name, to_numpy
 from nvfp4.reference.formats import BLOCK

@@ -15,7 +15,7 @@ from nvfp4._memory import Memory, check_device, memory_for, writable_in_place
 from nvfp4._repeats import Repeats
 from nvfp4._weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels import launch_products as launch
-from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels import planner, schedules
 from nvfp4.cuda_kernels.launch_products import Panels, Results
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
@@ -32,7 +32,7 @@ class DeviceWeights(PackedWeights):
         self, backend: str, device: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
         super().__init__(backend, device.index, parts, biases)
-        self._device, self._card = device, planner.Card(device.sms, device.bytes_per_nanosecond)
+        self._device, self._card = device, schedules.Card(device.sms, device.bytes_per_nanosecond)
         # A subclass may give one call another schedule than the last.
         if isinstance(device, Gpu) and type(self) is DeviceWeights:
             self._repeats = Repeats(device)
@@ -88,12 +88,12 @@ class DeviceWeights(PackedWeights):
                 for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
             ]
 
-    def _problem(self, m: int, x_format: str | None = None) -> planner.Problem:
-        return planner.Problem(
+    def _problem(self, m: int, x_format: str | None = None) -> schedules.Problem:
+        return schedules.Problem(
             m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format
         )
 
-    def _schedule(self, call: Call) -> planner.Schedule:
+    def _schedule(self, call: Call) -> schedules.Schedule:
         # Block-scaled tensor cores take no 16-bit operand.
         x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
         kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
@@ -164,5 +164,5 @@ class PinnedWeights(DeviceWeights):
         super().__init__(backend, device, parts, biases or [None] * len(parts))
         self.tile, self._card = tile, self._card._replace(sms=sms or device.sms)
 
-    def _schedule(self, call: Call) -> planner.Schedule:
-        return planner.make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)
+    def _schedule(self, call: Call) -> schedules.Schedule:
+        return schedules.make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nvfp4 import _backends, reference
 from nvfp4._interop import Origin, origin_of, stream_handle, tensor_from_numpy, wait_for
-from nvfp4.cuda_kernels.planner import Schedule
+from nvfp4.cuda_kernels.schedules import Schedule
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import E4M3_NAN
 from nvfp4.reference.layers import check_bias, check_pair, misfit

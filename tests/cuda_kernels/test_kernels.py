@@ -5,7 +5,7 @@ import pytest
 
 import nvfp4
 from nvfp4._backends import BACKENDS, backend_for, gpus
-from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels import schedules
 from nvfp4.cuda_kernels.tiles import TILES
 from nvfp4.cuda_kernels.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
@@ -71,7 +71,7 @@ def test_bias_gating_and_odd_n(rng, rig, op, x_dtype):
 @pytest.mark.slow_to_emulate
 def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
     tile = rig.tile
-    monkeypatch.setattr(planner, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
+    monkeypatch.setattr(schedules, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
     lap = tile.stages * tile.stage_k
     shapes = [
         (1, 2, 16),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4._backends import BACKENDS
-from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels import costs, planner, schedules
 from nvfp4.cuda_kernels.runtime.emulated import CARDS
 from nvfp4.cuda_kernels.tiles import TILES, tiles_for
 from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
@@ -21,8 +21,8 @@ each_kernel = pytest.mark.parametrize("kernel", TILES)
 
 
 def choose(kernel, m, panels, k, split_k=None, experts=0):
-    card = planner.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
-    return planner.choose_schedule(planner.Problem(m, panels, k, experts), card, kernel, split_k)
+    card = schedules.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
+    return planner.choose_schedule(schedules.Problem(m, panels, k, experts), card, kernel, split_k)
 
 
 @needs_toolchain
@@ -71,9 +71,9 @@ def test_hopper_changes_kernel_only_at_whole_steps_of_tokens(k, n):
 
 @pytest.mark.parametrize(("k", "n"), LAYERS)
 def test_one_more_token_is_never_planned_to_cost_much_more(k, n):
-    card = planner.Card(132, 3084)
-    problems = [planner.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
-    times = [planner.nanoseconds(p, card, planner.choose_schedule(p, card, "sm90", None)) for p in problems]
+    card = schedules.Card(132, 3084)
+    problems = [schedules.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
+    times = [costs.nanoseconds(p, card, planner.choose_schedule(p, card, "sm90", None)) for p in problems]
     assert max(after / before for before, after in zip(times[::2], times[1::2], strict=True)) < 4 / 3
 
 
@@ -113,7 +113,7 @@ def test_every_tile_is_chosen_for_some_layer(kernel):
 
 @pytest.mark.parametrize("m", [192, 2048, 8192])
 def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
-    card, problem = planner.Card(132, 3084), planner.Problem(m, 1792, 8192)
+    card, problem = schedules.Card(132, 3084), schedules.Problem(m, 1792, 8192)
     light, heavy = (
         planner.choose_schedule(problem._replace(heavy_epilogue=each), card, "sm90", None)
         for each in (False, True)
@@ -123,8 +123,10 @@ def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
 
 
 def test_nf4_is_streamed_only_up_to_8_tokens():
-    problems = (planner.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
-    plans = [planner.choose_schedule(problem, planner.Card(132, 3084), "sm90", None) for problem in problems]
+    problems = (schedules.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
+    plans = [
+        planner.choose_schedule(problem, schedules.Card(132, 3084), "sm90", None) for problem in problems
+    ]
     assert [plan.tile.even_rows for plan in plans] == [True, False]
 
 
@@ -158,7 +160,7 @@ def test_impossible_tiles_say_why(kind, fields, message):
 @each_kernel
 @given(st.lists(st.integers(0, 600), min_size=1, max_size=64), st.integers(0, 100))
 def test_the_grid_is_large_enough_for_any_groups(kernel, sizes, spare):
-    problem = planner.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
-    plan = planner.choose_schedule(problem, planner.Card(132, 3084), kernel, None)
+    problem = schedules.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
+    plan = planner.choose_schedule(problem, schedules.Card(132, 3084), kernel, None)
     assert plan.split_k == 1 and plan.tile.takes_experts
     assert sum(-(-size // plan.tile.tokens) for size in sizes) <= plan.token_tiles <= problem.m

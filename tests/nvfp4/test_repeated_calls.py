@@ -24,7 +24,7 @@ pytest.importorskip("cuda.bindings")
 from nvfp4._gpu_weights import PinnedWeights
 from nvfp4._repeats import _MAX_SIGNATURES, Repeats
 from nvfp4.cuda_kernels import launch_products as products
-from nvfp4.cuda_kernels import planner
+from nvfp4.cuda_kernels import schedules
 from nvfp4.cuda_kernels.launch import Queue
 from nvfp4.cuda_kernels.runtime import kernel
 from nvfp4.cuda_kernels.runtime.driver import check, cu
@@ -335,7 +335,7 @@ def launch_product(device, backend, starts):
     x, offsets, *outs = starts
     layout, tile = BACKENDS[backend].layout, next(tile for tile in TILES[backend] if tile.takes_experts)
     w = products.Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
-    schedule = planner.make_schedule(planner.Problem(M, w.total, K, 3), planner.Card(3, 1.0), tile, 1)
+    schedule = schedules.make_schedule(schedules.Problem(M, w.total, K, 3), schedules.Card(3, 1.0), tile, 1)
     scale = Scalar(x + 4000, 0.0)
     given = (
         products.Slabs(x, x + 2048, M, scale, "nvfp4")
