@@ -157,7 +157,7 @@ def _with_operands(
     device: Device, schedule: Schedule, x: Tokens | Slabs, w: Panels, shared: specs.MatmulArguments
 ) -> tuple[object, ...]:
     tile = schedule.tile
-    panels = w.total // schedule.row_tiles if tile.even_rows else tile.panels // tile.blocks
+    panels = w.slabs // schedule.row_tiles if tile.even_rows else tile.panels // tile.blocks
     if isinstance(x, Slabs):
         assert isinstance(tile, BlockScaledTile)
         maps = (
@@ -176,8 +176,13 @@ def _with_operands(
     return specs.Sm90Arguments(device.tensor_map(x_tiles), weights, wider, shared)
 
 
+def is_plain(w: Panels, gating: Gating) -> bool:
+    """See `Epilogue.plain`."""
+    return not w.bias and gating == PLAIN_GATING
+
+
 def _epilogue(op: str, tile: Tile, w: Panels, results: Results, gating: Gating) -> specs.Epilogue:
-    plain, outs = not w.bias and gating == PLAIN_GATING, results.pointers
+    plain, outs = is_plain(w, gating), results.pointers
     if results.request is not None:
         return specs.Epilogue(op, "nvfp4", plain, recipe=results.request.recipe, native=results.native)
     pair_bytes = 2 * ITEM_BYTES[results.dtype]

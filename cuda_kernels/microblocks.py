@@ -20,14 +20,13 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     u64,
 )
 from nvfp4.cuda_kernels.scheduler import Job
-from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, QUARTER_BYTES, Matmul, MatmulArguments
+from nvfp4.cuda_kernels.specs import EXCHANGE_BYTES, GATHERED_PANELS, QUARTER_BYTES, Matmul, MatmulArguments
 from nvfp4.reference.formats import BLOCK
 
 Pair = tuple[float, float]  # of neighbouring columns
 Items = tuple[Pair, ...]  # eight, each of another token
 
 _PAIR_BARRIERS = 8  # the first of those that two warps meet at
-_TILE_PANELS = 8  # where scales are gathered, so that a token has one store of them
 
 
 def batch_groups(spec: Matmul) -> int:
@@ -188,7 +187,7 @@ def block_writer(spec: Matmul) -> DeviceFunction:
             index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
             memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
             if gathers:
-                place = _TILE_PANELS * (token + 2 * (thread & 3)) + (thread >> 5)
+                place = GATHERED_PANELS * (token + 2 * (thread & 3)) + (thread >> 5)
                 memory.store_shared_byte(memory.shared_base() + table + place, scale)
             else:
                 memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
@@ -207,20 +206,23 @@ def scale_writer(spec: Matmul) -> DeviceFunction:
 
     @device
     def write_scales(args: MatmulArguments, job: Job) -> None:
-        row, first = threads.thread_index(), u32(job.panel + _TILE_PANELS * (threads.block_index() % blocks))
+        row, first = (
+            threads.thread_index(),
+            u32(job.panel + GATHERED_PANELS * (threads.block_index() % blocks)),
+        )
         count, exists = i32(args.n // BLOCK - first), job.token + row < job.token_end
         threads.partial_sync(sum_threads)
         low, high = (
-            memory.load_shared_2(memory.shared_base() + table + _TILE_PANELS * row)
+            memory.load_shared_2(memory.shared_base() + table + GATHERED_PANELS * row)
             if exists
             else (u32(0), u32(0))
         )
         threads.partial_sync(sum_threads)  # before the next tile's scales arrive
         address = args.out_scales0 + u64(job.token + row) * u64(args.n // BLOCK) + u64(first)
-        if exists and count >= _TILE_PANELS and address % u64(_TILE_PANELS) == 0:
+        if exists and count >= GATHERED_PANELS and address % u64(GATHERED_PANELS) == 0:
             memory.store_2(address, low, high)
         elif exists:
-            for i in range(min(count, _TILE_PANELS)):
+            for i in range(min(count, GATHERED_PANELS)):
                 memory.store_byte(address + u64(i), (low if i < 4 else high) >> 8 * (i & 3))
 
     return write_scales if spec.gathers_scales else _written_already

@@ -20,7 +20,6 @@ from nvfp4.cuda_kernels.launch_products import Panels, Results
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.cuda_kernels.tiles.base import BlockScaledTile, Tile
-from nvfp4.reference.activation import PLAIN_GATING
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.quantization import Request
@@ -99,7 +98,7 @@ class DeviceWeights(PackedWeights):
         kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
         problem = self._problem(call.m, x_format)
         if call.output.request is not None:
-            plain = call.op == "gate_up_swiglu" and call.gating == PLAIN_GATING and not self._panels.bias
+            plain = call.op == "gate_up_swiglu" and launch.is_plain(self._panels, call.gating)
             problem = problem._replace(heavy_epilogue=not plain or self.format != "nvfp4")
         return planner.choose_schedule(problem, self._card, kernel, call.split_k)
 

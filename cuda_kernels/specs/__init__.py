@@ -21,6 +21,7 @@ from nvfp4.cuda_kernels.specs.elementwise import (
 from nvfp4.cuda_kernels.specs.operands import Arrange, ArrangeArguments, Repack, RepackArguments
 from nvfp4.cuda_kernels.specs.products import (
     EXCHANGE_BYTES,
+    GATHERED_PANELS,
     QUARTER_BYTES,
     BlockScaledArguments,
     Epilogue,
@@ -45,6 +46,7 @@ __all__ = [
     "FROM_AMAX",
     "FROM_GLOBAL",
     "FROM_RECIPROCAL",
+    "GATHERED_PANELS",
     "ITEM_BYTES",
     "MAX_ROUTED_EXPERTS",
     "QUARTER_BYTES",

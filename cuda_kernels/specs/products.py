@@ -11,6 +11,7 @@ from nvfp4.reference.slabs import FRAGMENTS, Layout
 
 EXCHANGE_BYTES = 8  # of shared memory for each thread, where two warps share an NVFP4 block
 QUARTER_BYTES = 32 * 16 + 64  # a quarter of each lane's block, padded so that no banks conflict
+GATHERED_PANELS = 8  # of a block that gathers its NVFP4 scales, so that a token has one store of them
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class Matmul(KernelSpec):
         if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
             return self.exchange_offset + EXCHANGE_BYTES * self.threads
         if self.gathers_scales:
-            return self.scales_offset + self.tile.tokens * self.tile.panels
+            return self.scales_offset + self.tile.tokens * GATHERED_PANELS
         return self.scales_offset if self.transposes_in_memory else self.tile.shared_bytes
 
     @property
@@ -163,7 +164,9 @@ class Matmul(KernelSpec):
     def gathers_scales(self) -> bool:
         """Whether a token's eight NVFP4 scales leave together. A split would scatter a tile over blocks."""
         tile, fused = self.tile, self.epilogue.op == "gate_up_swiglu"
-        whole = tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.blocks == 8
+        whole = (
+            tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.blocks == GATHERED_PANELS
+        )
         return fused and whole and self.transposes_in_memory
 
     @property

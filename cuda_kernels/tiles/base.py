@@ -14,6 +14,7 @@ STRIP_ROWS = PANEL_ROWS // 2
 STAGE_BARRIER_BYTES = 16  # a full and an empty barrier
 
 RESERVED_PER_BLOCK = 1024  # of an SM's shared memory
+SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction a cycle
 _SM_REGISTERS = 65536
 
 

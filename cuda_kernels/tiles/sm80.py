@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from nvfp4.cuda_kernels.tiles.base import STRIP_ROWS, Tile
+from nvfp4.cuda_kernels.tiles.base import SCHEDULERS, STRIP_ROWS, Tile
 from nvfp4.reference.panels import PANEL_ROWS
 
 # Nanoseconds for one strip's k16 step on an H100, from instruction counts.
 _DECODE = 14.0
 _MULTIPLY_PER_TOKEN = 0.42
 _LATENCY = 24.0  # what a warp takes on its own
-_SCHEDULERS = 4
 _L2_BYTES_PER_NANOSECOND = 40.0  # into one SM, while all are fetching
 
 GUESS_BYTES = 32 << 10  # of weights that a block may prefetch before it knows its expert
@@ -50,7 +49,7 @@ class Sm80Tile(Tile):
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = _MULTIPLY_PER_TOKEN * self.tokens
-        issuing = (_DECODE + multiplying) * self.teams * self.rows / STRIP_ROWS / _SCHEDULERS
+        issuing = (_DECODE + multiplying) * self.teams * self.rows / STRIP_ROWS / SCHEDULERS
         fetching = (
             self.teams * (self.x_bytes + self.weight_bytes) * 16 / self.stage_k / _L2_BYTES_PER_NANOSECOND
         )

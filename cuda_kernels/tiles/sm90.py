@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from nvfp4.cuda_kernels.tiles.base import STRIP_ROWS, SpecialisedTile, overlapped_time
+from nvfp4.cuda_kernels.tiles.base import SCHEDULERS, STRIP_ROWS, SpecialisedTile, overlapped_time
 from nvfp4.reference.panels import PANEL_ROWS
 
 # Nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
@@ -16,7 +16,6 @@ _WARP_STEP, _LONE_WARP_STEP = 8.5, 19.6  # of `mma.sync`, with and without other
 _WARP_STEP_PER_TOKEN = 0.5
 
 _WGMMA_ROWS = 64
-_SCHEDULERS = 4
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class StreamingTile(_HopperTile):
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         warps = math.ceil(resident * panels) * PANEL_ROWS // STRIP_ROWS
         multiplying = _WARP_STEP_PER_TOKEN * self.tokens
-        in_turn = math.ceil(warps / _SCHEDULERS) * (_WARP_STEP + multiplying)
+        in_turn = math.ceil(warps / SCHEDULERS) * (_WARP_STEP + multiplying)
         return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
 
 
