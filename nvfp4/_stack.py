@@ -24,6 +24,8 @@ def _checked_experts(experts: Any) -> list[QuantizedTensor]:
         check_quantized(q, name)
         if len(q.shape) != 2:
             raise ValueError(f"{name} has shape {q.shape}, but must be a matrix [N, K]; pass each by itself")
+        if q.expert_offsets is not None:
+            raise ValueError(f"{name} has expert_offsets, so it is grouped activations; stack only weights")
         if q.shape != parts[0].shape:
             raise ValueError(
                 f"{name} has shape {q.shape} and experts[0] {parts[0].shape}, but all must be the same "

@@ -150,6 +150,7 @@ def test_bad_stacks(rng, experts):
         ([], ValueError, "empty"),
         ([first, first.codes], TypeError, r"experts\[1\] is a ndarray"),
         ([nvfp4.stack(experts)], ValueError, "must be a matrix"),
+        ([replace(first, expert_offsets=np.int32([2, 5]))], ValueError, "grouped activations"),
         ([first, random_tensor(rng, 1, 48, kind="divide")], ValueError, r"\[1\] has shape \(1, 48\)"),
         ([first, random_tensor(rng, 5, 48)], ValueError, "global_kind='multiply'"),
     ]:
