@@ -174,7 +174,9 @@ def test_short_tiles_with_nvfp4_results_and_experts(rng, rig):
         run_and_compare("gate_up_swiglu", x, pair, rig, split_k=split_k, **options)
 
 
-@on_hopper(tile for tile in TILES["sm90"] + SHORT_TILES if tile.max_split == 1 and tile.tokens in (112, 192))
+@on_hopper(
+    tile for tile in TILES["sm90"] + SHORT_TILES if tile.max_split == 1 and tile.tokens in (112, 176, 192)
+)
 @pytest.mark.parametrize("n", [256, 304])
 @pytest.mark.slow_to_emulate
 def test_gathered_scales_in_aligned_and_ragged_rows(rng, rig, n):
