@@ -5,31 +5,20 @@ takes one panel and all the tokens, so it ends with gate and up for the same out
 for FP8 and plain FP4 take a byte for each code, and weights are spread for them in registers.
 """
 
-from typing import NamedTuple
-
 from nvfp4.cuda_kernels import pipeline
 from nvfp4.cuda_kernels.epilogue import Sums
 from nvfp4.cuda_kernels.loaders import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.minifloats import even_containers, odd_containers
-from nvfp4.cuda_kernels.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
-from nvfp4.cuda_kernels.scheduler import Share, share_finder
+from nvfp4.cuda_kernels.scheduler import share_finder
 from nvfp4.cuda_kernels.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
-from nvfp4.cuda_kernels.walker import Place, tile_walker
+from nvfp4.cuda_kernels.walker import Place, Stage, synchronous_loop, tile_walker
 from nvfp4.reference.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.reference.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
 
 Fragments = tuple[tuple[int, ...], ...]  # for each strip
-
-
-class Stage(NamedTuple):
-    """Shared addresses in one stage: of x, and of this warp's panel."""
-
-    x: int
-    panel: int
 
 
 @device
@@ -93,25 +82,15 @@ def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
 
 @same_for_any_epilogue
 def tile_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
-    """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
-    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec, tile)
+    multiply = stage_multiplier(spec, tile)
 
     @device
-    def multiply_tile(share: Share, ring: Ring, slot: Slot, first: Stage, lane: int) -> tuple[Sums, Slot]:
-        sums, k = zeros(), share.k_begin
-        while True:
-            stage = Stage(u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes))
-            pipeline.wait_full(ring, slot)
-            sums = multiply_stage(sums, stage, lane)
-            threads.proxy_fence()  # or the arrival may be issued while reads are still under way
-            threads.warp_sync()  # one lane arrives for all
-            pipeline.release(pipeline.hold(ring, slot, lane == 0))
-            slot, k = pipeline.next_slot(ring, slot), advance(k, stage_k)
-            if k >= share.k_end:
-                return sums, slot
+    def multiply_stage(sums: Sums, stage: Stage, lane: int) -> Sums:
+        sums = multiply(sums, stage, lane)
+        threads.proxy_fence()  # or the stage may be released while reads are still under way
+        return sums
 
-    return multiply_tile
+    return synchronous_loop(tile, multiply_stage)
 
 
 def build(spec: Matmul, target: str) -> DeviceFunction:
@@ -133,7 +112,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < multipliers:
             take_registers()
-            first = Stage(x, u32(weights + warp * panel_bytes))
+            first = Stage(x, u32(weights + warp * panel_bytes), u32(0))
             multiply(arguments.matmul, share, ring, Place(u32(0), warp, u32(0)), first)
         else:
             give_registers()

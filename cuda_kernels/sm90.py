@@ -6,7 +6,6 @@ For the fewest tokens each warp uses `mma.sync` instead, so that a block can tak
 """
 
 from functools import cache
-from typing import NamedTuple
 
 from nvfp4.cuda_kernels import pipeline, warp_products
 from nvfp4.cuda_kernels.decode import Chunk, chunk_reader, steps_decoder
@@ -14,22 +13,13 @@ from nvfp4.cuda_kernels.epilogue import Sums
 from nvfp4.cuda_kernels.loaders import even_weight_loader, float_token_loader, loading_lanes, weight_loader
 from nvfp4.cuda_kernels.pipeline import Held, Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, mma, threads, wgmma
-from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, u32
 from nvfp4.cuda_kernels.scheduler import Share, share_finder
 from nvfp4.cuda_kernels.specs import Matmul, Sm90Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile, StreamingTile
-from nvfp4.cuda_kernels.walker import Place, tile_walker
+from nvfp4.cuda_kernels.walker import Place, Stage, synchronous_loop, tile_walker
 from nvfp4.reference.panels import CHUNK_K
 from nvfp4.reference.slabs import Layout
-
-
-class Stage(NamedTuple):
-    """Shared addresses in one stage: of x, and of this warp's panel."""
-
-    x: int
-    panel: int
-    strip: int
 
 
 def _releaser(tile: Sm90Tile) -> DeviceFunction:
@@ -93,28 +83,15 @@ def tile_multiplier(tile: Sm90Tile, layout: Layout, dtype: str) -> DeviceFunctio
 
 @same_for_any_epilogue
 def streaming_multiplier(spec: Matmul) -> DeviceFunction:
-    """The main loop of a StreamingTile. A warp that is not `busy` only keeps the ring turning."""
-    tile = spec.tile
-    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    zeros, multiply_stage = mma.zeros(tile.sums), warp_products.stage_multiplier(spec)
+    """The main loop of a StreamingTile."""
+    multiply = warp_products.stage_multiplier(spec)
 
     @device
-    def multiply_tile(
-        share: Share, ring: Ring, slot: Slot, first: Stage, lane: int, busy: bool
-    ) -> tuple[Sums, Slot]:
-        sums, k = zeros(), share.k_begin
-        while True:
-            x, panel = u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes)
-            pipeline.wait_full(ring, slot)
-            if busy:  # the products have consumed every read by the end of this branch
-                sums = multiply_stage(sums, x, panel, first.strip, lane)
-            threads.warp_sync()  # one lane arrives for all
-            pipeline.release(pipeline.hold(ring, slot, lane == 0))
-            slot, k = pipeline.next_slot(ring, slot), advance(k, stage_k)
-            if k >= share.k_end:
-                return sums, slot
+    def multiply_stage(sums: Sums, stage: Stage, lane: int) -> Sums:
+        """It needs no fence: the loop branches around it, and by then the products have every read."""
+        return multiply(sums, stage.x, stage.panel, stage.strip, lane)
 
-    return multiply_tile
+    return synchronous_loop(spec.tile, multiply_stage)
 
 
 @device

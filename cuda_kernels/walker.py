@@ -3,14 +3,16 @@
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels import pipeline
-from nvfp4.cuda_kernels.epilogue import column_finder, tail_filler
+from nvfp4.cuda_kernels.epilogue import Sums, column_finder, tail_filler
 from nvfp4.cuda_kernels.finish import cluster_finisher
 from nvfp4.cuda_kernels.microblocks import scale_writer
 from nvfp4.cuda_kernels.pipeline import Ring, Slot
-from nvfp4.cuda_kernels.ptx import threads
+from nvfp4.cuda_kernels.ptx import mma, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import advance
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, u32
 from nvfp4.cuda_kernels.scheduler import Share, job_finder
 from nvfp4.cuda_kernels.specs import Matmul, MatmulArguments
+from nvfp4.cuda_kernels.tiles import Tile
 
 
 class Place(NamedTuple):
@@ -19,6 +21,41 @@ class Place(NamedTuple):
     token: int
     panel: int
     strip: int
+
+
+class Stage(NamedTuple):
+    """Shared addresses in one stage: of x, and of this warp's panel."""
+
+    x: int
+    panel: int
+    strip: int
+
+
+def synchronous_loop(tile: Tile, multiply_stage: DeviceFunction) -> DeviceFunction:
+    """The main loop, where `sums = multiply_stage(sums, stage, lane)` has finished with what it reads.
+
+    A warp that is not `busy` only keeps the ring turning.
+    """
+    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
+    zeros = mma.zeros(tile.sums)
+
+    @device
+    def multiply_tile(
+        share: Share, ring: Ring, slot: Slot, first: Stage, lane: int, busy: bool = True
+    ) -> tuple[Sums, Slot]:
+        sums, k = zeros(), share.k_begin
+        while True:
+            x, panel = u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes)
+            pipeline.wait_full(ring, slot)
+            if busy:
+                sums = multiply_stage(sums, Stage(x, panel, first.strip), lane)
+            threads.warp_sync()  # one lane arrives for all
+            pipeline.release(pipeline.hold(ring, slot, lane == 0))
+            slot, k = pipeline.next_slot(ring, slot), advance(k, stage_k)
+            if k >= share.k_end:
+                return sums, slot
+
+    return multiply_tile
 
 
 def _tile_taker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:

@@ -24,7 +24,7 @@ def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
     if tile is None:
         return own[0]
     wanted = "x".join(map(str, tile)) if isinstance(tile, Sequence) and not isinstance(tile, str) else tile
-    for each in (*own, *tiles_for(backend, "fp8"), *_RETIRED.get(backend, ())):
+    for each in (*tiles_for(backend, None), *tiles_for(backend, "fp8"), *_RETIRED.get(backend, ())):
         if wanted in (str(each), f"{each.tokens}x{each.rows}"):
             return each
     raise ValueError(
