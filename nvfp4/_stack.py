@@ -10,7 +10,7 @@ from nvfp4._array_ops import device_of, fill, zeros_beside
 from nvfp4._interop import Origin, adopt, check_same_place
 from nvfp4.reference.arrays import Array, dtype_name, is_torch, on_device
 from nvfp4.reference.formats import FORMATS
-from nvfp4.reference.tensor import QuantizedTensor, check_k, check_quantized
+from nvfp4.reference.tensor import QuantizedTensor, check_k, check_quantized, has_group_globals
 
 
 def _checked_experts(experts: Any) -> list[QuantizedTensor]:
@@ -24,8 +24,11 @@ def _checked_experts(experts: Any) -> list[QuantizedTensor]:
         check_quantized(q, name)
         if len(q.shape) != 2:
             raise ValueError(f"{name} has shape {q.shape}, but must be a matrix [N, K]; pass each by itself")
-        if q.expert_offsets is not None:
-            raise ValueError(f"{name} has expert_offsets, so it is grouped activations; stack only weights")
+        if has_group_globals(q):
+            raise ValueError(
+                f"{name} has a global scale for each group of rows, but a stack has one for each matrix; "
+                "quantize it without expert_offsets"
+            )
         if q.shape != parts[0].shape:
             raise ValueError(
                 f"{name} has shape {q.shape} and experts[0] {parts[0].shape}, but all must be the same "

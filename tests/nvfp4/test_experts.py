@@ -150,12 +150,19 @@ def test_bad_stacks(rng, experts):
         ([], ValueError, "empty"),
         ([first, first.codes], TypeError, r"experts\[1\] is a ndarray"),
         ([nvfp4.stack(experts)], ValueError, "must be a matrix"),
-        ([replace(first, expert_offsets=np.int32([2, 5]))], ValueError, "grouped activations"),
+        ([nvfp4.quantize(np.ones((5, 48)), expert_offsets=[2, 5])], ValueError, "each group of rows"),
         ([first, random_tensor(rng, 1, 48, kind="divide")], ValueError, r"\[1\] has shape \(1, 48\)"),
         ([first, random_tensor(rng, 5, 48)], ValueError, "global_kind='multiply'"),
     ]:
         with pytest.raises(error, match=message):
             nvfp4.stack(given)
+
+
+def test_a_grouped_part_with_one_global_can_be_stacked(rng):
+    x = rng.standard_normal((5, 48))
+    grouped = nvfp4.quantize(x, expert_offsets=[2, 4], global_scale=0.01)
+    stacked = nvfp4.stack([nvfp4.quantize(x), grouped])
+    assert np.array_equal(nvfp4.dequantize(stacked[1]), nvfp4.dequantize(grouped))
 
 
 def test_experts_must_be_together(experts):
