@@ -33,10 +33,10 @@ lint: $(READY)
 memcheck: $(READY)
 	compute-sanitizer --tool memcheck --report-api-errors no --target-processes all --error-exitcode 1 \
 		env PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(RUN) -m pytest -m gpu \
-		tests/cuda_kernels/test_kernels.py tests/nvfp4/test_pitfalls.py tests/nvfp4/test_quantize.py \
-		tests/nvfp4/test_weights.py tests/nvfp4/test_operations.py tests/nvfp4/test_grouped.py \
-		tests/nvfp4/test_nvfp4_results.py tests/nvfp4/test_blocks.py \
-		tests/cuda_kernels/test_formats.py tests/nvfp4/test_formats.py \
+		tests/cuda_kernels/test_kernels.py tests/nvfp4/api/test_pitfalls.py tests/nvfp4/api/test_quantize.py \
+		tests/nvfp4/api/test_weights.py tests/nvfp4/api/test_operations.py tests/nvfp4/api/test_grouped.py \
+		tests/nvfp4/api/test_nvfp4_results.py tests/nvfp4/api/test_blocks.py \
+		tests/cuda_kernels/test_formats.py tests/nvfp4/api/test_formats.py \
 		-k "not graph and not capture and not workspace" $(ARGS)
 
 ifneq ($(VENV),)

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import nvfp4
-from nvfp4._backends import GPU_BACKENDS
+from nvfp4._backends.select import GPU_BACKENDS
 
 M, N, K = 128, 256, 512
 

@@ -10,8 +10,8 @@ import torch
 
 import nvfp4
 from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
-from nvfp4.cuda_kernels.activation import plain_swiglu
-from nvfp4.cuda_kernels.elementwise import Block, block_loader, block_storer, item_index
+from nvfp4.cuda_kernels.common.elementwise import Block, block_loader, block_storer, item_index
+from nvfp4.cuda_kernels.numerics.activations import plain_swiglu
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.gpu import get_gpu

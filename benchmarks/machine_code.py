@@ -5,11 +5,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from nvfp4._backends import BACKENDS
+from nvfp4._backends.select import BACKENDS
+from nvfp4.cuda_kernels.host.specs import Epilogue, Matmul
+from nvfp4.cuda_kernels.host.tiles import TILES, Tile
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.toolchain import versions
-from nvfp4.cuda_kernels.specs import Epilogue, Matmul
-from nvfp4.cuda_kernels.tiles import TILES, Tile
 
 _TARGETS = {"sm80": "sm_80", "sm90": "sm_90a", "sm100": "sm_100a", "sm120": "sm_120a"}
 _INSTRUCTION = re.compile(r"\*/\s+(?:@\S+ )?([A-Z]\w*)")

@@ -5,9 +5,9 @@ from functools import partial
 
 import nvfp4
 from benchmarks.harness import copies, gaussian, microseconds, random_weights, table_head, table_row
-from nvfp4._gpu_weights import PinnedWeights
-from nvfp4.cuda_kernels import costs, planner
-from nvfp4.cuda_kernels.tiles import TILES, tiles_for
+from nvfp4._backends.gpu.weights import PinnedWeights
+from nvfp4.cuda_kernels.host.planner import choose, costs
+from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         x, problem = gaussian(m, options.k), w._problem(m)
         fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if native else x, out_dtype="bfloat16")
         estimate = partial(costs.nanoseconds, problem, w._card)
-        ranked = sorted(planner.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate)
+        ranked = sorted(choose.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate)
         for schedule in ranked[: options.best]:
             for copy in pinned:
                 copy.tile = schedule.tile

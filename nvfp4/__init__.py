@@ -4,19 +4,20 @@ import importlib
 from types import ModuleType
 
 from nvfp4 import reference
-from nvfp4._blocks import mlp, moe
+from nvfp4._api.feed_forward import mlp, moe
+from nvfp4._api.from_packed import from_packed
+from nvfp4._api.operations import gate_up, gate_up_swiglu, gemm
+from nvfp4._api.pack import pack, unpack
+from nvfp4._api.plan import Plan, plan
+from nvfp4._api.quantize import dequantize, quantize
+from nvfp4._api.shard import shard
+from nvfp4._api.stack import stack
+from nvfp4._api.swizzle import swizzle_scales, unswizzle_scales
+from nvfp4._api.verify import Verification, verify
 from nvfp4._checkpoints.blocks import Block, PackedBlock
 from nvfp4._checkpoints.checkpoint import Checkpoint, open_checkpoint
+from nvfp4._core.weights import PackedWeights
 from nvfp4._explain import Explanation, explain
-from nvfp4._from_packed import from_packed
-from nvfp4._operations import gate_up, gate_up_swiglu, gemm
-from nvfp4._plan import Plan, plan
-from nvfp4._quantize import dequantize, quantize
-from nvfp4._shard import shard
-from nvfp4._stack import stack
-from nvfp4._swizzle import swizzle_scales, unswizzle_scales
-from nvfp4._verify import Verification, verify
-from nvfp4._weights import PackedWeights, pack, unpack
 from nvfp4.reference.tensor import QuantizedTensor
 
 __version__ = "0.1.0"

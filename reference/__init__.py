@@ -2,7 +2,7 @@
 
 from nvfp4.reference.activation import sigmoid, swiglu
 from nvfp4.reference.adders import Summation
-from nvfp4.reference.blocks import mlp, moe
+from nvfp4.reference.feed_forward import mlp, moe
 from nvfp4.reference.formats import (
     decode_e2m1,
     decode_e4m3,
@@ -13,7 +13,7 @@ from nvfp4.reference.formats import (
     pack_nibbles,
     unpack_nibbles,
 )
-from nvfp4.reference.layers import gate_up, gate_up_swiglu, gemm
+from nvfp4.reference.operations import gate_up, gate_up_swiglu, gemm
 from nvfp4.reference.products import error_bound, matmul
 from nvfp4.reference.quantization import dequantize, quantize
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference.arrays import Array, result_dtype, to_numpy
-from nvfp4.reference.chunks import map_chunks
+from nvfp4.reference.parallel import map_chunks
 from nvfp4.reference.rounding import fma, round_result
 from nvfp4.reference.tensor import host_scalar
 

@@ -22,9 +22,9 @@ from nvfp4.reference.adders import (
     sum_products,
 )
 from nvfp4.reference.arrays import to_numpy
-from nvfp4.reference.chunks import map_chunks, slices
 from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK
 from nvfp4.reference.operands import Operand
+from nvfp4.reference.parallel import map_chunks, slices
 from nvfp4.reference.rounding import round_result
 
 _BLAS_VALUES = 1 << 21  # of decoded weights at a time

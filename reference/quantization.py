@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
-from nvfp4.reference.chunks import map_chunks
 from nvfp4.reference.encoders import ENCODERS, recipe_name
+from nvfp4.reference.experts import check_offsets, expert_rows
 from nvfp4.reference.formats import BLOCK, BYTE_VALUES, FORMATS, scale_values
-from nvfp4.reference.groups import check_offsets, expert_rows
+from nvfp4.reference.parallel import map_chunks
 from nvfp4.reference.recipes import ONE, arithmetic_dtype
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.arrays import Array, as_bytes, dtype_name, on_device, to_numpy
+from nvfp4.reference.experts import check_offsets
 from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, FORMATS
-from nvfp4.reference.groups import check_offsets
 
 GLOBAL_KINDS = ("multiply", "divide")
 _CODE_DTYPES = {"fp8": "float8_e4m3fn"}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from nvfp4 import _backends
+from nvfp4._backends import select
 from tests.support import EMULATED, LIBRARIES, Library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -18,8 +18,8 @@ settings.load_profile("seeded")
 def own_backend():
     """Of this machine's GPU; None if it has none that we can use."""
     try:
-        return _backends.backend_for(_backends.gpus()[0])
-    except _backends.NoGPUError:
+        return select.backend_for(select.gpus()[0])
+    except select.NoGPUError:
         return None
 
 
@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
-        needed = set(mark.args) - {_backends.PORTABLE}
+        needed = set(mark.args) - {select.PORTABLE}
         if own_backend() is None or (needed and own_backend() not in needed):
             pytest.skip(f"needs a GPU for {' or '.join(mark.args) or 'any backend'}")
 
@@ -60,18 +60,18 @@ def golden():
     return folder
 
 
-_ON_GPUS = [pytest.param(name, marks=pytest.mark.gpu(name)) for name in _backends.GPU_BACKENDS]
-_EMULATED = [pytest.param(f"emulated-{name}", marks=EMULATED) for name in _backends.GPU_BACKENDS]
+_ON_GPUS = [pytest.param(name, marks=pytest.mark.gpu(name)) for name in select.GPU_BACKENDS]
+_EMULATED = [pytest.param(f"emulated-{name}", marks=EMULATED) for name in select.GPU_BACKENDS]
 
 
 def _backend_name(request, monkeypatch):
     """An emulated test gets the emulator when it asks for its backend, and otherwise runs unchanged."""
-    name, select = request.param.removeprefix("emulated-"), _backends.select
+    name, real = request.param.removeprefix("emulated-"), select.select
     if name != request.param:
         monkeypatch.setattr(
-            _backends,
+            select,
             "select",
-            lambda asked, device, index, _, format: select(asked, device, index, asked == name, format),
+            lambda asked, device, index, _, format: real(asked, device, index, asked == name, format),
         )
     return name
 

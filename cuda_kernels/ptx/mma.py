@@ -73,3 +73,7 @@ def multiply_block_scaled(
         return f"{name} {matrices}{'' if kind == 'f8f6f4' else scales};"
 
     return _step(tokens, 2, 16 * token_bytes, 1 + -(-tokens // 32), instruction)
+
+
+Quad = tuple[float, float, float, float]
+Sums = tuple[Quad, ...]

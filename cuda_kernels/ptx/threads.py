@@ -1,7 +1,7 @@
 """Who a thread is, and how it waits for others."""
 
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
-from nvfp4.cuda_kernels.specs import has_dependent_launch
+from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 
 thread_index = asm("mov.u32 $0, %tid.x;", "r", pure=True)
 block_threads = asm("mov.u32 $0, %ntid.x;", "r", pure=True)

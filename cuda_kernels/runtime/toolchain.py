@@ -87,3 +87,8 @@ def assemble(ptx: str, target: str) -> Binary:
         check_report(report)
         registers = int(re.findall(r"Used (\d+) registers", report)[0])
         return Binary(ptx, Path(folder, "kernel.cubin").read_bytes(), registers)
+
+
+@cache
+def has_dependent_launch(target: str) -> bool:
+    return capability(target)[0] >= 9

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4._api.pack import pack
 from nvfp4._checkpoints import projections
 from nvfp4._checkpoints.faults import Fault
 from nvfp4._checkpoints.files import AGAIN
 from nvfp4._checkpoints.gating import gating, settings_for
 from nvfp4._checkpoints.model import Model, check_chain
-from nvfp4._weights import PackedWeights, pack
-from nvfp4.reference.blocks import check_activations
+from nvfp4._core.weights import PackedWeights
+from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.tensor import QuantizedTensor
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from nvfp4._api.stack import stack
 from nvfp4._checkpoints.faults import Fault
 from nvfp4._checkpoints.layers import Layer, Weight
 from nvfp4._checkpoints.model import Model, check_alike
-from nvfp4._stack import stack
 from nvfp4.reference.tensor import QuantizedTensor
 
 

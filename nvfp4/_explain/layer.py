@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4._interop import adopt
-from nvfp4._weights import PackedWeights
+from nvfp4._core.interop import adopt
+from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.activation import PLAIN_GATING, check_gating
 from nvfp4.reference.arrays import float_dtype, to_numpy
-from nvfp4.reference.layers import check_bias, check_groups, check_pair
+from nvfp4.reference.operations import check_bias, check_groups, check_pair
 from nvfp4.reference.tensor import (
     QuantizedTensor,
     check_pairing,

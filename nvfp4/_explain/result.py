@@ -9,8 +9,8 @@ import numpy as np
 from nvfp4._explain.bound import Interval, interval_of
 from nvfp4._explain.layer import Layer, on_host
 from nvfp4.reference.arrays import float_dtype
-from nvfp4.reference.chunks import slices
 from nvfp4.reference.formats import BLOCK, E2M1_VALUES, E4M3_VALUES, encode_e2m1, encode_e4m3
+from nvfp4.reference.parallel import slices
 from nvfp4.reference.quantization import dequantize
 from nvfp4.reference.tensor import QuantizedTensor, has_expert_globals, has_group_globals, multiplier
 

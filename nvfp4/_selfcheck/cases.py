@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from nvfp4 import reference
-from nvfp4._backends import BACKENDS, PORTABLE
-from nvfp4._gpu_quantize import quantize_in
-from nvfp4._gpu_weights import PinnedWeights
-from nvfp4._interop import Origin
-from nvfp4._memory import HostMemory
-from nvfp4._stack import stack
-from nvfp4._verify import verify
+from nvfp4._api.stack import stack
+from nvfp4._api.verify import verify
+from nvfp4._backends.gpu.memory import HostMemory
+from nvfp4._backends.gpu.quantize import quantize_in
+from nvfp4._backends.gpu.weights import PinnedWeights
+from nvfp4._backends.select import BACKENDS, PORTABLE
+from nvfp4._core.interop import Origin
+from nvfp4.cuda_kernels.host.tiles import TILES, Tile, tiles_for
+from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.runtime.device import Device
-from nvfp4.cuda_kernels.tiles import TILES, Tile, tiles_for
-from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
 from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, E4M3_NAN, FORMATS
 from nvfp4.reference.quantization import check_request
 from nvfp4.reference.recipes import RECIPES

@@ -5,8 +5,8 @@ import sys
 from itertools import islice
 from typing import Any
 
+from nvfp4._backends.check_process import MARK, Outcome
 from nvfp4._selfcheck.cases import cases
-from nvfp4._selfcheck.process import MARK, Outcome
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 from nvfp4.cuda_kernels.runtime.gpu import get_gpu
 

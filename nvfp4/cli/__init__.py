@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 import nvfp4
-from nvfp4._backends import BACKENDS, GPU_BACKENDS
+from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.convert import CONVENTIONS
 from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
 from nvfp4.reference.formats import ACTIVATION_FORMATS

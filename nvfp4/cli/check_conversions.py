@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import nvfp4
-from nvfp4 import _backends
+from nvfp4._backends import select
 from nvfp4.cuda_kernels.runtime import toolchain
 
 _SHOWN_DIGITS = 16
@@ -34,18 +34,18 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def run(device: int | None, emulate: bool, exhaustive: bool, as_json: bool) -> int:
-    runner = None if emulate else _backends.locate("auto", device, None, False)[1]
+    runner = None if emulate else select.locate("auto", device, None, False)[1]
     if runner is None:
         if exhaustive:
             raise ValueError("--exhaustive needs a GPU, as the emulator would take weeks; leave it out")
-        runner = _backends.locate("sm100", device, None, True)[1]
+        runner = select.locate("sm100", device, None, True)[1]
     assert runner is not None
-    from nvfp4 import _conversions
+    from nvfp4._selfcheck.conversions import check_edges, check_patterns, conversions_of
 
     conversions, groups = [], []
-    for spec in _conversions.conversions_of(runner):
-        own = list(_conversions.check_edges(runner, spec))
-        own += [_conversions.check_patterns(runner, spec)] if exhaustive else []
+    for spec in conversions_of(runner):
+        own = list(check_edges(runner, spec))
+        own += [check_patterns(runner, spec)] if exhaustive else []
         by = "cvt" if spec.native else "ordinary instructions"
         conversions.append({"format": spec.format, "by": by, "groups": [group._asdict() for group in own]})
         groups += own

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import nvfp4
-from nvfp4 import _backends
+from nvfp4._backends import select
 from nvfp4.cli.models import Layer, mlp_layers
 from nvfp4.cuda_kernels.runtime import toolchain
 
@@ -80,8 +80,8 @@ def _run_blackwell(layer: Layer) -> bool:
 
 def _has_gpu() -> bool:
     try:
-        return bool(_backends.gpus())
-    except _backends.NoGPUError:
+        return bool(select.gpus())
+    except select.NoGPUError:
         return False
 
 

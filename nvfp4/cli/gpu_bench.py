@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import nvfp4
-from nvfp4._call import check_call
-from nvfp4._gpu_weights import DeviceWeights
-from nvfp4._interop import Origin
-from nvfp4._memory import HostMemory
+from nvfp4._api.checks import check_call
+from nvfp4._backends.gpu.memory import HostMemory
+from nvfp4._backends.gpu.weights import DeviceWeights
+from nvfp4._core.interop import Origin
 from nvfp4.cli.bench import Timing
-from nvfp4.cuda_kernels.launch_products import Results
+from nvfp4.cuda_kernels.host.launch.gemm import Results
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.arrays import Array

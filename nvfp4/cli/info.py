@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import nvfp4
-from nvfp4 import _backends
+from nvfp4._backends import select
 from nvfp4.cuda_kernels.runtime import cache, toolchain
 
 
@@ -17,11 +17,11 @@ def machine() -> Iterator[str]:
         f"{platform.system()} {platform.machine()}"
     )
     try:
-        for gpu in _backends.gpus():
-            own = _backends.backend_for(gpu) or "reference, for want of a kernel"
+        for gpu in select.gpus():
+            own = select.backend_for(gpu) or "reference, for want of a kernel"
             card = f"{gpu.name}, {gpu.target}, {gpu.sms} SMs, driver for {gpu.driver}"
             yield f"GPU {gpu.index}: {card}; its backend is {own}"
-    except _backends.NoGPUError as error:
+    except select.NoGPUError as error:
         yield f"GPU: {error}; backend 'auto' is reference"
     try:
         yield "toolchain: " + ", ".join(f"{name} {version}" for name, version in toolchain.versions().items())
@@ -32,6 +32,6 @@ def machine() -> Iterator[str]:
 def run() -> int:
     print(*machine(), f"kernel cache: {cache.directory()}", "", sep="\n")
     print(f"{'backend':<11}{'runs on':<28}evidence")
-    for name, backend in _backends.BACKENDS.items():
+    for name, backend in select.BACKENDS.items():
         print(f"{name:<11}{backend.runs_on:<28}{backend.evidence}")
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4 import layout
-from nvfp4.cuda_kernels.tiles import TILES
+from nvfp4.cuda_kernels.host.tiles import TILES
 from nvfp4.layout._designs import INSTRUCTIONS
 from nvfp4.layout._names import BUILDERS, parse, usage
 from nvfp4.layout._tensor_memory import LOADS

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nvfp4 import _backends, _selfcheck
+from nvfp4._backends import check_process, select, verdicts
 from nvfp4.cli import info
 from nvfp4.reference.formats import ACTIVATION_FORMATS
 
@@ -19,7 +19,7 @@ def run(
         raise ValueError(f"--output {output} must be a new file in a folder that exists")
     if emulate and backend == "auto":
         raise ValueError("--emulate needs a backend by name, such as --backend sm100")
-    backend, runner = _backends.locate(backend, device, None, emulate)
+    backend, runner = select.locate(backend, device, None, emulate)
     if runner is None:
         raise ValueError("there is no GPU to test; `--backend sm100 --emulate` tests a backend on the CPU")
 
@@ -31,16 +31,16 @@ def run(
 
     for line in (*info.machine(), "", f"selftest of {backend} on the {runner.name} ({runner.target})"):
         report(line)
-    outcomes: list[_selfcheck.Outcome] = []
+    outcomes: list[check_process.Outcome] = []
     for name in [format] if format else ["nvfp4"] if short else ACTIVATION_FORMATS:
         first = len(outcomes)
-        for outcome in _selfcheck.run_cases(backend, runner, name, full=not short):
+        for outcome in check_process.run_cases(backend, runner, name, full=not short):
             outcomes.append(outcome)
             report(
                 f"FAILED  {outcome.case}: {outcome.failure}" if outcome.failure else f"ok      {outcome.case}"
             )
         if not emulate:
-            _selfcheck.remember(backend, runner, outcomes[first:], name)
+            verdicts.remember(backend, runner, outcomes[first:], name)
     failures = [outcome for outcome in outcomes if outcome.failure]
     report(f"{len(outcomes) - len(failures)} passed, {len(failures)} failed")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nvfp4.cuda_kernels.tiles import TILES, Tile, sm90, tiles_for
+from nvfp4.cuda_kernels.host.tiles import TILES, Tile, sm90, tiles_for
 from nvfp4.layout._checks import cells, one_of, sizes, whole
 from nvfp4.layout._epilogue import Epilogue
 from nvfp4.layout._fragment import WARP
@@ -43,7 +43,7 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     """
     found = _find_tile(backend, tile)
     token, output = cells(found.tokens, found.rows // 2)
-    panel, g, strip = output // BLOCK, output % BLOCK // 2, output % 2  # as in reference/panels.py
+    panel, g, strip = output // BLOCK, output % BLOCK // 2, output % 2  # as in layouts/panels.py
     block, panel = np.divmod(panel, found.panels // found.blocks)
     across = found.panels // found.blocks * 2 // found.strips  # warps that have the same tokens
     warp = (2 * panel + strip) // found.strips + token // found.warp_tokens * across

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._interop import Origin
+from nvfp4._core.interop import Origin
 from nvfp4.reference.arrays import Array
 from nvfp4.reference.tensor import QuantizedTensor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._interop import adopt
+from nvfp4._core.interop import adopt
 from nvfp4.reference.arrays import dtype_name, is_torch, to_numpy
 from nvfp4.reference.formats import unpack_nibbles
 from nvfp4.reference.tensor import QuantizedTensor, tensor_to_numpy

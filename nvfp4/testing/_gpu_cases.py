@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._array_ops import zeros_beside
+from nvfp4._core.array_ops import zeros_beside
 from nvfp4.reference.arrays import dtype_name
 from nvfp4.testing._arrays import Library, mapped, overwrite
 from nvfp4.testing._rules import Rules

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4._api.stack import stack
 from nvfp4._explain import explain
-from nvfp4._stack import stack
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.quantization import quantize
 from nvfp4.reference.tensor import QuantizedTensor

@@ -12,8 +12,8 @@ import nvfp4
 from nvfp4 import QuantizedTensor
 from nvfp4.reference.activation import check_gating
 from nvfp4.reference.arrays import to_numpy
-from nvfp4.reference.blocks import check_activations, check_chain
-from nvfp4.reference.layers import check_pair
+from nvfp4.reference.feed_forward import check_activations, check_chain
+from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_quantized, check_weight_format, checked_globals
 from nvfp4.torch import _functions
 from nvfp4.torch._handles import pack

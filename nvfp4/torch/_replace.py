@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
 from nvfp4._checkpoints.faults import Fault
-from nvfp4.reference.blocks import check_activations
 from nvfp4.reference.encoders import ENCODERS, recipe_name
+from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.formats import ACTIVATION_FORMATS, FORMATS
 from nvfp4.reference.tensor import check_choice
 from nvfp4.torch._modules import MLP, MoE

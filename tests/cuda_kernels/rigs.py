@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from nvfp4 import _backends
-from nvfp4._backends import BACKENDS
-from nvfp4.cuda_kernels.tiles import TILES, Tile
-from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
+from nvfp4._backends import select
+from nvfp4._backends.select import BACKENDS
+from nvfp4.cuda_kernels.host.tiles import TILES, Tile
+from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from tests.support import EMULATED
 
 
@@ -28,13 +28,13 @@ class Rig(NamedTuple):
 
     def device(self):
         if not self.emulated:
-            return _backends.gpus()[0]
+            return select.gpus()[0]
         from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
         return EmulatedGpu(self.target or BACKENDS[self.backend].targets[0], self.seed)
 
     def pack(self, parts, bias=None):
-        from nvfp4._gpu_weights import PinnedWeights
+        from nvfp4._backends.gpu.weights import PinnedWeights
 
         biases = None if bias is None else list(np.float32(bias).reshape(len(parts), *parts[0].shape[:-1]))
         return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=self.sms)

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.machine_code import disassemble
-from nvfp4._backends import BACKENDS
-from nvfp4.cuda_kernels import specs
+from nvfp4._backends.select import BACKENDS
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
+from nvfp4.cuda_kernels.host.specs import Epilogue, Matmul
+from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.cuda_kernels.specs import Epilogue, Matmul
-from nvfp4.cuda_kernels.tiles import TILES, tiles_for
-from nvfp4.cuda_kernels.tiles.sm90 import SHORT_TILES
 from nvfp4.reference.formats import ACTIVATION_FORMATS
-from nvfp4.reference.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
 pytestmark = needs_toolchain

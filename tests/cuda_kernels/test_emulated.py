@@ -7,11 +7,11 @@ import pytest
 
 import nvfp4
 from nvfp4 import reference
-from nvfp4._backends import BACKENDS
-from nvfp4._interop import Origin
-from nvfp4.cuda_kernels.tiles import TILES
-from nvfp4.cuda_kernels.tiles.sm100 import Sm100Tile
-from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
+from nvfp4._backends.select import BACKENDS
+from nvfp4._core.interop import Origin
+from nvfp4.cuda_kernels.host.tiles import TILES
+from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
+from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.reference.emulator import EmulationError
 from nvfp4.reference.quantization import check_request
 from tests.cuda_kernels.rigs import Rig
@@ -197,8 +197,8 @@ def test_the_other_cards_of_a_backend(rng, backend, target):
     list(zip(RECIPES, ["bfloat16", "float16", "float32", "float64", "bfloat16"], strict=True)),
 )
 def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, target, recipe, dtype):
-    from nvfp4._gpu_quantize import decode, quantize_in
-    from nvfp4._memory import HostMemory
+    from nvfp4._backends.gpu.memory import HostMemory
+    from nvfp4._backends.gpu.quantize import decode, quantize_in
     from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
     x = np.ldexp(rng.standard_normal((300, 16)), rng.integers(-22, 4, (300, 1))).astype(dtype)
@@ -220,8 +220,8 @@ def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, target, recipe, dtyp
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_division_by_a_reciprocal_gives_the_codes_of_true_division(rng, target):
     """Beside every tie, and where quotients vanish, with divisors from all of float32's range."""
-    from nvfp4._gpu_quantize import quantize_in
-    from nvfp4._memory import HostMemory
+    from nvfp4._backends.gpu.memory import HostMemory
+    from nvfp4._backends.gpu.quantize import quantize_in
     from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
     x, options = values_at_ties(rng, 96)
@@ -234,8 +234,8 @@ def test_division_by_a_reciprocal_gives_the_codes_of_true_division(rng, target):
 
 @pytest.mark.parametrize(("format", "recipe"), OTHER_RECIPES)
 def test_the_other_quantizer_kernels_give_the_oracle_s_bytes(rng, format, recipe):
-    from nvfp4._gpu_quantize import decode, quantize_in
-    from nvfp4._memory import HostMemory
+    from nvfp4._backends.gpu.memory import HostMemory
+    from nvfp4._backends.gpu.quantize import decode, quantize_in
     from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
     native = recipe == "rceil" or format == "fp8"

@@ -5,9 +5,9 @@ import pytest
 
 import nvfp4
 from nvfp4 import reference
-from nvfp4._backends import BACKENDS
-from nvfp4.cuda_kernels.tiles import TILES, tiles_for
-from nvfp4.cuda_kernels.tiles.base import BlockScaledTile
+from nvfp4._backends.select import BACKENDS
+from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.reference.formats import ACTIVATION_FORMATS
 from tests.cuda_kernels.rigs import Rig, rigs
 from tests.support import (

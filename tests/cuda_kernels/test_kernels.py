@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._backends import BACKENDS, backend_for, gpus
-from nvfp4.cuda_kernels import schedules
-from nvfp4.cuda_kernels.tiles import TILES
-from nvfp4.cuda_kernels.tiles.sm90 import SHORT_TILES, StreamingTile
+from nvfp4._backends.select import BACKENDS, backend_for, gpus
+from nvfp4.cuda_kernels.host.layouts.panels import pack_panels
+from nvfp4.cuda_kernels.host.layouts.slabs import pack_slabs
+from nvfp4.cuda_kernels.host.planner import schedule
+from nvfp4.cuda_kernels.host.tiles import TILES
+from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
-from nvfp4.reference.panels import pack_panels
-from nvfp4.reference.slabs import pack_slabs
 from tests.cuda_kernels.rigs import Rig, each_rig, each_rig_and_x
 from tests.support import (
     DTYPES,
@@ -71,7 +71,7 @@ def test_bias_gating_and_odd_n(rng, rig, op, x_dtype):
 @pytest.mark.slow_to_emulate
 def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
     tile = rig.tile
-    monkeypatch.setattr(schedules, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
+    monkeypatch.setattr(schedule, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
     lap = tile.stages * tile.stage_k
     shapes = [
         (1, 2, 16),
@@ -267,8 +267,8 @@ def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired, format):
 )
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "fp8"])
 def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile, format):
-    from nvfp4._call import check_call
-    from nvfp4._gpu_tokens import slabs_of
+    from nvfp4._api.checks import check_call
+    from nvfp4._backends.gpu.prepare_x import slabs_of
 
     tile, k = tile.widened() if format in ("fp4", "fp8") else tile, 352 if format == "mxfp4" else 336
     x, workspaces = random_x(rng, tile.tokens + 3, k, format), []

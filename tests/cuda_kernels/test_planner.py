@@ -7,36 +7,36 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4._backends import BACKENDS
-from nvfp4.cuda_kernels import costs, planner, schedules
+from nvfp4._backends.select import BACKENDS
+from nvfp4.cuda_kernels.host.planner import choose, costs, schedule
+from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.tiles.sm80 import Sm80Tile
+from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
+from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
+from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.runtime.emulated import CARDS
-from nvfp4.cuda_kernels.tiles import TILES, tiles_for
-from nvfp4.cuda_kernels.tiles.sm80 import Sm80Tile
-from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
-from nvfp4.cuda_kernels.tiles.sm100 import Sm100Tile
-from nvfp4.cuda_kernels.tiles.sm120 import Sm120Tile
 from tests.support import needs_toolchain
 
 each_kernel = pytest.mark.parametrize("kernel", TILES)
 
 
-def choose(kernel, m, panels, k, split_k=None, experts=0):
-    card = schedules.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
-    return planner.choose_schedule(schedules.Problem(m, panels, k, experts), card, kernel, split_k)
+def plan_for(kernel, m, panels, k, split_k=None, experts=0):
+    card = schedule.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
+    return choose.choose_schedule(schedule.Problem(m, panels, k, experts), card, kernel, split_k)
 
 
 @needs_toolchain
 @each_kernel
 @given(st.integers(1, 9000), st.integers(1, 300), st.integers(1, 1800), st.none() | st.integers(1, 8))
 def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, split_k):
-    from nvfp4.cuda_kernels import scheduler
+    from nvfp4.cuda_kernels.common import tile_scheduler
 
     k = 16 * blocks
-    plan = choose(kernel, m, panels, k, split_k)
+    plan = plan_for(kernel, m, panels, k, split_k)
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
     if plan.tile.even_rows:
-        parts = [scheduler.even_part.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
+        parts = [tile_scheduler.even_part.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
         assert [first + i for first, count in parts for i in range(count)] == list(range(panels))
         assert all(0 < count <= plan.tile.panels for _, count in parts)
     else:
@@ -45,9 +45,9 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     assert plan.split_k == 1 or plan.blocks == tiles  # a split reuses the ring, so a block has one tile
 
     shape = np.int64([plan.token_tiles, plan.row_tiles, plan.band])
-    visited = sorted(scheduler.tile_position.py_func(index, *shape) for index in range(tiles))
+    visited = sorted(tile_scheduler.tile_position.py_func(index, *shape) for index in range(tiles))
     assert visited == list(itertools.product(range(plan.token_tiles), range(plan.row_tiles)))
-    ranges = [scheduler.k_range.py_func(k, rank, plan.split_k) for rank in range(plan.split_k)]
+    ranges = [tile_scheduler.k_range.py_func(k, rank, plan.split_k) for rank in range(plan.split_k)]
     assert ranges == list(itertools.pairwise((0, *plan.k_splits, k)))
     assert all(begin < end for begin, end in ranges)
 
@@ -58,47 +58,47 @@ LAYERS = [(576, 1536), (1536, 8960), (4096, 14336), (8192, 28672), (14336, 2048)
 @pytest.mark.parametrize("kernel", ["sm80", "sm100", "sm120"])
 @pytest.mark.parametrize(("k", "n"), LAYERS)
 def test_a_layer_needs_only_a_handful_of_kernels(kernel, k, n):
-    tiles = {choose(kernel, m, n // 16, k).tile for m in range(1, 301)}
+    tiles = {plan_for(kernel, m, n // 16, k).tile for m in range(1, 301)}
     assert len(tiles) <= 7 and tiles <= set(TILES[kernel])
 
 
 @pytest.mark.parametrize(("k", "n"), LAYERS)
 def test_hopper_changes_kernel_only_at_whole_steps_of_tokens(k, n):
     """Its tiles fit M closely, so it compiles more of them: at most one for each 16 tokens, and one for 8."""
-    tiles = [choose("sm90", m, n // 16, k).tile for m in range(1, 301)]
+    tiles = [plan_for("sm90", m, n // 16, k).tile for m in range(1, 301)]
     assert all(m == 8 or m % 16 == 0 for m in range(1, 300) if tiles[m] != tiles[m - 1])
 
 
 @pytest.mark.parametrize(("k", "n"), LAYERS)
 def test_one_more_token_is_never_planned_to_cost_much_more(k, n):
-    card = schedules.Card(132, 3084)
-    problems = [schedules.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
-    times = [costs.nanoseconds(p, card, planner.choose_schedule(p, card, "sm90", None)) for p in problems]
+    card = schedule.Card(132, 3084)
+    problems = [schedule.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
+    times = [costs.nanoseconds(p, card, choose.choose_schedule(p, card, "sm90", None)) for p in problems]
     assert max(after / before for before, after in zip(times[::2], times[1::2], strict=True)) < 4 / 3
 
 
 @pytest.mark.parametrize("m", range(1, 1025, 16))
 def test_hopper_s_clusters_all_fit_at_once_on_a_narrow_layer(m):
     """What an H100 holds of each size, at one block for each SM. One cluster more doubles the time."""
-    plan, room = choose("sm90", m, 128, 14336), {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+    plan, room = plan_for("sm90", m, 128, 14336), {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
     assert plan.cluster <= 2 or plan.tile.blocks_per_sm == 2 or plan.blocks <= room[plan.cluster]
 
 
 @each_kernel
 def test_a_narrow_layer_is_split_to_fill_the_card(kernel):
-    assert choose(kernel, 1, 4096 // 32, 14336).split_k > 1
-    assert choose(kernel, 8192, 4096 // 32, 14336).split_k == 1
+    assert plan_for(kernel, 1, 4096 // 32, 14336).split_k > 1
+    assert plan_for(kernel, 8192, 4096 // 32, 14336).split_k == 1
 
 
 @pytest.mark.parametrize(("panels", "k"), [(560, 1536), (896, 4096), (1792, 8192)])
 def test_hopper_streams_a_wide_layer_through_every_sm(panels, k):
-    plan = choose("sm90", 1, panels, k)
+    plan = plan_for("sm90", 1, panels, k)
     assert plan.tile.even_rows and plan.split_k == 1 and plan.blocks in (132, 264)
 
 
 def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win():
-    assert choose("sm90", 1, 128, 14336) == choose("sm80", 1, 128, 14336)
-    assert choose("sm90", 16, 128, 14336).tile.kernel == "sm90"
+    assert plan_for("sm90", 1, 128, 14336) == plan_for("sm80", 1, 128, 14336)
+    assert plan_for("sm90", 16, 128, 14336).tile.kernel == "sm90"
 
 
 @each_kernel
@@ -107,15 +107,15 @@ def test_every_tile_is_chosen_for_some_layer(kernel):
     tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
     if kernel == "sm90":
         layers, tokens = [*layers, (48, 8960), (352, 2048)], [1, *range(16, 1025, 16), 8192]
-    dense = {choose(kernel, m, *layer).tile for m in tokens for layer in layers}
-    assert dense | {choose(kernel, 128, 48, 2048, experts=128).tile} >= set(tiles_for(kernel, None))
+    dense = {plan_for(kernel, m, *layer).tile for m in tokens for layer in layers}
+    assert dense | {plan_for(kernel, 128, 48, 2048, experts=128).tile} >= set(tiles_for(kernel, None))
 
 
 @pytest.mark.parametrize("m", [192, 2048, 8192])
 def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
-    card, problem = schedules.Card(132, 3084), schedules.Problem(m, 1792, 8192)
+    card, problem = schedule.Card(132, 3084), schedule.Problem(m, 1792, 8192)
     light, heavy = (
-        planner.choose_schedule(problem._replace(heavy_epilogue=each), card, "sm90", None)
+        choose.choose_schedule(problem._replace(heavy_epilogue=each), card, "sm90", None)
         for each in (False, True)
     )
     assert not light.tile.takes_any_epilogue and heavy.tile.takes_any_epilogue
@@ -123,22 +123,20 @@ def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
 
 
 def test_nf4_is_streamed_only_up_to_8_tokens():
-    problems = (schedules.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
-    plans = [
-        planner.choose_schedule(problem, schedules.Card(132, 3084), "sm90", None) for problem in problems
-    ]
+    problems = (schedule.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
+    plans = [choose.choose_schedule(problem, schedule.Card(132, 3084), "sm90", None) for problem in problems]
     assert [plan.tile.even_rows for plan in plans] == [True, False]
 
 
 def test_experts_are_guessed_only_if_many_will_have_rows():
-    assert choose("sm90", 128, 48, 2048, experts=128).guessed_bytes > 0
-    assert choose("sm90", 8, 48, 2048, experts=128).guessed_bytes == 0
+    assert plan_for("sm90", 128, 48, 2048, experts=128).guessed_bytes > 0
+    assert plan_for("sm90", 8, 48, 2048, experts=128).guessed_bytes == 0
 
 
 def test_hopper_takes_the_portable_kernel_for_few_rows_an_expert():
-    assert choose("sm90", 128, 48, 2048, experts=128).tile.kernel == "sm80"
-    assert choose("sm90", 2048, 48, 2048, experts=128).tile.kernel == "sm90"
-    assert choose("sm90", 128, 48, 2048, split_k=2, experts=128).split_k == 2
+    assert plan_for("sm90", 128, 48, 2048, experts=128).tile.kernel == "sm80"
+    assert plan_for("sm90", 2048, 48, 2048, experts=128).tile.kernel == "sm90"
+    assert plan_for("sm90", 128, 48, 2048, split_k=2, experts=128).split_k == 2
 
 
 @pytest.mark.parametrize(
@@ -160,7 +158,7 @@ def test_impossible_tiles_say_why(kind, fields, message):
 @each_kernel
 @given(st.lists(st.integers(0, 600), min_size=1, max_size=64), st.integers(0, 100))
 def test_the_grid_is_large_enough_for_any_groups(kernel, sizes, spare):
-    problem = schedules.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
-    plan = planner.choose_schedule(problem, schedules.Card(132, 3084), kernel, None)
+    problem = schedule.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
+    plan = choose.choose_schedule(problem, schedule.Card(132, 3084), kernel, None)
     assert plan.split_k == 1 and plan.tile.takes_experts
     assert sum(-(-size // plan.tile.tokens) for size in sizes) <= plan.token_tiles <= problem.m

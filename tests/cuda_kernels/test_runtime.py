@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
-from nvfp4.cuda_kernels.tiles.sm90 import Sm90Tile
 from tests.support import needs_toolchain, output_of, python
 
 pytestmark = needs_toolchain
@@ -14,7 +14,7 @@ pytestmark = needs_toolchain
 SPEC = specs.Dequantize("float16")
 BUILD = """
 import hashlib, sys
-from nvfp4.cuda_kernels import specs
+from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 cubin = compile_kernel(specs.Dequantize("float16"), "sm_90a").cubin
 print(hashlib.sha256(cubin).hexdigest(), "numba" in sys.modules)

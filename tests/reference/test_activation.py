@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit
 
 from nvfp4 import reference
-from nvfp4.reference.chunks import map_chunks
+from nvfp4.reference.parallel import map_chunks
 from tests.support import assert_bits
 
 

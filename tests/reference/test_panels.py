@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nvfp4.reference.panels import CHUNK_BYTES, CODE_BITS, pack_panels
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_BYTES, CODE_BITS, pack_panels
 from tests.support import exact_tensor
 
 

@@ -10,10 +10,10 @@ import pytest
 import nvfp4
 from nvfp4 import QuantizedTensor, reference
 from nvfp4.testing import kernel_cases, quantizer_cases
+from tests.nvfp4.backends.test_streams import Streams
 from tests.nvfp4.checking import kernels
 from tests.nvfp4.checking.kernels import in_pair, in_weights, in_x, keeping, kernel
 from tests.nvfp4.checking.test_conformance import ON_A_GPU, ON_ANY_DEVICE, OPTIONS
-from tests.nvfp4.test_streams import Streams
 from tests.support import output_of, python
 
 

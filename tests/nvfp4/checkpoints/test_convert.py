@@ -223,7 +223,7 @@ def test_memory_follows_the_largest_tensor_and_not_the_model(tmp_path, rng, monk
     weight = b.floats(rng, 1024, 1024)
     names = [f"model.layers.{i}.mlp.{part}.weight" for i in range(8) for part in b.SHAPES]
     source, out = b.save(tmp_path / "source", dict.fromkeys(names, weight)), tmp_path / "out"
-    monkeypatch.setattr("nvfp4.reference.chunks._MAX_THREADS", 1)  # each thread has a fixed workspace
+    monkeypatch.setattr("nvfp4.reference.parallel._MAX_THREADS", 1)  # each thread has a fixed workspace
 
     def peak(work):
         tracemalloc.start()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nvfp4 import layout
+from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
-from nvfp4.cuda_kernels.tiles import TILES, tiles_for
 from nvfp4.reference.emulator.instructions import memory
 from tests.cuda_kernels.rigs import Rig
 from tests.support import EMULATED, random_pair, random_x, run_and_compare

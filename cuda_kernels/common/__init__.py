@@ -1,0 +1,1 @@
+"""Device functions that find where a thread's work and data lie."""

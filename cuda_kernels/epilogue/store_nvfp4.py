@@ -1,0 +1,235 @@
+"""NVFP4 results from the epilogue: a warp trades values until each thread has a whole block of 16.
+
+A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each block, and have as many
+blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
+"""
+
+from nvfp4.cuda_kernels.common.elementwise import Block
+from nvfp4.cuda_kernels.common.tile_scheduler import Job
+from nvfp4.cuda_kernels.epilogue.store import Columns, token_results
+from nvfp4.cuda_kernels.host.specs import (
+    EXCHANGE_BYTES,
+    GATHERED_PANELS,
+    QUARTER_BYTES,
+    Matmul,
+    MatmulArguments,
+)
+from nvfp4.cuda_kernels.numerics.encoders import block_quantizer
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
+from nvfp4.cuda_kernels.ptx.mma import Quad, Sums
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    i32,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
+from nvfp4.reference.formats import BLOCK
+
+Pair = tuple[float, float]  # of neighbouring columns
+Items = tuple[Pair, ...]  # eight, each of another token
+
+_PAIR_BARRIERS = 8  # the first of those that two warps meet at
+
+
+def batch_groups(spec: Matmul) -> int:
+    """Two strips give a warp both tokens of a quad. With one it takes just one of them."""
+    return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
+
+
+def _halves(spec: Matmul) -> int:
+    return 1 if spec.epilogue.op == "gate_up_swiglu" else 2
+
+
+@device
+def _swapped(i: int, items: Items, bit: int) -> Pair:
+    return items[i ^ (1 << bit)] if threads.thread_index() & (4 << bit) != 0 else items[i]
+
+
+_swap_all = static_map(8, _swapped)
+
+
+@device
+def _swap_by_bit(bit: int, items: Items) -> Items:
+    return _swap_all(items, bit)
+
+
+@device
+def _received(i: int, items: Items) -> Pair:
+    a, b = items[i]
+    return (a, b) if i == 0 else (threads.from_opposite_lane(a, 4 * i), threads.from_opposite_lane(b, 4 * i))
+
+
+@device
+def _column(i: int, items: Items) -> float:
+    return items[i // 2][i % 2]
+
+
+_swap, _receive, _flatten = static_fold(3, _swap_by_bit), static_map(8, _received), static_map(BLOCK, _column)
+
+
+@device
+def _transposed(items: Items) -> tuple[float, ...]:
+    """Item g of all eight lanes, pair i from lane g ^ i. Their order is cheaper to mend in bytes."""
+    return _flatten(_receive(_swap(items)))
+
+
+@device
+def _in_order(low: int, high: int, g: int) -> tuple[int, int]:
+    return pick_bytes(low, high, 0x3210 ^ 0x1111 * g), pick_bytes(low, high, 0x7654 ^ 0x1111 * g)
+
+
+def _memory_transposer(scratch: int) -> DeviceFunction:
+    """As `_transposed`, but in order. A warp's blocks lie as [quarter][lane][4]."""
+
+    @device
+    def store_item(i: int, address: int, items: Items) -> None:
+        memory.store_shared_2f(address + 4 * 16 * i, items[i])
+
+    @device
+    def load_quarter(i: int, address: int) -> Quad:
+        return memory.load_shared_4f(address + i * QUARTER_BYTES)
+
+    store_items, load_quarters = static_map(8, store_item), static_map(4, load_quarter)
+
+    @device
+    def transposed(items: Items) -> tuple[float, ...]:
+        warp, lane = divmod(threads.thread_index(), u32(32))
+        blocks = memory.shared_base() + scratch + 4 * QUARTER_BYTES * warp
+        threads.warp_sync()  # the last batch has been read
+        store_items(blocks + QUARTER_BYTES * (lane >> 3) + 16 * (lane & 3) + 2 * (lane & 4), items)
+        threads.warp_sync()
+        a, b, c, d = load_quarters(blocks + 16 * lane)
+        return a + b + c + d
+
+    return transposed
+
+
+def _item_collector(spec: Matmul) -> DeviceFunction:
+    """`f(results[group][token of the quad][half][strip], half)` gives a thread's Items."""
+    groups, scratch = batch_groups(spec), spec.exchange_offset
+
+    @device
+    def own_item(i: int, results: tuple, half: int) -> Pair:
+        return results[i // 2][i % 2][half] if i // 2 < groups else (f32(0), f32(0))
+
+    @device
+    def swapped_two(i: int, results: tuple, half: int) -> tuple[Pair, Pair]:
+        """The panel's other warp has the neighbouring columns. Strip 0 takes even tokens and strip 1 odd."""
+        thread = threads.thread_index()
+        odd, barrier = thread & 32 != 0, _PAIR_BARRIERS + (thread >> 6)
+        first, second = results[2 * i], results[min(2 * i + 1, groups - 1)]
+        kept = (first[1][half][0], second[1][half][0]) if odd else (first[0][half][0], second[0][half][0])
+        given = (first[0][half][0], second[0][half][0]) if odd else (first[1][half][0], second[1][half][0])
+        memory.store_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * thread, given)
+        threads.team_sync(barrier, 64)
+        got = memory.load_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * (thread ^ 32))
+        threads.team_sync(barrier, 64)
+        return ((got[0], kept[0]), (got[1], kept[1])) if odd else ((kept[0], got[0]), (kept[1], got[1]))
+
+    @device
+    def swapped_item(i: int, swapped: tuple) -> Pair:
+        return swapped[i // 2][i % 2] if i < groups else (f32(0), f32(0))
+
+    swap_all, swapped_items = static_map(-(-groups // 2), swapped_two), static_map(8, swapped_item)
+
+    @device
+    def collect_from_two_warps(results: tuple, half: int) -> Items:
+        return swapped_items(swap_all(results, half))
+
+    return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
+
+
+def block_gatherer(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, quads[group][strip])`, for whole warps, gives each thread a block of each result."""
+    both_tokens, collect = (
+        static_map(2, token_results(spec.epilogue, spec.tile.strips)),
+        _item_collector(spec),
+    )
+    transposed = _memory_transposer(spec.exchange_offset) if spec.transposes_in_memory else _transposed
+
+    @device
+    def group_results(group: int, args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple:
+        return both_tokens(args, columns, quads[group])
+
+    @device
+    def gather_half(half: int, results: tuple) -> Block:
+        return transposed(collect(results, half))
+
+    batch_results, gather_halves = (
+        static_map(batch_groups(spec), group_results),
+        static_map(_halves(spec), gather_half),
+    )
+
+    @device
+    def gather(args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple[Block, ...]:
+        return gather_halves(batch_results(args, columns, quads))
+
+    return gather
+
+
+def block_writer(spec: Matmul) -> DeviceFunction:
+    """`f(args, columns, the batch's first group, blocks)` quantizes and stores them."""
+    epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
+    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native, spec.tile.kernel == "sm90")
+    two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
+    gathers, table = spec.gathers_scales, spec.scales_offset
+
+    @device
+    def write_half(
+        half: int, args: MatmulArguments, columns: Columns, first_group: int, blocks: tuple[Block, ...]
+    ) -> None:
+        thread, column = threads.thread_index(), columns[half][0]
+        g = u32((thread >> 2) & 7)
+        group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (thread >> 5) & 1)
+        token = u32(8 * (first_group + group) + odd)
+        if group < groups and token < column.tokens:
+            low, high, scale = quantize_block(blocks[half], column.out_global)
+            if shuffles:
+                low, high = _in_order(low, high, g)
+            index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
+            memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
+            if gathers:
+                place = GATHERED_PANELS * (token + 2 * (thread & 3)) + (thread >> 5)
+                memory.store_shared_byte(memory.shared_base() + table + place, scale)
+            else:
+                memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
+
+    return static_map(_halves(spec), write_half)
+
+
+@device
+def _written_already(args: MatmulArguments, job: Job) -> None:
+    pass
+
+
+def scale_writer(spec: Matmul) -> DeviceFunction:
+    """`f(args, job)`, for all the threads with sums: each stores one token's scales from a finished tile."""
+    table, sum_threads, blocks = spec.scales_offset, spec.tile.sum_threads, spec.tile.blocks
+
+    @device
+    def write_scales(args: MatmulArguments, job: Job) -> None:
+        row, first = (
+            threads.thread_index(),
+            u32(job.panel + GATHERED_PANELS * (threads.block_index() % blocks)),
+        )
+        count, exists = i32(args.n // BLOCK - first), job.token + row < job.token_end
+        threads.partial_sync(sum_threads)
+        low, high = (
+            memory.load_shared_2(memory.shared_base() + table + GATHERED_PANELS * row)
+            if exists
+            else (u32(0), u32(0))
+        )
+        threads.partial_sync(sum_threads)  # before the next tile's scales arrive
+        address = args.out_scales0 + u64(job.token + row) * u64(args.n // BLOCK) + u64(first)
+        if exists and count >= GATHERED_PANELS and address % u64(GATHERED_PANELS) == 0:
+            memory.store_2(address, low, high)
+        elif exists:
+            for i in range(min(count, GATHERED_PANELS)):
+                memory.store_byte(address + u64(i), (low if i < 4 else high) >> 8 * (i & 3))
+
+    return write_scales if spec.gathers_scales else _written_already

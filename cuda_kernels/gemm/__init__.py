@@ -1,0 +1,1 @@
+"""The GEMM kernels, one file for each family. Start reading here."""

@@ -1,0 +1,1 @@
+"""The code that describes, plans and launches kernels. It never imports Numba."""

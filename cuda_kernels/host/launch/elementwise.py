@@ -1,0 +1,69 @@
+"""One function for each small kernel, taking raw addresses. Callers have checked shapes and alignment."""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.runtime.device import Device, Grid
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec
+from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
+
+_SM_THREADS = 2048
+
+
+class Queue(NamedTuple):
+    device: Device
+    stream: int
+
+
+def for_each(
+    queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
+) -> None:
+    """A thread for each item. `dependent` kernels themselves wait for the previous one, where cards can."""
+    blocks = max(-(-items // spec.threads), 1)
+    dependent = dependent and has_dependent_launch(queue.device.target)
+    queue.device.launch(spec, arguments, Grid(blocks, dependent=dependent), queue.stream)
+
+
+def amax(queue: Queue, dtype: str, arguments: specs.AmaxArguments) -> None:
+    rows = arguments.rows
+    spec = specs.Amax(dtype, rows.offsets != 0)
+    queue.device.zero(arguments.maxima, rows.experts + 1, queue.stream)
+    enough = min(arguments.blocks, queue.device.sms * _SM_THREADS)  # more would only add atomics
+    for_each(queue, spec, arguments, 32 * rows.m if spec.grouped else enough)
+
+
+def quantize(queue: Queue, dtype: str, recipe: str, native: bool, arguments: specs.QuantizeArguments) -> None:
+    rows = arguments.rows
+    spec = specs.Quantize(dtype, recipe, native, rows.offsets != 0)
+    for_each(queue, spec, arguments, max(32 * rows.m, rows.experts) if spec.grouped else arguments.blocks)
+
+
+def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
+    for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x, out, blocks), blocks)
+
+
+def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments) -> None:
+    for_each(queue, specs.Nf4(direction, dtype), arguments, -(-arguments.size // 2))
+
+
+def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.DequantizeArguments) -> None:
+    few = arguments.words <= queue.device.sms * _SM_THREADS  # then only latency counts
+    spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format, 1 if few else 4)
+    if arguments.words:
+        for_each(queue, spec, arguments, -(-arguments.words // spec.words_per_thread), dependent=True)
+
+
+def sort(queue: Queue, id_bytes: int, arguments: specs.SortArguments) -> None:
+    for_each(queue, specs.Sort(id_bytes), arguments, 1, dependent=True)
+
+
+def gather(queue: Queue, piece_bytes: int, arguments: specs.GatherArguments) -> None:
+    if arguments.top_k and arguments.pieces:
+        for_each(
+            queue, specs.Gather(piece_bytes), arguments, arguments.tokens * arguments.pieces, dependent=True
+        )
+
+
+def combine(queue: Queue, spec: specs.Combine, arguments: specs.CombineArguments) -> None:
+    if arguments.pieces:
+        for_each(queue, spec, arguments, arguments.tokens * arguments.pieces, dependent=True)

@@ -1,0 +1,1 @@
+"""The packed layouts of weights, with a NumPy packer for each that the tests compare with."""

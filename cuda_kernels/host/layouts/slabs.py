@@ -1,0 +1,94 @@
+"""The packed layouts of Blackwell's block-scaled tensor cores. They are private and never stored.
+
+A *slab* is 64 k of some rows, just as the tensor core wants it in shared memory. Codes lie as
+[8 rows][32 k][row][16 bytes], so that every 8 x 16-byte matrix is contiguous and needs no swizzle.
+A row's four scales are one word. Weight rows are in the order of `panels`, as [panel, strip, half, g].
+
+MXFP4 and FP4 weights also feed tcgen05 in a padded form, which TMA makes only of rows of 128 k. So there
+each 128 rows lie as [128 k][row][64 bytes], followed by the scales of all their chunks.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nvfp4.cuda_kernels.host.layouts.panels import (
+    CHUNK_CODE_BYTES,
+    CHUNK_K,
+    PANEL_ROWS,
+    SCALE_BYTES,
+    by_strip,
+    chunk_count,
+)
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.tensor import QuantizedTensor
+
+ROW_CODE_BYTES = CHUNK_K // 2
+ROW_SCALE_BYTES = CHUNK_K // BLOCK
+MATRIX_BYTES = 8 * 16
+LONG_ROW_BYTES = 2 * ROW_CODE_BYTES
+
+
+class Layout(NamedTuple):
+    """Weights lie as [slab of rows][chunk of k], each slab with its codes and then its scales."""
+
+    name: str
+    rows: int
+    native: bool = True
+    format: str = "nvfp4"
+
+    def holding(self, format: str) -> "Layout":
+        """No tensor core takes NF4 as it is."""
+        return (FRAGMENTS if format == "nf4" else self)._replace(format=format)
+
+    @property
+    def long_rows(self) -> bool:
+        return self.panels > 1 and self.format != "nvfp4"
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one row in one chunk. Tensor memory takes whole words, half of which MXFP4 leaves unused."""
+        return ROW_SCALE_BYTES if self.long_rows and self.format == "mxfp4" else SCALE_BYTES[self.format]
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Of one panel."""
+        return CHUNK_CODE_BYTES + PANEL_ROWS * self.scale_bytes
+
+    def chunks(self, k: int) -> int:
+        return chunk_count(k) + (chunk_count(k) % 2 if self.long_rows else 0)
+
+    @property
+    def panels(self) -> int:
+        return self.rows // PANEL_ROWS
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.panels * self.chunk_bytes
+
+
+FRAGMENTS = Layout("fragments", PANEL_ROWS, native=False)  # that of `panels`
+WARP_SLABS = Layout("warp_slabs", PANEL_ROWS)  # scales in lane order: row 8t + g is word 4g + t
+TENSOR_SLABS = Layout("tensor_slabs", 128)  # scales as a 128x4 tile: row 32q + i is word 4i + q
+
+
+def pack_slabs(layout: Layout, weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
+    """uint8 [slabs, bytes of all their chunks] from NumPy tensors."""
+    parts, chunks = [weight] if up is None else [weight, up], layout.chunks(weight.shape[1])
+
+    def by_slab(arrays: list[np.ndarray], given: int, kept: int) -> np.ndarray:
+        """[slab, chunk, row, bytes], from arrays that have `given` bytes for each chunk."""
+        panels = by_strip(arrays, chunks * given).transpose(0, 3, 1, 2, 4)
+        rows = panels.reshape(len(panels) * PANEL_ROWS, chunks, given)
+        rows = np.pad(rows, ((0, -len(rows) % layout.rows), (0, 0), (0, kept - given)))
+        return rows.reshape(len(rows) // layout.rows, layout.rows, chunks, kept).transpose(0, 2, 1, 3)
+
+    codes = by_slab([part.codes for part in parts], ROW_CODE_BYTES, ROW_CODE_BYTES)
+    scales = by_slab([part.scales for part in parts], SCALE_BYTES[weight.format], layout.scale_bytes)
+    slabs = len(codes)
+    scales = scales.reshape(slabs, chunks, 4, layout.rows // 4, layout.scale_bytes).swapaxes(2, 3)
+    if layout.long_rows:
+        codes = codes.reshape(slabs, -1, 2, layout.rows, ROW_CODE_BYTES).swapaxes(2, 3)
+        return np.concatenate([codes.reshape(slabs, -1), scales.reshape(slabs, -1)], 1)
+    codes = codes.reshape(slabs, chunks, -1, 8, 2, 16).swapaxes(3, 4)
+    return np.concatenate([part.reshape(slabs, chunks, -1) for part in (codes, scales)], 2).reshape(slabs, -1)

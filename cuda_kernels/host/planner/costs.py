@@ -1,0 +1,64 @@
+"""How long a schedule takes. Each kind of tile costs its own main loop."""
+
+import math
+
+from nvfp4.cuda_kernels.host.planner.schedule import (
+    Card,
+    Problem,
+    Schedule,
+    ceil_div,
+    clusters_at_once,
+    weight_bytes,
+)
+from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT
+from nvfp4.cuda_kernels.host.tiles.base import overlapped_time
+
+# Nanoseconds, fitted on Hopper; docs/kernels.md has the method.
+_LAUNCH = 1700.0
+_COLD_START = 780.0  # if the launch before left no room to move in early
+_ROUND, _RESTART = 1100.0, 2200.0  # between two tiles of a block, and between two blocks of a split
+_EPILOGUE_PER_SUM = 0.056
+_SPLIT_PER_PART, _SPLIT_PER_SUM = 180.0, 0.092
+_OVERLAP = 3.8  # of reading and multiplying
+
+_SPREAD_CLUSTERS = 0.75  # of those that could have SMs to themselves. More than that are doubled up
+
+
+def _likely_tiles(problem: Problem, tokens: int) -> tuple[float, float]:
+    """How many experts have rows, and how many token tiles they make, if rows choose them at random."""
+    if not problem.experts or not problem.m:
+        return 1, ceil_div(problem.m, tokens)
+    mean = problem.m / problem.experts
+    used, spread = 1 - math.exp(-mean), math.sqrt(2 * mean)
+    edges = range(tokens, math.ceil(mean + 3 * spread), tokens)
+    more = sum(math.erfc((edge + 0.5 - mean) / spread) / 2 for edge in edges)
+    return problem.experts * used, problem.experts * (used + more)
+
+
+def _busiest(card: Card, tiles: float, cluster: int, blocks_per_sm: int) -> int:
+    """The most blocks that any SM gets. A last round that is small enough leaves each SM with one."""
+    full, rest = divmod(max(math.ceil(tiles), 1) - 1, clusters_at_once(card, cluster, blocks_per_sm))
+    spread_out = rest < clusters_at_once(card, cluster, 1) * (1 if cluster <= 2 else _SPREAD_CLUSTERS)
+    return full * blocks_per_sm + (1 if spread_out else blocks_per_sm)
+
+
+def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
+    """An estimate for the busiest SM."""
+    tile, split_k, cluster = schedule.tile, schedule.split_k, schedule.cluster
+    experts, token_tiles = _likely_tiles(problem, tile.tokens)
+    tiles = _busiest(card, token_tiles * schedule.row_tiles, cluster * tile.blocks, tile.blocks_per_sm)
+    longest_part = ceil_div(problem.k, SPLIT_K_UNIT * split_k) * SPLIT_K_UNIT
+    k = min(longest_part, ceil_div(problem.k, tile.stage_k) * tile.stage_k)
+
+    crowded = schedule.blocks * cluster > card.sms * (tile.blocks_per_sm - 1)
+    starting = _LAUNCH + _COLD_START * crowded
+
+    step = tile.step_nanoseconds(min(tiles, tile.blocks_per_sm), problem.panels / max(schedule.row_tiles, 1))
+    reading = experts * weight_bytes(problem) / card.bytes_per_nanosecond
+    main_loops = overlapped_time(tiles * (k // 16) * step, reading, _OVERLAP)
+
+    sums, rounds = tiles * tile.tokens * tile.rows / tile.blocks, ceil_div(tiles, tile.blocks_per_sm)
+    finishing = sums * _EPILOGUE_PER_SUM / split_k + (rounds - 1) * (_RESTART if split_k > 1 else _ROUND)
+    if split_k > 1:
+        finishing += sums * _SPLIT_PER_SUM + rounds * (cluster - 1) * _SPLIT_PER_PART
+    return starting + main_loops + (finishing / rounds if tile.overlaps_rounds else finishing)

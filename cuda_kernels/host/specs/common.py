@@ -1,0 +1,24 @@
+"""What several kernels' specs share."""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.runtime.signature import F32, U32, Pointer
+
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+class Scalar(NamedTuple):
+    """A float32 that is read from `pointer` on the GPU, or is `value` if that is 0."""
+
+    pointer: int
+    value: F32
+    stride: int = 0  # to the next expert's, if each has its own
+
+
+class Rows(NamedTuple):
+    """Of x [M, K], for the elementwise kernels' grouped forms."""
+
+    offsets: Pointer = 0
+    experts: U32 = 1
+    m: U32 = 0
+    row_blocks: U32 = 0

@@ -1,0 +1,147 @@
+"""The quantizer and the other conversions."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.host.specs.common import Rows
+from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer
+
+
+class AmaxArguments(NamedTuple):
+    x: Pointer
+    maxima: Pointer  # zeroed words, for the bits of each expert's largest finite |x|, then the largest of all
+    blocks: U64
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Amax(KernelSpec):
+    dtype: str
+    grouped: bool = False
+
+    builder = "nvfp4.cuda_kernels.quantize.quantize:build_amax"
+    arguments = AmaxArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_{'grouped_' * self.grouped}amax_{self.dtype}"
+
+
+class QuantizeArguments(NamedTuple):
+    x: Pointer
+    codes: Pointer
+    scales: Pointer
+    blocks: U64
+    source_pointer: Pointer
+    source_value: F32
+    source_stride: U32
+    source: U32  # what that scalar is: one of the three below
+    global_out: Pointer  # receives the global scale, or each expert's, unless 0
+    rows: Rows
+
+
+FROM_AMAX, FROM_GLOBAL, FROM_RECIPROCAL = range(3)
+
+
+@dataclass(frozen=True)
+class Quantize(KernelSpec):
+    dtype: str
+    recipe: str
+    native: bool = False  # whether to round with Blackwell's own conversions
+    grouped: bool = False
+
+    builder = "nvfp4.cuda_kernels.quantize.quantize:build_quantize"
+    arguments = QuantizeArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_{'grouped_' * self.grouped}quantize_{self.recipe}_{self.dtype}"
+
+
+class DequantizeArguments(NamedTuple):
+    codes: Pointer
+    scales: Pointer
+    out: Pointer
+    words: U64  # of 8 codes
+    global_pointer: Pointer
+    global_value: F32
+    global_stride: U32
+    divide: U32
+    multiplier_out: Pointer  # unless 0, global scales are not applied, but left here for an epilogue
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Dequantize(KernelSpec):
+    dtype: str
+    grouped: bool = False
+    format: str = "nvfp4"
+    words_per_thread: int = 4  # loaded together, to keep enough bytes in flight
+
+    builder = "nvfp4.cuda_kernels.quantize.dequantize:build"
+    arguments = DequantizeArguments
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}_{'grouped_' * self.grouped}dequantize_{self.dtype}"
+
+
+class Nf4Arguments(NamedTuple):
+    values: Pointer
+    codes: Pointer
+    scales: Pointer
+    size: U64
+    global_pointer: Pointer = 0
+    global_value: F32 = 1.0
+    divide: U32 = 0
+
+
+@dataclass(frozen=True)
+class Nf4(KernelSpec):
+    direction: str  # "quantize" or "dequantize"
+    dtype: str
+
+    builder = "nvfp4.cuda_kernels.quantize.nf4:build"
+    arguments = Nf4Arguments
+
+    @property
+    def name(self) -> str:
+        return f"nf4_{self.direction}_{self.dtype}"
+
+
+class ConvertArguments(NamedTuple):
+    x: Pointer  # 0 for consecutive bit patterns
+    out: Pointer
+    first: U32  # of those
+    octets: U32
+
+
+@dataclass(frozen=True)
+class Convert(KernelSpec):
+    format: str  # "e2m1" or "e4m3"
+    native: bool
+
+    builder = "nvfp4.cuda_kernels.quantize.conversion_probe:build"
+    arguments = ConvertArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_convert_{self.format}"
+
+
+class NarrowArguments(NamedTuple):
+    x: Pointer
+    out: Pointer
+    blocks: U64
+
+
+@dataclass(frozen=True)
+class Narrow(KernelSpec):
+    dtype: str
+
+    builder = "nvfp4.cuda_kernels.quantize.to_bfloat16:build"
+    arguments = NarrowArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_narrow_{self.dtype}"

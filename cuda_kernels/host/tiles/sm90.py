@@ -1,0 +1,132 @@
+"""The tiles of the Hopper kernel."""
+
+import math
+from dataclasses import dataclass, replace
+
+from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
+from nvfp4.cuda_kernels.host.tiles.base import SCHEDULERS, STRIP_ROWS, SpecialisedTile, overlapped_time
+
+# Nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
+_DECODE, _GROUP = 13.9, 2.9  # for one wgmma's weights, and to fence and await a group of them
+_MULTIPLY_PER_TOKEN = 0.256
+_OVERLAP = 1.9  # of the two
+_EXPOSED_LATENCY = 14.6  # shared among the wgmmas that an SM has under way
+_PAIR_GAIN = 0.012  # of the clock, since half as much x leaves L2 and the card is limited by power
+_WARP_STEP, _LONE_WARP_STEP = 8.5, 19.6  # of `mma.sync`, with and without others to hide its latency
+_WARP_STEP_PER_TOKEN = 0.5
+
+_WGMMA_ROWS = 64
+
+
+@dataclass(frozen=True)
+class _HopperTile(SpecialisedTile):
+    kernel, sm_shared_bytes = "sm90", 228 * 1024
+    lone_warps, lone_registers = 2, 24
+
+
+@dataclass(frozen=True)
+class Sm90Tile(_HopperTile):
+    """`group_steps` k16 steps are decoded together while the previous ones multiply.
+
+    A `pair` of blocks divides the rows, and shares each copy of x.
+    """
+
+    group_steps: int = 4
+    pair: bool = False
+
+    def rules(self) -> dict[str, bool]:
+        return {
+            "tokens must be a multiple of 16 up to 256": self.tokens in range(16, 257, 16),
+            "rows must fill whole warpgroups": self.rows % (_WGMMA_ROWS * self.strips * self.blocks) == 0,
+            "group_steps must be 1, 2 or 4": self.group_steps in (1, 2, 4),
+            "a stage needs two groups, to alternate between two sets of registers": (
+                self.stage_k >= 2 * 16 * self.group_steps
+            ),
+        }
+
+    @property
+    def blocks(self) -> int:
+        return 2 if self.pair else 1
+
+    @property
+    def max_split(self) -> int:
+        """Narrower tiles split K as well, and one that never does can gather its NVFP4 scales."""
+        return super().max_split if self.strips == 1 else 1
+
+    def shortened(self, tokens: int) -> "Sm90Tile":
+        """With as many stages as the same memory holds."""
+        stage_bytes = self.x_bytes * tokens // self.tokens + self.weight_bytes
+        return replace(self, tokens=tokens, stages=self.ring_bytes // stage_bytes)
+
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
+        abreast = self.rows // self.blocks // _WGMMA_ROWS
+        decoding = _DECODE + _GROUP / (self.group_steps * self.strips)
+        overlapped = overlapped_time(decoding, _MULTIPLY_PER_TOKEN * self.tokens, _OVERLAP)
+        return (abreast * overlapped + _EXPOSED_LATENCY / resident) * (1 - _PAIR_GAIN * self.pair)
+
+
+@dataclass(frozen=True)
+class StreamingTile(_HopperTile):
+    """For so few tokens that reading the weights is what counts, and every SM should read its share."""
+
+    even_rows = True
+
+    def rules(self) -> dict[str, bool]:
+        return {
+            "tokens must be 8 or 16": self.tokens in (8, 16),
+            "rows must fill whole panels": self.rows % PANEL_ROWS == 0,
+        }
+
+    @property
+    def takes_experts(self) -> bool:
+        return False
+
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
+        warps = math.ceil(resident * panels) * PANEL_ROWS // STRIP_ROWS
+        multiplying = _WARP_STEP_PER_TOKEN * self.tokens
+        in_turn = math.ceil(warps / SCHEDULERS) * (_WARP_STEP + multiplying)
+        return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
+
+
+# On its own it is slower than in a pair, so only shorter forms are compiled. They have the
+# registers to decode two steps at a time.
+HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, group_steps=1)
+
+# Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
+# take half an SM, so that the next launch can move in beside them and start fetching its weights.
+TILES = (
+    Sm90Tile(16, 128, strips=1, chunks=4, stages=4, group_steps=4, blocks_per_sm=2),
+    Sm90Tile(16, 192, strips=1, chunks=4, stages=3, group_steps=2, blocks_per_sm=2),
+    Sm90Tile(32, 128, strips=1, chunks=2, stages=6, group_steps=4, blocks_per_sm=2),
+    Sm90Tile(32, 192, strips=1, chunks=2, stages=5, group_steps=2, blocks_per_sm=2),
+    Sm90Tile(64, 128, strips=1, chunks=2, stages=4, group_steps=2, blocks_per_sm=2),
+    Sm90Tile(64, 192, strips=1, chunks=2, stages=7, group_steps=4),
+    Sm90Tile(128, 128, strips=1, chunks=1, stages=10, group_steps=2),
+    Sm90Tile(128, 192, strips=1, chunks=2, stages=4, group_steps=4),
+    Sm90Tile(128, 256, strips=2, chunks=2, stages=4, group_steps=2),
+    replace(HALF_PAIR, rows=512, pair=True),
+    Sm90Tile(256, 128, strips=1, chunks=1, stages=6, group_steps=2),
+    Sm90Tile(192, 192, strips=1, chunks=1, stages=6, group_steps=2),
+    StreamingTile(8, 128, strips=1, chunks=4, stages=5, blocks_per_sm=2),
+    StreamingTile(8, 160, strips=1, chunks=4, stages=4, blocks_per_sm=2),
+    StreamingTile(16, 128, strips=1, chunks=2, stages=8, blocks_per_sm=2),
+)
+
+# The heights in between, so that one more token never costs a much larger tile.
+_SHORTER = {
+    (64, 128): (48,),
+    (64, 192): (48,),
+    (128, 128): (80, 96, 112),
+    (128, 192): (80, 96, 112),
+    (128, 256): (80, 96, 112),
+    (192, 192): (144, 160, 176),
+    (192, 256): (144, 160),
+    (192, 512): (176,),
+    (256, 128): (144, 160, 176, 192, 208, 224, 240),
+}
+SHORT_TILES = tuple(
+    tile.shortened(tokens)
+    for tile in (*TILES, replace(HALF_PAIR, group_steps=2))
+    if isinstance(tile, Sm90Tile)
+    for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
+)

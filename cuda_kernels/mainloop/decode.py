@@ -1,0 +1,264 @@
+"""Packed weights to exact 16-bit tensor-core fragments, in registers, from any packed layout.
+
+Put at the bottom of a float's exponent and the top of its mantissa, an E2M1 code is its own value
+times a power of two, the subnormal 0.5 included. Multiplying pays that power back and applies the
+scale. A code times a scale has six significant bits, so nothing is rounded. NF4 is looked up instead.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION
+from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, Layout
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import (
+    as_float,
+    both_high,
+    both_low,
+    fma_pair,
+    larger_bf16_pair,
+    mask_or,
+    multiply,
+    multiply_bits,
+    narrow_pair,
+    nf4_value,
+    pick_bytes,
+    rotate_left,
+    widen_e4m3_pair,
+    widen_pair,
+)
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
+
+Fragment = tuple[int, int, int, int]
+
+
+class Chunk(NamedTuple):
+    """One lane's words of 64 k."""
+
+    codes: tuple[Any, ...]  # [strip][k16 step], or from a slab [strip][half, k32 step][4 words]
+    scales: tuple[int, ...]  # a word for each [strip, half], or for each strip
+    lane: int
+
+
+_STRIP_CODE_BYTES = CHUNK_CODE_BYTES // 2
+_BF16_CODES = 0x81C0_81C0  # code * 2**-126
+_F16_CODES = 0x8E00_8E00  # code * 2**-14
+_SIGNS = 0x8000_8000  # also -0, which a product can be added to
+_BF16_ONE = 0x3F80_3F80
+_BF16_ZERO_SCALE = 0x7000_7000
+# 2**7. With the scales at the top of their type's range, this much of the power is still owed. Paying it
+# in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
+_REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
+_F16_REMAINDER = _REMAINDER["float16"]
+_WHOLE_POWER = {"bfloat16": 0x7E80_7E80, "float16": 0x7400_7400}
+_BF16_LEAST_SCALE = 0x0040_0040  # 2**-127
+_fma_bf16, _fma_f16 = fma_pair("bfloat16"), fma_pair("float16")
+_widen_bf16, _narrow_to_f16 = widen_pair("bfloat16"), narrow_pair("float16")
+
+
+@device
+def _load_one_word(address: int) -> tuple[int]:
+    return (memory.load_shared_word(address),)
+
+
+@device
+def _load_nothing(address: int) -> tuple[int]:
+    return (u32(0),)
+
+
+@cache
+def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
+    """`f(a panel's chunk in shared memory, first strip, lane)` gives the lane's Chunk."""
+
+    @device
+    def load_words(strip: int, address: int, lane: int) -> tuple[int, ...]:
+        return memory.load_shared_4(address + strip * _STRIP_CODE_BYTES + 16 * lane)
+
+    @device
+    def load_row(i: int, address: int) -> tuple[int, ...]:
+        return memory.load_shared_4(address + i * MATRIX_BYTES)
+
+    load_rows = static_map(4, load_row)
+
+    @device
+    def load_both_rows(strip: int, address: int, lane: int) -> tuple[tuple[int, ...], ...]:
+        """A lane's codes are spread over all its rows' words, so the four lanes of a row read the same."""
+        return load_rows(address + strip * _STRIP_CODE_BYTES + 16 * (lane >> 2))
+
+    load_strips = static_map(strips, load_both_rows if layout.native else load_words)
+    row_bytes = layout.scale_bytes
+    loads = {16: memory.load_shared_4, 8: memory.load_shared_2, 4: _load_one_word, 0: _load_nothing}
+    load_scales = loads[2 * strips * row_bytes]
+
+    @device
+    def load_own_step(strip: int, address: int) -> int:
+        return memory.load_shared_word(address + 2 * row_bytes * strip)
+
+    # The four lanes of a row need the same four scales, so each decodes one and they trade.
+    trades = layout.format == "nvfp4" and not layout.native
+    load_scales = static_map(strips, load_own_step) if trades else load_scales
+
+    @device
+    def read_chunk(chunk: int, strip: int, lane: int) -> Chunk:
+        scales = chunk + CHUNK_CODE_BYTES + 4 * row_bytes * (lane >> 2) + 2 * row_bytes * strip
+        scales += 2 * (lane & 2) if trades else 0
+        return Chunk(load_strips(chunk + strip * _STRIP_CODE_BYTES, lane), load_scales(scales), lane)
+
+    return read_chunk
+
+
+@device
+def _fragment_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    word = chunk.codes[strip][step]
+    rotated = rotate_left(word, 6)
+    # The last code has the bits that the others leave. One multiply adds three shifted copies of
+    # them, which do not overlap.
+    gathered = multiply_bits(rotated & 0x001B_001B, (1 << 2) + (1 << 7) + (1 << 12))
+    return (
+        u32(word & _BF16_CODES),
+        u32(multiply_bits(word, 8) & _BF16_CODES),
+        u32(rotated & _BF16_CODES),
+        u32(gathered & _BF16_CODES),
+    )
+
+
+@device
+def _spread_byte(word: int, lane: int) -> int:
+    """The two codes in byte `lane % 4`, each in its half."""
+    spread = multiply_bits(pick_bytes(word, 0, 0x4440 | lane & 3), (1 << 6) + (1 << 18))
+    return mask_or(multiply_bits(spread, 1 << 6), _SIGNS, spread & (_BF16_CODES - _SIGNS))
+
+
+@device
+def _slab_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    upper, lower = chunk.codes[strip][step // 2], chunk.codes[strip][2 + step // 2]
+    first, lane = 2 * (step % 2), chunk.lane
+    return (
+        _spread_byte(upper[first], lane),
+        _spread_byte(lower[first], lane),
+        _spread_byte(upper[first + 1], lane),
+        _spread_byte(lower[first + 1], lane),
+    )
+
+
+@device
+def _as_bf16_codes(codes: int) -> int:
+    return codes
+
+
+@device
+def _as_f16_codes(codes: int) -> int:
+    """Times 9 adds a copy three bits higher, where float16 has its exponent, and leaves the sign."""
+    return u32(multiply_bits(codes, 9) & _F16_CODES)
+
+
+@device
+def _rebias(placed: int) -> int:
+    """scale * 2**119. The subtraction makes byte 0 zero, and is rounded away from every real scale."""
+    return _fma_bf16(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ONE, _BF16_ZERO_SCALE | _SIGNS)
+
+
+@device
+def _fragment_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    own = _rebias(rotate_left(chunk.scales[strip], 24 * (chunk.lane & 1)))
+    return threads.from_quad_lane(own, step)
+
+
+@device
+def _fragment_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    """scale * 2**7."""
+    own = rotate_left(chunk.scales[strip], 7 - SCALE_ROTATION + 24 * (chunk.lane & 1)) & 0x7F80_7F80
+    return threads.from_quad_lane(own, step)
+
+
+@device
+def _slab_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    pair = pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x40 + 0x11 * step)
+    return _fma_f16(widen_e4m3_pair(pair), _F16_REMAINDER, _SIGNS)
+
+
+@device
+def _slab_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
+    return _rebias(_slab_f16_scales(chunk, strip, step) >> 3)
+
+
+_SCALES = {
+    (False, "bfloat16"): _fragment_bf16_scales,
+    (False, "float16"): _fragment_f16_scales,
+    (True, "bfloat16"): _slab_bf16_scales,
+    (True, "float16"): _slab_f16_scales,
+}
+
+
+def _e8m0_scales(layout: Layout, dtype: str) -> DeviceFunction:
+    """A byte is a bfloat16 exponent as it stands, but for 0 and 255. `pack` has seen that it fits `dtype`."""
+    whole_words, to_float16 = layout.scale_bytes == 4, dtype == "float16"
+
+    @device
+    def place_scales(chunk: Chunk, strip: int, step: int) -> int:
+        if whole_words:
+            word = pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x5410)
+        else:
+            word = chunk.scales[strip]
+        powers = larger_bf16_pair(rotate_left(word, 31 if step // 2 else 7) & 0x7F80_7F80, _BF16_LEAST_SCALE)
+        scales = _fma_bf16(powers, 0, powers)  # infinity becomes NaN
+        return _narrow_to_f16(_widen_bf16(scales)) if to_float16 else scales
+
+    return place_scales
+
+
+def _e2m1_decoder(layout: Layout, dtype: str) -> DeviceFunction:
+    """`f(chunk, strip, step)` gives a Fragment."""
+    place_codes, nvfp4 = _slab_codes if layout.native else _fragment_codes, layout.format == "nvfp4"
+    place_scales = _SCALES[layout.native, dtype] if nvfp4 else _e8m0_scales(layout, dtype)
+    retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
+    fma, owed = fma_pair(dtype), (_REMAINDER if nvfp4 else _WHOLE_POWER)[dtype]
+
+    @device
+    def unscaled(codes: int) -> int:
+        return fma(retype(codes), owed, _SIGNS)
+
+    @device
+    def scaled(codes: int, scale: int) -> int:
+        return fma(unscaled(codes), scale, _SIGNS)
+
+    @device
+    def decode_plain(chunk: Chunk, strip: int, step: int) -> Fragment:
+        a, b, c, d = place_codes(chunk, strip, step)
+        return unscaled(a), unscaled(b), unscaled(c), unscaled(d)
+
+    @device
+    def decode_scaled(chunk: Chunk, strip: int, step: int) -> Fragment:
+        a, b, c, d = place_codes(chunk, strip, step)
+        scales = place_scales(chunk, strip, step)
+        low, high = both_low(scales), both_high(scales)
+        return scaled(a, low), scaled(b, high), scaled(c, low), scaled(d, high)
+
+    return decode_scaled if layout.scale_bytes else decode_plain
+
+
+def _nf4_decoder(dtype: str) -> DeviceFunction:
+    """Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index."""
+    narrow = narrow_pair(dtype)
+
+    @device
+    def decode_pair(register: int, chunk: Chunk, strip: int, step: int) -> int:
+        word, entry = chunk.codes[strip][step], nf4_value(chunk.lane & 15)
+        absmax = as_float(chunk.scales[2 * strip + register % 2])
+        even = threads.float_from_lane(entry, word >> (8 * register + 4))
+        odd = threads.float_from_lane(entry, word >> (8 * register))
+        return narrow(multiply(even, absmax), multiply(odd, absmax))
+
+    return static_map(4, decode_pair)
+
+
+@cache
+def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
+    """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
+    decode = _nf4_decoder(dtype) if layout.format == "nf4" else _e2m1_decoder(layout, dtype)
+
+    @device
+    def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:
+        return decode(chunk, i % strips, first_step + i // strips)
+
+    return static_map(steps * strips, decode_fragment)

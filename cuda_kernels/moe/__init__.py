@@ -1,0 +1,1 @@
+"""The kernels that route tokens to experts and combine their results."""

@@ -1,0 +1,145 @@
+"""The kernels around the grouped products of `moe`: sort the slots by expert, gather x, and combine.
+
+A *slot* is one of a token's top-k choices. The order of an expert's rows varies from run to run, but a
+row's bits do not depend on its place, and combining goes by slot.
+"""
+
+from nvfp4.cuda_kernels.common.elementwise import float_loader, item_index
+from nvfp4.cuda_kernels.common.experts import running_total
+from nvfp4.cuda_kernels.host.specs import (
+    ITEM_BYTES,
+    Combine,
+    CombineArguments,
+    Gather,
+    GatherArguments,
+    Sort,
+    SortArguments,
+)
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import add, advance, multiply
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
+
+Values = tuple[float, ...]
+
+_TOGETHER = 4  # rows that a thread loads before it adds any, to keep enough bytes in flight
+
+
+def build_sort(spec: Sort, target: str) -> DeviceFunction:
+    """A counting sort in one block. Slots with no expert go last."""
+    follow, wide, block = threads.follower(target), spec.id_bytes == 8, spec.threads
+
+    @device
+    def counter(args: SortArguments, slot: int) -> int:
+        low, high = (
+            memory.load_2(args.ids + u64(8) * slot)
+            if wide
+            else (memory.load_word(args.ids + u64(4) * slot), u32(0))
+        )
+        return memory.shared_base() + 4 * (min(low, args.experts) if high == 0 else args.experts)
+
+    def kernel(args: SortArguments) -> None:
+        thread, counters = threads.thread_index(), memory.shared_base()
+        for expert in range(thread, args.experts + 32, block):
+            memory.store_shared_word(counters + 4 * expert, 0)
+        follow()
+        threads.block_sync()
+        for slot in range(thread, args.slots, block):
+            memory.shared_increment(counter(args, u64(slot)))
+        threads.block_sync()
+        if thread < 32:  # counts become first rows
+            before = u32(0)
+            for first in range(0, args.experts + 1, 32):
+                count = memory.load_shared_word(counters + 4 * (first + thread))
+                end = u32(before + running_total(count))
+                memory.store_shared_word(counters + 4 * (first + thread), end - count)
+                if first + thread < args.experts:
+                    memory.store_word(args.offsets + u64(4 * (first + thread)), end)
+                before = threads.from_lane(end, 31)
+        threads.block_sync()
+        for slot in range(thread, args.slots, block):
+            memory.store_word(args.rows + u64(4 * slot), memory.shared_increment(counter(args, u64(slot))))
+
+    return kernel
+
+
+def build_gather(spec: Gather, target: str) -> DeviceFunction:
+    """A thread reads one piece of a token, and writes it to each of the token's rows."""
+    follow, piece_bytes = threads.follower(target), spec.piece_bytes
+    load, store = {
+        16: (memory.load_4, memory.store_4),
+        8: (memory.load_2, memory.store_2),
+        1: (memory.load_byte, memory.store_byte),
+    }[piece_bytes]
+
+    def kernel(args: GatherArguments) -> None:
+        follow()
+        token, piece = divmod(item_index(), u64(args.pieces))
+        if token >= args.tokens:
+            return
+        value = load(args.x + item_index() * u64(piece_bytes))
+        end = memory.load_word(args.end) if args.end != 0 else u32(args.tokens * args.top_k)
+        for choice in range(args.top_k):
+            row = memory.load_word(args.rows + u64(4) * (token * u64(args.top_k) + u64(choice)))
+            if row < end:
+                store(args.out + (u64(row) * u64(args.pieces) + piece) * u64(piece_bytes), value)
+
+    return kernel
+
+
+@device
+def _zero(i: int) -> float:
+    return f32(0)
+
+
+@device
+def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> float:
+    return add(totals[i], multiply(values[i], weight))
+
+
+def build_combine(spec: Combine, target: str) -> DeviceFunction:
+    """A thread makes one piece of a token's result."""
+    follow, count, weight_bytes = threads.follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
+    load, load_weight = float_loader(spec.dtype, count), float_loader(spec.weights_dtype, 1)
+    store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
+    zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)
+
+    @device
+    def find_row(i: int, args: CombineArguments, token: int, first: int, end: int) -> tuple[int, float]:
+        """Past the token's last choice, or for a skipped one, it is `end`."""
+        slot = token * u64(args.top_k) + u64(min(u32(first + i), u32(args.top_k - 1)))
+        row, weight = memory.load_word(args.rows + u64(4) * slot), args.weights + slot * u64(weight_bytes)
+        return min(row, end) if first + i < args.top_k else end, load_weight(weight)[0]
+
+    @device
+    def fetch(i: int, args: CombineArguments, rows: tuple, piece: int, end: int) -> Values:
+        row = u64(rows[i][0] if rows[i][0] < end else u32(0))
+        return load(args.results + (row * u64(args.pieces) + piece) * u64(piece_bytes))
+
+    @device
+    def add_row(i: int, totals: Values, rows: tuple, fetched: tuple[Values, ...], end: int) -> Values:
+        return add_weighted(totals, fetched[i], rows[i][1]) if rows[i][0] < end else totals
+
+    find_rows, fetch_rows = static_map(_TOGETHER, find_row), static_map(_TOGETHER, fetch)
+    add_rows = static_fold(_TOGETHER, add_row)
+
+    def kernel(args: CombineArguments) -> None:
+        follow()
+        token, piece = divmod(item_index(), u64(args.pieces))
+        if token >= args.tokens:
+            return
+        totals, end, first = zeros(), memory.load_word(args.end), u32(0)
+        while first < args.top_k:
+            rows = find_rows(args, token, first, end)
+            totals = add_rows(totals, rows, fetch_rows(args, rows, piece, end), end)
+            first = advance(first, _TOGETHER)
+        store(args.out + item_index() * u64(piece_bytes), totals, 0, 1)
+
+    return kernel

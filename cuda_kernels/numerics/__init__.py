@@ -1,0 +1,1 @@
+"""Device functions that repeat the oracle's arithmetic, rounding for rounding."""

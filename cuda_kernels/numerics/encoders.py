@@ -1,0 +1,174 @@
+"""The encoders of `reference.encoders`, for one thread's 16 values. NF4 has its own kernels."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from nvfp4.cuda_kernels.common.elementwise import Block
+from nvfp4.cuda_kernels.host.specs import QuantizeArguments
+from nvfp4.cuda_kernels.numerics.minifloats import (
+    INFINITY,
+    SIGN,
+    Normalized,
+    decode_e4m3_magnitude,
+    scale_encoder,
+    word_encoder,
+)
+from nvfp4.cuda_kernels.numerics.normalize import as_divisor, quotient, signed_product
+from nvfp4.cuda_kernels.numerics.recipes import DEVICE_RECIPES
+from nvfp4.cuda_kernels.ptx import memory
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    static_fold,
+    static_map,
+    u32,
+    u64,
+)
+from nvfp4.reference.formats import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_NAN, E8M0_NAN, E8M0_ONE
+from nvfp4.reference.recipes import RECIPES, SIX
+
+
+class DeviceEncoder(NamedTuple):
+    write: DeviceFunction  # (args, index, block, the other half of its 32 values, global)
+    global_scale: DeviceFunction  # of the tensor's maximum
+
+
+@device
+def _larger(i: int, block: Block) -> float:
+    a, b, c, d = block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]
+    return maximum(maximum(magnitude(a), magnitude(b)), maximum(magnitude(c), magnitude(d)))
+
+
+_of_fours = static_map(4, _larger)
+
+
+@device
+def _maximum(block: Block) -> float:
+    """A tree, since an epilogue has too few warps to hide a chain."""
+    return _larger(0, _of_fours(block))
+
+
+@device
+def positive_and_finite(x: float) -> bool:
+    return u32(as_bits(x) - 1) < INFINITY - 1
+
+
+def _code_maker(normalize: DeviceFunction, native: bool) -> DeviceFunction:
+    """`f(block, factor)` gives two words."""
+
+    @device
+    def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
+        return normalize(block[first + i], factor)
+
+    encode_word, eight = word_encoder(native), static_map(8, normalized)
+
+    @device
+    def make_codes(block: Block, factor: Any) -> tuple[int, int]:
+        return encode_word(eight(0, block, factor)), encode_word(eight(8, block, factor))
+
+    return make_codes
+
+
+@cache
+def block_quantizer(recipe: str, dtype: str, native: bool, has_e4m3: bool = False) -> DeviceFunction:
+    """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
+    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native or has_e4m3))
+    make_codes = _code_maker(normalize, native)
+
+    @device
+    def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
+        largest = _maximum(block)
+        # A bad global scale that was given on the GPU could not be refused, so it spoils the result.
+        if as_bits(largest) >= INFINITY or not positive_and_finite(global_scale):
+            return u32(0), u32(0), u32(E4M3_NAN)
+        scale = block_scale(largest, global_scale)
+        low, high = make_codes(block, block_factor(decode_e4m3_magnitude(scale), global_scale))
+        return low, high, scale
+
+    return quantize_block
+
+
+def _nvfp4(recipe: str, dtype: str, native: bool) -> DeviceEncoder:
+    quantize_block = block_quantizer(recipe, dtype, native)
+
+    @device
+    def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
+        low, high, scale = quantize_block(block, g)
+        memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
+        memory.store_byte(args.scales + index, scale)
+
+    return DeviceEncoder(write, DEVICE_RECIPES[recipe](dtype, scale_encoder(native)).global_scale)
+
+
+def _filling(largest: float) -> DeviceFunction:
+    @device
+    def global_scale(amax: float) -> float:
+        return divide(amax, largest)
+
+    return global_scale
+
+
+def _mxfp4(rule: str, native: bool) -> DeviceEncoder:
+    make_codes, ceiling, carry = _code_maker(signed_product, native), rule == "rceil", (rule == "even") << 21
+
+    @device
+    def block_scale(largest: float) -> int:
+        if not ceiling:
+            return u32(max((as_bits(largest) + carry) >> 23, 2) - 2)
+        ideal = as_bits(divide(largest, SIX))
+        return u32((ideal + 0x7F_FFFF) >> 23 if ideal > 1 << 22 else 0)
+
+    @device
+    def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
+        largest, codes, scale = maximum(_maximum(block), _maximum(other)), (u32(0), u32(0)), u32(E8M0_NAN)
+        if as_bits(largest) < INFINITY:
+            scale = block_scale(largest)
+            step = scale if scale != 0 else u32(E8M0_ONE if ceiling else 1)
+            codes = make_codes(block, as_float((2 * E8M0_ONE - step) << 23))
+        memory.store_2(args.codes + index * u64(BLOCK // 2), codes)
+        if index & u64(1) == 0:
+            memory.store_byte(args.scales + (index >> u64(1)), scale)
+
+    return DeviceEncoder(write, _filling(1.0))
+
+
+def _fp4(native: bool) -> DeviceEncoder:
+    make_codes = _code_maker(quotient, native)
+
+    @device
+    def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
+        memory.store_2(args.codes + index * u64(BLOCK // 2), make_codes(block, as_divisor(g)))
+
+    return DeviceEncoder(write, _filling(E2M1_MAX))
+
+
+def _fp8(native: bool) -> DeviceEncoder:
+    encode = scale_encoder(native)
+
+    @device
+    def add_byte(i: int, word: int, first: int, block: Block, g: float) -> int:
+        x = block[first + i]
+        byte = encode(divide(magnitude(x), g)) | (as_bits(x) & SIGN) >> 24
+        usable = as_bits(magnitude(x)) < INFINITY and positive_and_finite(g)
+        return u32(word | (byte if usable else E4M3_NAN) << (8 * i))
+
+    add_bytes = static_fold(4, add_byte)
+
+    @device
+    def make_word(i: int, block: Block, g: float) -> int:
+        return add_bytes(u32(0), 4 * i, block, g)
+
+    make_words = static_map(4, make_word)
+
+    @device
+    def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
+        memory.store_4(args.codes + index * u64(BLOCK), make_words(block, g))
+
+    return DeviceEncoder(write, _filling(E4M3_MAX))
+
+
+def device_encoder(recipe: str, dtype: str, native: bool) -> DeviceEncoder:
+    if recipe in RECIPES:
+        return _nvfp4(recipe, dtype, native)
+    return _fp4(native) if recipe == "fp4" else _fp8(native) if recipe == "fp8" else _mxfp4(recipe, native)

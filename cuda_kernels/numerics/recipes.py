@@ -1,0 +1,105 @@
+"""The recipes of `reference.recipes`, rounding for rounding."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.numerics.normalize import Divisor, as_divisor, product, quotient, signed_product
+from nvfp4.cuda_kernels.ptx.arithmetic import divide, maximum, minimum, multiply, round_through
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, u32
+from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
+
+
+class DeviceRecipe(NamedTuple):
+    global_scale: DeviceFunction  # of the tensor's maximum
+    block_scale: DeviceFunction  # (b, global) to an E4M3 byte
+    block_factor: DeviceFunction  # (s, global) to the second operand of `normalize`
+    normalize: DeviceFunction  # (x, that) to a Normalized
+
+
+@device
+def _multiplying_global(amax: float) -> float:
+    return divide(amax, FULL_RANGE)
+
+
+@device
+def _dividing_global(amax: float) -> float:
+    return divide(FULL_RANGE, amax)
+
+
+def _modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, g: float) -> int:
+        ideal = divide(b, multiply(SIX, g))
+        return encode(ONE if ideal == f32(0) else maximum(ideal, 2.0**-9))
+
+    @device
+    def block_factor(s: float, g: float) -> Divisor:
+        return as_divisor(multiply(s, g))
+
+    return DeviceRecipe(_multiplying_global, block_scale, block_factor, quotient)
+
+
+def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    to_dtype = round_through(dtype)
+
+    @device
+    def global_scale(amax: float) -> float:
+        return to_dtype(multiply(to_dtype(divide(ONE, amax)), FULL_RANGE))
+
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        scale = encode(multiply(big_g, to_dtype(divide(b, SIX))))
+        return scale if scale != 0 else u32(0x20)  # 0.125
+
+    @device
+    def block_factor(s: float, big_g: float) -> Divisor:
+        return as_divisor(divide(s, big_g))
+
+    return DeviceRecipe(global_scale, block_scale, block_factor, quotient)
+
+
+def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, g: float) -> int:
+        return encode(maximum(divide(divide(b, SIX), g), 2.0**-6))
+
+    @device
+    def block_factor(s: float, g: float) -> float:
+        return divide(divide(ONE, g), s)
+
+    return DeviceRecipe(_multiplying_global, block_scale, block_factor, signed_product)
+
+
+def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        return encode(multiply(b, multiply(big_g, SIXTH)))
+
+    @device
+    def block_factor(s: float, big_g: float) -> float:
+        return minimum(divide(ONE, multiply(s, divide(ONE, big_g))), FLOAT32_MAX)
+
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
+
+
+def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    @device
+    def block_scale(b: float, big_g: float) -> int:
+        return encode(multiply(big_g, multiply(b, SIXTH)))
+
+    @device
+    def block_factor(s: float, big_g: float) -> float:
+        step = multiply(s, divide(ONE, big_g))
+        return divide(ONE, f32(1e8) if step == f32(0) else step)
+
+    return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
+
+
+# Each takes the dtype of x, and the conversion of a scale to its E4M3 byte.
+DEVICE_RECIPES: dict[str, Callable[[str, DeviceFunction], DeviceRecipe]] = {
+    "modelopt": _modelopt,
+    "compressed_tensors": _compressed_tensors,
+    "torchao": _torchao,
+    "transformer_engine": _transformer_engine,
+    "vllm": _vllm,
+}

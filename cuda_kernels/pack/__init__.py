@@ -1,0 +1,1 @@
+"""The kernels that lay out weights and x as a tensor core reads them."""

@@ -1,0 +1,126 @@
+"""Quantized x to the slabs of a Blackwell tensor core, before each call. A thread takes 64 k of one row.
+
+FP8 and plain FP4 take a byte a code, so a chunk is two slabs of 32 k. x with no block scales gets ones.
+"""
+
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.common.elementwise import item_index, write_multipliers
+from nvfp4.cuda_kernels.common.experts import find_group
+from nvfp4.cuda_kernels.common.tile_scheduler import padded_chunks
+from nvfp4.cuda_kernels.common.weight_offsets import code_offset, scale_index
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
+from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
+from nvfp4.cuda_kernels.host.specs import Arrange, ArrangeArguments
+from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containers
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
+from nvfp4.reference.formats import BLOCK, E4M3_NAN, E8M0_ONE, FORMATS
+
+Piece = tuple[int, int, int, int]  # a row of a matrix
+
+_CODE_SIGNS = 0x8888_8888
+
+
+class Block(NamedTuple):
+    """16 values. Padding is zeros."""
+
+    words: Piece  # the last two are zero for 4-bit codes
+    scale: int
+
+
+def _block_loader(format: str) -> DeviceFunction:
+    """`f(i, args, token, the end of the tokens, chunk)`."""
+    in_bytes, scaled, signed = format == "fp8", FORMATS[format].block > 0, format == "nvfp4"
+    per_scale = FORMATS[format].k_unit // BLOCK
+
+    @device
+    def load_block(i: int, args: ArrangeArguments, token: int, end: int, chunk: int) -> Block:
+        k, zero = u32(chunk * CHUNK_K + i * BLOCK), u32(0)
+        index = (u64(token) * u64(args.k) + u64(k)) // u64(BLOCK)
+        if token >= end or k >= args.k:
+            return Block((zero, zero, zero, zero), zero)
+        if in_bytes:
+            return Block(memory.load_4(args.codes + index * u64(16)), u32(E8M0_ONE))
+        low, high = memory.load_2(args.codes + index * u64(8))
+        scale = memory.load_byte(args.scales + index // u64(per_scale)) if scaled else u32(E8M0_ONE)
+        if signed and scale > E4M3_NAN:  # the tensor core ignores a scale's sign
+            low, high, scale = u32(low ^ _CODE_SIGNS), u32(high ^ _CODE_SIGNS), u32(scale & E4M3_NAN)
+        return Block((low, high, zero, zero), scale)
+
+    return load_block
+
+
+@device
+def _packed(i: int, blocks: tuple[Block, ...]) -> Piece:
+    first, second = blocks[2 * i].words, blocks[2 * i + 1].words
+    return first[0], first[1], second[0], second[1]
+
+
+@device
+def _in_order(i: int, blocks: tuple[Block, ...]) -> Piece:
+    """For tcgen05, which wants 4-bit codes packed in a piece's first half."""
+    return blocks[i].words
+
+
+@device
+def _fp4_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
+    """`mma.sync` gets the even k and then the odd, as that is how weights are cheapest to spread."""
+    a, b, c, d = _packed(i // 2, blocks)
+    if i % 2:
+        return odd_containers(a), odd_containers(b), odd_containers(c), odd_containers(d)
+    return even_containers(a), even_containers(b), even_containers(c), even_containers(d)
+
+
+@device
+def _fp8_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
+    (a, b, c, d), (e, f, g, h) = blocks[i & 2].words, blocks[i | 1].words
+    which = 0x7531 if i % 2 else 0x6420
+    return pick_bytes(a, b, which), pick_bytes(c, d, which), pick_bytes(e, f, which), pick_bytes(g, h, which)
+
+
+def build(spec: Arrange, target: str) -> DeviceFunction:
+    layout_rows, grouped, load_row = spec.layout.rows, spec.grouped, static_map(4, _block_loader(spec.format))
+    slabs, piece_of, four_scales = 1, _packed, spec.format == "nvfp4"
+    if by_parity := {"fp4": _fp4_by_parity, "fp8": _fp8_by_parity}.get(spec.format):
+        slabs, piece_of = 2, by_parity if spec.layout.panels == 1 else _in_order
+
+    @device
+    def store_piece(i: int, address: int, slab_bytes: int, blocks: tuple[Block, ...]) -> None:
+        memory.store_4(address + u64(i // 2 * slab_bytes + i % 2 * MATRIX_BYTES), piece_of(i, blocks))
+
+    store_codes = static_map(2 * slabs, store_piece)
+
+    @device
+    def scale_word(blocks: tuple[Block, ...]) -> int:
+        a, b, c, d = blocks
+        return u32(
+            a.scale | b.scale << 8 | c.scale << 16 | d.scale << 24 if four_scales else a.scale | c.scale << 8
+        )
+
+    def kernel(args: ArrangeArguments) -> None:
+        threads.lead_next_kernel()
+        index, chunks = item_index(), u64(padded_chunks(args.k))
+        write_multipliers(args)
+        octet, chunk = divmod(index >> u64(3), chunks)
+        tile, row = divmod(u32(8 * u32(octet) + u32(index) % 8), args.scale_rows)
+        if tile >= args.token_tiles:
+            return
+        place = token = u32(tile * args.tokens + row)
+        end = args.rows.m
+        if grouped:  # each expert starts a tile
+            group = find_group(args.rows, args.tokens, tile)
+            token, end = u32(group.begin + (tile - group.first_tile) * args.tokens + row), group.end
+            if group.begin == group.end:
+                return
+        blocks = load_row(args, token, end if row < args.tokens else u32(0), u32(chunk))
+        word = (u64(tile) * chunks + chunk) * u64(args.scale_rows) + scale_index(row, layout_rows)
+        memory.store_word(args.scales_out + word * u64(ROW_SCALE_BYTES), scale_word(blocks))
+        if row < args.tokens:
+            part, row_in_part = divmod(place, args.block_tokens)
+            slab_bytes = args.block_tokens * ROW_CODE_BYTES
+            codes = (u64(part) * chunks + chunk) * u64(slabs * slab_bytes)
+            store_codes(args.codes_out + codes + u64(code_offset(row_in_part)), slab_bytes, blocks)
+
+    return kernel

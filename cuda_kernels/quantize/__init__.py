@@ -1,0 +1,1 @@
+"""The kernels that convert between floats and the narrow formats."""

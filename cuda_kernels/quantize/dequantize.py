@@ -1,0 +1,90 @@
+"""Codes to floats, eight at a time. It also prepares quantized x for a 16-bit tensor core."""
+
+from nvfp4.cuda_kernels.common.elementwise import read_scalar, write_multipliers
+from nvfp4.cuda_kernels.common.experts import expert_of
+from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Dequantize, DequantizeArguments
+from nvfp4.cuda_kernels.numerics.minifloats import decode_e2m1, decode_e4m3, decode_e8m0
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import divide, multiply
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
+from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
+from nvfp4.reference.formats import FORMATS
+
+Codes = tuple[int, int]  # two words of FP8, or one of E2M1
+Words = tuple[tuple[int, Codes, float], ...]
+
+
+@device
+def _e2m1_value(i: int, first: int, codes: Codes, step: float) -> float:
+    return multiply(decode_e2m1(codes[0] >> (4 * (first + i))), step)
+
+
+@device
+def _e4m3_value(i: int, first: int, codes: Codes, step: float) -> float:
+    return multiply(decode_e4m3(codes[(first + i) // 4] >> (8 * (i % 4))), step)
+
+
+def _word_loader(format: str) -> DeviceFunction:
+    in_bytes, per_scale = format == "fp8", FORMATS[format].k_unit // 8
+    scaled, decode = FORMATS[format].block > 0, decode_e4m3 if format == "nvfp4" else decode_e8m0
+
+    @device
+    def load(i: int, args: DequantizeArguments, first: int) -> tuple[int, Codes, float]:
+        """The index, codes and scale of a thread's word i. Beyond the end it is the last word again."""
+        index = min(first + u64(i) * threads.block_threads(), args.words - u64(1))
+        if in_bytes:
+            return index, memory.load_2(args.codes + index * u64(8)), f32(1)
+        codes = memory.load_word(args.codes + index * u64(4)), u32(0)
+        return (
+            index,
+            codes,
+            decode(memory.load_byte(args.scales + index // u64(per_scale))) if scaled else f32(1),
+        )
+
+    return load
+
+
+def _word_storer(format: str, dtype: str) -> DeviceFunction:
+    per_vector, word_bytes = 16 // ITEM_BYTES[dtype], 8 * ITEM_BYTES[dtype]
+    values = static_map(per_vector, _e4m3_value if format == "fp8" else _e2m1_value)
+    store = memory.store_results(dtype, per_vector)
+
+    @device
+    def store_vector(i: int, out: int, index: int, codes: Codes, step: float) -> None:
+        store(out + index * u64(word_bytes) + u64(16 * i), values(per_vector * i, codes, step), 0, 1)
+
+    return static_map(8 // per_vector, store_vector)
+
+
+def build(spec: Dequantize, target: str) -> DeviceFunction:
+    per_thread, dependent, grouped = spec.words_per_thread, has_dependent_launch(target), spec.grouped
+    store_word = _word_storer(spec.format, spec.dtype)
+
+    @device
+    def finish(i: int, args: DequantizeArguments, first: int, loaded: Words, global_scale: float) -> None:
+        index, codes, step = loaded[i]
+        if grouped:
+            expert = expert_of(args.rows, u32(index // u64(2 * args.rows.row_blocks)))
+            if expert < args.rows.experts:
+                global_scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
+            else:
+                codes, step, global_scale = (u32(0), u32(0)), f32(0), f32(1)
+        if args.multiplier_out == 0:
+            step = divide(step, global_scale) if args.divide else multiply(step, global_scale)
+        if index == first + u64(i) * threads.block_threads():
+            store_word(args.out, index, codes, step)
+
+    load_all, finish_all = static_map(per_thread, _word_loader(spec.format)), static_map(per_thread, finish)
+
+    def kernel(args: DequantizeArguments) -> None:
+        if dependent:
+            threads.lead_next_kernel()
+        first = (
+            u64(threads.block_index()) * u64(threads.block_threads() * per_thread) + threads.thread_index()
+        )
+        scale = read_scalar(args.global_pointer, args.global_value, 0, 0)
+        finish_all(args, first, load_all(args, first), scale)
+        if args.multiplier_out != 0:
+            write_multipliers(args)
+
+    return kernel

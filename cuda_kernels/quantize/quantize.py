@@ -1,0 +1,111 @@
+"""The quantizer, and the search for a tensor's maximum. A thread takes 16 values."""
+
+from nvfp4.cuda_kernels.common.elementwise import Block, block_loader, item_index, read_scalar
+from nvfp4.cuda_kernels.common.experts import expert_of
+from nvfp4.cuda_kernels.host.specs import (
+    FROM_AMAX,
+    FROM_RECIPROCAL,
+    Amax,
+    AmaxArguments,
+    Quantize,
+    QuantizeArguments,
+    Rows,
+)
+from nvfp4.cuda_kernels.numerics.encoders import device_encoder, positive_and_finite
+from nvfp4.cuda_kernels.numerics.minifloats import INFINITY, SIGN
+from nvfp4.cuda_kernels.ptx import memory, threads
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    f32,
+    static_fold,
+    u32,
+    u64,
+)
+from nvfp4.reference.encoders import ENCODERS
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.recipes import ONE, arithmetic_dtype
+
+_ZEROS = (ONE - ONE,) * BLOCK
+
+
+@device
+def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
+    """Magnitudes order as their bits do, with infinity and NaN last."""
+    bits = u32(as_bits(block[i]) & ~SIGN)
+    return max(maxima[0], bits if bits < INFINITY else u32(0)), max(maxima[1], bits)
+
+
+@device
+def _warp_row(rows: Rows) -> tuple[int, int, int]:
+    """With experts a warp takes a row: its expert, this lane's first block, and the end of its blocks."""
+    row, blocks = min(item_index() >> u64(5), u64(rows.m)), u64(rows.row_blocks)
+    end = min(row + u64(1), u64(rows.m)) * blocks
+    return expert_of(rows, u32(row)), row * blocks + u64(threads.thread_index() & 31), end
+
+
+def build_amax(spec: Amax, target: str) -> DeviceFunction:
+    load_block, track = block_loader(spec.dtype), static_fold(BLOCK, _track)
+
+    @device
+    def search(args: AmaxArguments, expert: int, index: int, end: int, step: int) -> None:
+        maxima = u32(0), u32(0)
+        while index < end:
+            maxima = track(maxima, load_block(args.x, index))
+            index += step
+        finite, largest = threads.warp_max(maxima[0]), threads.warp_max(maxima[1])
+        if threads.thread_index() & 31 == 0:
+            memory.atomic_max(args.maxima + u64(4) * expert, finite)
+            if largest >= INFINITY:
+                memory.atomic_max(args.maxima + u64(4) * args.rows.experts, largest)
+
+    def whole(args: AmaxArguments) -> None:
+        search(args, u32(0), item_index(), args.blocks, u64(threads.block_count()) * threads.block_threads())
+
+    def by_row(args: AmaxArguments) -> None:
+        expert, first, end = _warp_row(args.rows)
+        if expert < args.rows.experts:
+            search(args, expert, first, end, u64(32))
+
+    return by_row if spec.grouped else whole
+
+
+def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
+    write_block, global_from_amax = device_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.native)
+    load_block, in_pairs = block_loader(spec.dtype), ENCODERS[spec.recipe].format == "mxfp4"
+
+    @device
+    def native_global(args: QuantizeArguments, expert: int) -> float:
+        given = read_scalar(args.source_pointer, args.source_value, args.source_stride, expert)
+        if args.source != FROM_AMAX:
+            return divide(ONE, given) if args.source == FROM_RECIPROCAL else given
+        if not (given == f32(0) or positive_and_finite(given)):
+            return as_float(INFINITY)
+        derived = global_from_amax(given)
+        return derived if positive_and_finite(derived) else f32(1)
+
+    @device
+    def write(args: QuantizeArguments, index: int, exists: bool, global_scale: float) -> None:
+        block = load_block(args.x, index) if exists else _ZEROS
+        other = load_block(args.x, index ^ u64(1)) if exists and in_pairs else block
+        write_block(args, index, block, other, global_scale)
+
+    def whole(args: QuantizeArguments) -> None:
+        index, global_scale = item_index(), native_global(args, 0)
+        if index == 0 and args.global_out != 0:
+            memory.store_float(args.global_out, global_scale)
+        if index < args.blocks:
+            write(args, index, True, global_scale)
+
+    def by_row(args: QuantizeArguments) -> None:
+        if args.global_out != 0 and item_index() < u64(args.rows.experts if args.source_stride != 0 else 1):
+            memory.store_float(args.global_out + u64(4) * item_index(), native_global(args, item_index()))
+        expert, index, end = _warp_row(args.rows)
+        in_a_group = expert < args.rows.experts
+        global_scale = native_global(args, expert) if in_a_group else f32(1)
+        while index < end:
+            write(args, index, in_a_group, global_scale)
+            index += u64(32)
+
+    return by_row if spec.grouped else whole

@@ -1,0 +1,196 @@
+"""The whole feed-forward block, dense and routed, made of the operations."""
+
+from typing import Any, NamedTuple
+
+from nvfp4 import reference
+from nvfp4._api.checks import check_call, check_outs, check_split, check_x
+from nvfp4._api.quantize import quantize
+from nvfp4._backends.cpu import HostWeights
+from nvfp4._core.interop import Origin, adopt, deliver, stream_handle
+from nvfp4._core.weights import PackedWeights, check_packed
+from nvfp4.reference.activation import Gating, check_gating
+from nvfp4.reference.arrays import Array, result_dtype
+from nvfp4.reference.feed_forward import Activations, check_activations, check_chain, check_routing
+from nvfp4.reference.operations import check_groups, default_out_dtype
+from nvfp4.reference.tensor import QuantizedTensor, checked_globals, with_one_global
+
+
+class _Block(NamedTuple):
+    """The checked arguments that `mlp` and `moe` share."""
+
+    w_gate_up: PackedWeights
+    w_down: PackedWeights
+    gating: Gating
+    held: Activations
+    out_dtype: str
+    split_k: int | None
+    stream: int | None
+
+    def run(self, x: Any, offsets: Any, outs: list[Array] | None = None, fills_tail: bool = True) -> Array:
+        """Rows after the last group are left unwritten unless `fills_tail`, or unless a kernel reads them."""
+        held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
+        if held.format and not isinstance(x, QuantizedTensor):
+            x = quantize(x, **held.options(held.x_global_scale), **shared)
+        options = self.gating._asdict() | held.hidden_options(x)
+        first = check_call("gate_up_swiglu", x, self.w_gate_up, split_k=self.split_k, **options, **shared)
+        read_whole = first.origin.device is None or first.output.request is not None
+        (hidden,) = self.w_gate_up._run(first._replace(fills_tail=read_whole))
+        if held.format and not isinstance(hidden, QuantizedTensor):
+            hidden = quantize(hidden, **held.options(held.hidden_global_scale), **shared)
+        second = check_call(
+            "gemm", hidden, self.w_down, out_dtype=self.out_dtype, split_k=self.split_k, **shared
+        )
+        return self.w_down._run(second._replace(outs=outs, fills_tail=fills_tail))[0]
+
+
+def _check_block(
+    x: Any, origin: Origin, w_gate_up: Any, w_down: Any, held: Activations, out: Any, out_dtype: Any
+) -> tuple[str, list[Array] | None]:
+    """The result's dtype, and where it goes."""
+    if not w_gate_up.paired or w_down.paired:
+        raise ValueError("the block takes pack(gate, up) and then pack(down); check their order")
+    check_chain(w_gate_up.shape, w_down.shape)
+    if len({(w.backend, w.device, w.emulated) for w in (w_gate_up, w_down)}) > 1:
+        raise ValueError(f"{w_gate_up} and {w_down} run in different places; pack both the same way")
+    for name in ("x_global_scale", "hidden_global_scale"):
+        if getattr(held, name) is not None:
+            checked_globals(getattr(held, name), w_gate_up.experts, name)
+    dtype = None if out_dtype is None else result_dtype(out_dtype, "out_dtype")
+    if out is None:
+        return dtype or default_out_dtype(x), None
+    outs, dtype = check_outs(out, "gemm", origin, (*x.shape[:-1], w_down.shape[-2]), dtype)
+    return dtype, outs
+
+
+def mlp(
+    x: Any,
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    activation_format: str | None = None,
+    x_global_scale: Any = None,
+    hidden_global_scale: Any = None,
+    global_kind: str = "multiply",
+    recipe: str | None = None,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """`gemm(gate_up_swiglu(x, w_gate_up), w_down)`. Options not listed here are those of `gate_up_swiglu`.
+
+    Args:
+        x: [..., K] floats, or a QuantizedTensor.
+        w_gate_up: from `pack(gate, up)`.
+        w_down: from `pack(down)`, for the same backend and device.
+        activation_format: "nvfp4", "mxfp4", "fp4" or "fp8", to quantize x and the hidden values, as a
+            quantized x implies. Otherwise hidden values are float16 for float16 x, and else bfloat16.
+        x_global_scale: a calibrated one for x, or one for each expert. The default comes from x's maximum.
+        hidden_global_scale: likewise for the hidden values, which the first product then quantizes itself.
+            Without it, or in another format than NVFP4, they pass through memory in float32.
+        global_kind: whether those two are to "multiply" or "divide" by.
+        recipe: for both quantizations. NaN and Inf spoil only their own rows.
+        out_dtype: "bfloat16", "float16" or "float32".
+    """
+    check_packed(w_down, "w_down")
+    x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
+    held = check_activations(
+        x,
+        (w_gate_up.format, w_down.format),
+        activation_format,
+        x_global_scale,
+        hidden_global_scale,
+        global_kind,
+        recipe,
+    )
+    dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
+    block = _Block(
+        w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
+    )
+    result = block.run(x, check_groups(x, w_gate_up.shape, expert_offsets), outs)
+    return result if out is not None or isinstance(x, QuantizedTensor) else origin.export(result)
+
+
+def moe(
+    x: Any,
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    topk_ids: Array,
+    topk_weights: Array,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    activation_format: str | None = None,
+    x_global_scale: Any = None,
+    hidden_global_scale: Any = None,
+    global_kind: str = "multiply",
+    recipe: str | None = None,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """For each token, the weighted sum of `mlp` over its chosen experts. The options are those of `mlp`.
+
+    Each expert's result is rounded to `out_dtype`. A token's are then weighted and added in float32, in the
+    order of `topk_ids`. A maximum that is found is each expert's own, over the tokens sent to it.
+
+    Args:
+        x: [..., K] floats, or a QuantizedTensor with one global scale.
+        w_gate_up: from `pack` of two stacks [E, N, K].
+        w_down: from `pack` of one.
+        topk_ids: int32 or int64 [..., top_k]. An id of -1 is skipped, and a repeated one counts each time.
+            Any other id outside the experts is an error on the host, and is skipped on a GPU.
+        topk_weights: floats of the same shape. They are used as they are, with no normalising.
+    """
+    check_packed(w_down, "w_down")
+    x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
+    x = with_one_global(x, "x") if isinstance(x, QuantizedTensor) else x
+    ids, weights = adopt(topk_ids, "topk_ids")[0], adopt(topk_weights, "topk_weights")[0]
+    check_routing(tuple(x.shape), w_gate_up.shape, ids, weights)
+    held = check_activations(
+        x,
+        (w_gate_up.format, w_down.format),
+        activation_format,
+        x_global_scale,
+        hidden_global_scale,
+        global_kind,
+        recipe,
+    )
+    dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
+    block = _Block(
+        w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
+    )
+    if not isinstance(w_gate_up, HostWeights):
+        from nvfp4._backends.gpu.routing import Router
+
+        router = Router(w_gate_up, origin, block.stream, ids)
+        return router.combine(block.run(*router.gather(x), fills_tail=router.on_host), weights, outs)
+
+    assert isinstance(w_down, HostWeights)
+    w_gate_up.check_stream(origin, block.stream)
+    check_split(split_k)
+    (gate, up), (down,) = w_gate_up._parts, w_down._parts
+    result = reference.moe(
+        x,
+        gate,
+        up,
+        down,
+        ids,
+        weights,
+        bias=tuple(w_gate_up._biases),
+        down_bias=w_down._biases[0],
+        **block.gating._asdict(),
+        activation_format=activation_format,
+        x_global_scale=x_global_scale,
+        hidden_global_scale=hidden_global_scale,
+        global_kind=global_kind,
+        recipe=recipe,
+        out_dtype=dtype,
+    )
+    return deliver([result], origin, outs)[0]

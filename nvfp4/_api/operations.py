@@ -1,0 +1,111 @@
+"""The three products. Each is one kernel launch for 16-bit x."""
+
+from typing import Any
+
+from nvfp4._api.checks import check_call
+from nvfp4._core.weights import PackedWeights
+from nvfp4.reference.arrays import Array
+
+# They travel as a tuple, since keywords would be a tenth of a repeated call's time.
+_OPTIONS = (
+    "out_dtype",
+    "out_global_scale",
+    "out_global_kind",
+    "out_recipe",
+    "split_k",
+    "limit",
+    "alpha",
+    "beta",
+)
+
+
+def _perform(
+    op: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, options: tuple[Any, ...]
+) -> list[Array]:
+    repeats: Any = getattr(w, "_repeats", None)
+    operands = repeats and repeats.read(op, x, offsets, out, options)
+    if operands and (results := repeats.replay(operands, stream)):
+        return results
+    named = dict(zip(_OPTIONS, options, strict=False))
+    call = check_call(op, x, w, expert_offsets=offsets, out=out, stream=stream, **named)
+    return repeats.record(operands, w, call) if operands else w._run(call)
+
+
+def gate_up_swiglu(
+    x: Any,
+    w: PackedWeights,
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """`silu(x @ Wg.T) * (x @ Wu.T)`, of shape [..., N] and in x's array library.
+
+    In full it is `a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`.
+    Gate and up stay in float32 registers, and the result is rounded once.
+
+    Args:
+        x: [..., K] floats, or a QuantizedTensor. float32 and float64 are rounded to bfloat16 first.
+        w: from `pack(gate, up)`.
+        limit: None or 0 for no clamp.
+        alpha: scales the sigmoid's argument.
+        beta: is added to up.
+        expert_offsets: for weights [E, N, K] and x [M, K]: int32 [E], the cumulative end row of each expert.
+            Later rows come back zero. A quantized x that has its own need not be given them again.
+        out_dtype: "bfloat16", "float16", "float32", or "nvfp4" for a QuantizedTensor. The default is that of
+            `out`, or else of x; float32 for float64 or quantized x.
+        out_global_scale: of an NVFP4 result, which needs it: a number, or one for each expert.
+        out_global_kind: whether that is to "multiply" or "divide" by.
+        out_recipe: whose bytes an NVFP4 result has, as for `quantize` of the float32 one.
+        split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest, which with
+            experts is 1. With 1, a token's bits do not depend on the rest of its batch.
+        out: an array to fill and return. On a GPU it must be contiguous.
+        stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
+    """
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k, limit, alpha, beta
+    return _perform("gate_up_swiglu", x, w, expert_offsets, out, stream, options)[0]
+
+
+def gate_up(
+    x: Any,
+    w: PackedWeights,
+    *,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
+    split_k: int | None = None,
+    out: tuple[Array, Array] | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array]:
+    """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    gate, up = _perform("gate_up", x, w, expert_offsets, out, stream, options)
+    return gate, up
+
+
+def gemm(
+    x: Any,
+    w: PackedWeights,
+    *,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
+    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    return _perform("gemm", x, w, expert_offsets, out, stream, options)[0]

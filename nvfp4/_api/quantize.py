@@ -1,0 +1,96 @@
+"""`quantize` and `dequantize`, on the CPU or the GPU according to where the data is."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from nvfp4 import reference
+from nvfp4._core.interop import Origin, adopt, origin_of, stream_handle, tensor_from_numpy
+from nvfp4.reference.arrays import Array, on_device, result_dtype
+from nvfp4.reference.quantization import check_request
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized, has_expert_globals
+
+
+def quantize(
+    x: Array,
+    format: str = "nvfp4",
+    *,
+    recipe: str | None = None,
+    amax: Any = None,
+    global_scale: Any = None,
+    global_kind: str = "multiply",
+    check_finite: bool | None = None,
+    expert_offsets: Any = None,
+    stream: Any = None,
+) -> QuantizedTensor:
+    """Quantizes floats [..., K] in blocks along K. The CPU and the GPU give the same bytes.
+
+    Args:
+        x: bfloat16, float16, float32, or float64 (which is rounded to float32).
+        format: "nvfp4", "mxfp4", "fp4" (no block scales), "nf4" (for weights) or "fp8" (for activations).
+            MXFP4 and NF4 have no global scale.
+        recipe: whose bytes to produce. For NVFP4: "modelopt" (the default), "compressed_tensors", "torchao",
+            "transformer_engine" or "vllm". For MXFP4: "floor" (the default), "rceil" or "even".
+        amax: a calibrated largest |x| to derive the global scale from. Larger values saturate.
+        global_scale: the global scale itself, which is stored as given. With neither this nor `amax`,
+            the largest |x| is found. Beside a GPU array, either may be a float32 scalar on the GPU.
+        global_kind: whether decoding is to "multiply" or "divide" by the given `global_scale`.
+            A derived one has its recipe's kind.
+        check_finite: whether NaN or Inf raises ValueError. The default is True on the host, and False
+            on a GPU, where checking waits for the stream. If False, such a block gets a NaN scale.
+            FP8 marks the value itself, and FP4, which has no NaN, gives 0 or saturates.
+        expert_offsets: int32 [E], the end row of each expert's group in x [M, K], which the result keeps.
+            Each expert then has its own maximum, and `amax` or `global_scale` may be [E]. Later rows
+            count as zeros.
+        stream: for a GPU array; its library's current stream by default.
+    """
+    array, origin = adopt(x, "x")
+    request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
+    stream_handle(stream)
+    if origin.device is not None:
+        from nvfp4._backends.gpu import quantize as on_gpu
+
+        return on_gpu.quantize(array, origin, request, bool(check_finite), stream)
+    q = reference.quantize(
+        array,
+        format,
+        recipe=recipe,
+        amax=amax,
+        global_scale=global_scale,
+        global_kind=global_kind,
+        check_finite=check_finite,
+        expert_offsets=expert_offsets,
+    )
+    return tensor_from_numpy(q, origin)
+
+
+def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+    """On a GPU. The kernel takes one global scale, so each expert is a launch into its part of the result."""
+    from nvfp4._backends.gpu.memory import memory_for
+    from nvfp4._backends.gpu.quantize import decode
+
+    memory = memory_for(origin, stream)
+    with memory.scope():
+        # Indexing a borrowed array gives views, where its own library might make short-lived copies.
+        stored = adopt(q.global_scale, "global_scale")[0] if on_device(q.global_scale) else q.global_scale
+        codes, scales = adopt(q.codes, "codes")[0], adopt(q.scales, "scales")[0]
+        q = replace(q, codes=codes, scales=scales, global_scale=stored)
+        values = memory.empty(q.shape, dtype)
+        expert_bytes = math.prod(q.shape[1:]) * values.itemsize
+        for expert in range(q.shape[0]):
+            decode(memory, q[expert], dtype, memory.pointer(values) + expert * expert_bytes)
+        return origin.export(values)
+
+
+def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
+    """The values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
+    check_quantized(q, "q")
+    dtype, origin = result_dtype(dtype, "dtype"), origin_of(q)
+    stream_handle(stream)
+    if origin.device is None:
+        return origin.from_numpy(reference.dequantize(q, dtype))
+    if has_expert_globals(q):
+        return _dequantize_experts(q, origin, dtype, stream)
+    from nvfp4._backends.gpu import quantize as on_gpu
+
+    return on_gpu.dequantize(q, origin, dtype, stream)

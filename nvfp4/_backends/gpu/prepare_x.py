@@ -1,0 +1,62 @@
+"""x in the form that a kernel reads: in place if it can be, or else in a workspace."""
+
+import math
+from typing import Any
+
+from nvfp4._backends.gpu.memory import ALIGNMENT, Memory
+from nvfp4._backends.gpu.quantize import decode
+from nvfp4._core.interop import Origin, byte_strides, pointer
+from nvfp4.cuda_kernels.host.launch import elementwise as launch
+from nvfp4.cuda_kernels.host.launch.gemm import Slabs, Tokens, arrange, arranged_bytes
+from nvfp4.cuda_kernels.host.planner.schedule import Schedule
+from nvfp4.cuda_kernels.host.specs import Rows
+from nvfp4.reference.arrays import dtype_name, to_numpy
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.rounding import round_operand
+from nvfp4.reference.tensor import QuantizedTensor
+
+
+def _multiplier_bytes(q: QuantizedTensor) -> int:
+    return 4 * math.prod(q.global_scale.shape)
+
+
+def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows) -> Slabs:
+    """For a block-scaled tensor core."""
+    m, k = math.prod(q.shape[:-1]), q.shape[-1]
+    code_bytes, scale_bytes = arranged_bytes(schedule, k)
+    scale = memory.scalar(q.global_scale, "global_scale")
+    codes = memory.scratch(code_bytes + scale_bytes + _multiplier_bytes(q))
+    x = Slabs(
+        codes, codes + code_bytes, m, scale._replace(pointer=codes + code_bytes + scale_bytes), q.format
+    )
+    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    arrange(
+        memory.queue,
+        schedule,
+        source,
+        scale,
+        q.global_kind == "divide",
+        rows._replace(m=m, row_blocks=k // BLOCK),
+        x,
+    )
+    return x
+
+
+def tokens_of(memory: Memory, x: Any, origin: Origin) -> Tokens:
+    """16-bit rows that 16-byte copies can read."""
+    m, k = math.prod(x.shape[:-1]), x.shape[-1]
+    if isinstance(x, QuantizedTensor):
+        workspace = memory.scratch(2 * m * k + _multiplier_bytes(x))
+        multiplier = decode(memory, x, "bfloat16", workspace, multiplier_out=workspace + 2 * m * k)
+        return Tokens(workspace, m, 2 * k, "bfloat16", multiplier)
+    if origin.device is None:
+        x = round_operand(to_numpy(x))
+    elif x.itemsize > 2:
+        workspace = memory.scratch(2 * m * k)
+        launch.narrow(memory.queue, dtype_name(x.dtype), memory.stage(x, "x"), workspace, m * k // BLOCK)
+        return Tokens(workspace, m, 2 * k, "bfloat16")
+    elif x.ndim == 2:
+        pitch, step = byte_strides(x)
+        if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:
+            return Tokens(pointer(x), m, pitch, dtype_name(x.dtype))
+    return Tokens(memory.stage(x, "x"), m, 2 * k, dtype_name(x.dtype))

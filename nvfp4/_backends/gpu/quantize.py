@@ -1,0 +1,108 @@
+"""The GPU side of `quantize` and `dequantize`."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nvfp4._backends.gpu.memory import Memory, memory_for, synchronize
+from nvfp4._backends.select import trusts_conversions
+from nvfp4._core.interop import Origin
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.launch import elementwise as launch
+from nvfp4.cuda_kernels.host.specs import Scalar
+from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
+from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.quantization import Request, finite_amax, global_from_amax, tensor_of
+from nvfp4.reference.tensor import QuantizedTensor
+
+
+def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Scalar, int, Any]:
+    """What the kernel makes its global scale from, how, and the scale to store if that is known."""
+    if request.global_scale is not None:
+        how = specs.FROM_RECIPROCAL if request.needs_reciprocal else specs.FROM_GLOBAL
+        return memory.scalar(request.global_scale, "global_scale"), how, request.global_scale
+    if request.amax is None:
+        return Scalar(memory.pointer(maxima), 0.0, 0 if request.offsets is None else 4), specs.FROM_AMAX, None
+    known = None if on_device(request.amax) else global_from_amax(request, request.amax)
+    return memory.scalar(request.amax, "amax"), specs.FROM_AMAX, known
+
+
+def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
+    memory = memory_for(origin, stream)
+    return quantize_in(memory, x, origin, request, check_finite, trusts_conversions(memory.queue.device))
+
+
+def quantize_in(
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, native: bool
+) -> QuantizedTensor:
+    """`native` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
+    queue, blocks = memory.queue, math.prod(x.shape) // BLOCK
+    result = partial(memory.hand_over, origin=origin)
+    if check_finite:
+        synchronize(origin, queue.stream, "check_finite=True")
+    if request.format == "nf4":
+        return _quantize_nf4(memory, x, origin, request, check_finite)
+    with memory.scope():
+        rows = memory.rows(x.shape, request.offsets)
+        searches = check_finite or (request.amax is None and request.global_scale is None)
+        maxima = memory.empty((rows.experts + 1,), "float32") if searches else None
+        source, how, stored = _global_source(memory, request, maxima)
+        values, dtype = memory.stage(x, "x"), dtype_name(x.dtype)
+        if searches:
+            launch.amax(queue, dtype, specs.AmaxArguments(values, memory.pointer(maxima), blocks, rows))
+        if check_finite and not np.isfinite(memory.download(maxima)[-1]):
+            finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
+
+        codes, scales = memory.codes_and_scales(x.shape, request.format)
+        each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
+        found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
+        outputs = memory.pointer(codes), memory.pointer(scales)
+        global_out = 0 if found is None else memory.pointer(found)
+        arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out, rows)
+        launch.quantize(queue, dtype, request.recipe, native, arguments)
+        stored = stored if found is None else result(found)
+        return tensor_of(request, x.shape, result(codes), result(scales), stored)
+
+
+def _quantize_nf4(
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool
+) -> QuantizedTensor:
+    with memory.scope():
+        codes, scales = memory.codes_and_scales(x.shape, "nf4")
+        pointers = memory.stage(x, "x"), memory.pointer(codes), memory.pointer(scales)
+        arguments = specs.Nf4Arguments(*pointers, math.prod(x.shape))
+        launch.nf4(memory.queue, "quantize", dtype_name(x.dtype), arguments)
+        if check_finite and np.isnan(memory.download(scales)).any():
+            finite_amax(to_numpy(x), check_finite=True)
+        codes, scales = (memory.hand_over(part, origin) for part in (codes, scales))
+        return tensor_of(request, x.shape, codes, scales, request.global_scale)
+
+
+def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
+    """Given `multiplier_out`, the values are exact, and the result tells of the global scales left there."""
+    scale = memory.scalar(q.global_scale, "global_scale")
+    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    rows = (
+        specs.Rows(experts=math.prod(q.global_scale.shape))
+        if multiplier_out
+        else memory.rows(q.shape, q.expert_offsets)
+    )
+    size, divide = math.prod(q.shape), q.global_kind == "divide"
+    if q.format == "nf4":
+        launch.nf4(
+            memory.queue, "dequantize", dtype, specs.Nf4Arguments(out, *source, size, *scale[:2], divide)
+        )
+    else:
+        arguments = specs.DequantizeArguments(*source, out, size // 8, *scale, divide, multiplier_out, rows)
+        launch.dequantize(memory.queue, q.format, dtype, arguments)
+    return scale._replace(pointer=multiplier_out)
+
+
+def dequantize(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+    memory = memory_for(origin, stream)
+    with memory.scope():
+        values = memory.empty(q.shape, dtype)
+        decode(memory, q, dtype, memory.pointer(values))
+        return origin.export(values)

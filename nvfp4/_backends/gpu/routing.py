@@ -1,0 +1,84 @@
+"""The GPU side of `moe`: everything but the products."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from nvfp4._backends.gpu.memory import ALIGNMENT, check_device, memory_for, writable_in_place
+from nvfp4._backends.gpu.weights import DeviceWeights
+from nvfp4._core.interop import Origin
+from nvfp4._core.weights import PackedWeights
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.launch import elementwise as launch
+from nvfp4.reference.arrays import Array, dtype_name
+from nvfp4.reference.tensor import QuantizedTensor
+
+_MAX_SLOTS = 2**31 - 256  # they become the rows of a product
+_INTERNAL = Origin("numpy")  # only the products read these arrays, so none goes to a library that lent x
+
+
+class Router:
+    """One call's slots, sorted by expert. For host arrays, what it returns has been copied back."""
+
+    def __init__(self, w: PackedWeights, origin: Origin, stream: int | None, ids: Array) -> None:
+        assert isinstance(w, DeviceWeights) and w.experts is not None
+        self._origin, self.on_host, self._leading = origin, origin.device is None, tuple(ids.shape[:-1])
+        self._tokens, self._top_k = math.prod(self._leading), ids.shape[-1]
+        slots = self._tokens * self._top_k
+        if w.experts > specs.MAX_ROUTED_EXPERTS or slots > _MAX_SLOTS:
+            raise ValueError(
+                f"there are {w.experts} experts and {slots} choices of one, but a call takes "
+                f"{specs.MAX_ROUTED_EXPERTS} and {_MAX_SLOTS}; split it"
+            )
+        if not self.on_host:
+            check_device(origin, w._device, "x")
+        memory = self._memory = memory_for(origin, stream, w._device)
+        with memory.scope():
+            self._rows, self._offsets = memory.scratch(4 * slots), memory.empty((w.experts,), "int32")
+            given, offsets = memory.stage(ids, "topk_ids"), memory.pointer(self._offsets)
+            launch.sort(
+                memory.queue, ids.itemsize, specs.SortArguments(given, self._rows, offsets, slots, w.experts)
+            )
+        self._end = offsets + 4 * (w.experts - 1)
+
+    def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
+        memory, width = self._memory, array.shape[-1]
+        out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
+        pieces, end = width * array.itemsize // piece_bytes, 0 if whole else self._end
+        arguments = specs.GatherArguments(
+            memory.stage(array, "x"), memory.pointer(out), self._rows, end, self._tokens, self._top_k, pieces
+        )
+        launch.gather(memory.queue, piece_bytes, arguments)
+        return memory.hand_over(out, _INTERNAL)
+
+    def gather(self, x: Any) -> tuple[Any, Array]:
+        """A row of x for each slot, and their offsets. Skipped slots get theirs only if it will be read."""
+        with self._memory.scope():
+            if isinstance(x, QuantizedTensor):
+                codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
+                rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
+            else:
+                rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
+            return rows, self._memory.hand_over(self._offsets, _INTERNAL)
+
+    def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
+        memory, n, dtype = self._memory, results.shape[1], dtype_name(results.dtype)
+        with memory.scope():
+            if outs is None or self.on_host:
+                out = memory.empty((*self._leading, n), dtype)
+            else:
+                (out,) = writable_in_place(memory, outs, {"topk_weights": weights})
+            aligned = (n * results.itemsize | memory.pointer(out)) % ALIGNMENT == 0
+            spec = specs.Combine(
+                dtype, dtype_name(weights.dtype), ALIGNMENT // results.itemsize if aligned else 1
+            )
+            pointers = (
+                memory.stage(results, "results"),
+                memory.stage(weights, "topk_weights"),
+                memory.pointer(out),
+            )
+            sizes = self._tokens, self._top_k, n // spec.piece_values
+            launch.combine(
+                memory.queue, spec, specs.CombineArguments(*pointers, self._rows, self._end, *sizes)
+            )
+            return memory.deliver([out], self._origin, outs)[0]

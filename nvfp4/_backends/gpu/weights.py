@@ -1,0 +1,166 @@
+"""Weights on a GPU, and the calls on them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nvfp4._backends.gpu.memory import Memory, check_device, memory_for, writable_in_place
+from nvfp4._backends.gpu.prepare_x import slabs_of, tokens_of
+from nvfp4._backends.gpu.replay import Repeats
+from nvfp4._backends.select import BACKENDS, PORTABLE
+from nvfp4._core.call import Call
+from nvfp4._core.interop import Origin, origin_of
+from nvfp4._core.weights import PackedWeights, check_scale_signs
+from nvfp4.cuda_kernels.host.launch import gemm as launch
+from nvfp4.cuda_kernels.host.launch.gemm import Panels, Results
+from nvfp4.cuda_kernels.host.planner.choose import choose_schedule
+from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
+from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, Tile
+from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.runtime.gpu import Gpu
+from nvfp4.reference.adders import Summation
+from nvfp4.reference.arrays import Array, to_numpy
+from nvfp4.reference.quantization import Request
+from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier, tensor_to_numpy
+
+
+class DeviceWeights(PackedWeights):
+    def __init__(
+        self, backend: str, device: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
+    ) -> None:
+        super().__init__(backend, device.index, parts, biases)
+        self._device, self._card = device, Card(device.sms, device.bytes_per_nanosecond)
+        # A subclass may give one call another schedule than the last.
+        if isinstance(device, Gpu) and type(self) is DeviceWeights:
+            self._repeats = Repeats(device)
+        parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
+        self._globals = [
+            (checked_globals(to_numpy(q.global_scale), self.experts), q.global_kind) for q in parts
+        ]
+        first, second = (multiplier(*self._globals[index]) for index in (0, -1))
+        n, k = self.shape[-2:]
+        panels = Panels(
+            0, n, k, self.paired, BACKENDS[backend].layout.holding(self.format), experts=self.experts or 0
+        )
+        self.nbytes = panels.matrix_bytes * (self.experts or 1)
+
+        memory = self._memory(self._origin)
+        with memory.scope():
+            self._packed, self._bias, self._multipliers = memory.empty((self.nbytes,), "uint8"), None, None
+            if self.experts:
+                table = np.stack([np.broadcast_to(factor, self.experts) for factor in (first, second)], 1)
+                self._multipliers = memory.upload(table)
+                panels = panels._replace(expert_multipliers=memory.pointer(self._multipliers))
+            else:
+                panels = panels._replace(multipliers=(float(first), float(second)))
+            if any(bias is not None for bias in biases):
+                absent = np.full(self.shape[:-1], -0.0, np.float32)  # adding it changes no bit
+                self._bias = memory.upload(np.stack([absent if b is None else b for b in biases], -2))
+                panels = panels._replace(bias=memory.pointer(self._bias))
+            self._panels = panels._replace(pointer=memory.pointer(self._packed))
+            sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
+            signed = memory.upload(np.zeros(1, np.int32))
+            launch.repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
+            if memory.download(signed).any():
+                check_scale_signs(parts)
+
+    def _holds(self, origin: Origin) -> bool:
+        """Whether arrays from there can be used in place."""
+        return origin.device is not None and origin.device == self.device
+
+    def _memory(self, origin: Origin) -> Memory:
+        return memory_for(origin if self._holds(origin) else Origin("numpy"), None, self._device)
+
+    def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
+        memory = self._memory(origin)
+        result = partial(memory.hand_over, origin=origin)
+        with memory.scope():
+            parts = [memory.codes_and_scales(self.shape, self.format) for _ in self._globals]
+            addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
+            launch.repack(memory.queue, "unpack", self._panels, addresses)
+            return [
+                QuantizedTensor(
+                    result(codes), result(scales), global_scale, format=self.format, global_kind=kind
+                )
+                for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
+            ]
+
+    def _problem(self, m: int, x_format: str | None = None) -> Problem:
+        return Problem(m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format)
+
+    def _schedule(self, call: Call) -> Schedule:
+        # Block-scaled tensor cores take no 16-bit operand.
+        x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
+        kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
+        problem = self._problem(call.m, x_format)
+        if call.output.request is not None:
+            plain = call.op == "gate_up_swiglu" and launch.is_plain(self._panels, call.gating)
+            problem = problem._replace(heavy_epilogue=not plain or self.format != "nvfp4")
+        return choose_schedule(problem, self._card, kernel, call.split_k)
+
+    def _summation(self, call: Call) -> Summation:
+        schedule, generation = self._schedule(call), self._device.capability[0]
+        decodes_x = isinstance(call.x, QuantizedTensor) and not isinstance(schedule.tile, BlockScaledTile)
+        adder = "ampere" if generation < 9 else "hopper" if generation == 9 or decodes_x else "blackwell"
+        return Summation(adder, schedule.k_splits)
+
+    def _launch(self, memory: Memory, call: Call, results: Results) -> None:
+        if math.prod(call.out_shape):
+            schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
+            native = isinstance(schedule.tile, BlockScaledTile)
+            x = slabs_of(memory, call.x, schedule, rows) if native else tokens_of(memory, call.x, call.origin)
+            groups = launch.Groups(rows.offsets, call.fills_tail)
+            launch.matmul(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
+
+    def _floats(self, memory: Memory, call: Call) -> list[Array]:
+        if call.outs is None or call.origin.device is None:
+            outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.results)]
+        else:
+            # Quantized x is copied before the first result is written, so it may share their memory.
+            outs = writable_in_place(
+                memory, call.outs, {} if isinstance(call.x, QuantizedTensor) else {"x": call.x}
+            )
+        self._launch(memory, call, Results(call.output.dtype, [memory.pointer(out) for out in outs]))
+        return memory.deliver(outs, call.origin, call.outs)
+
+    def _tensors(self, memory: Memory, call: Call, request: Request) -> list[QuantizedTensor]:
+        pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.results)]
+        codes, scales = zip(*pairs, strict=True)
+        # A Blackwell backend's self-check has covered the card's own conversions.
+        native = self._panels.layout.native and self._device.capability >= (10, 0)
+        pointers = list(map(memory.pointer, codes)), tuple(map(memory.pointer, scales))
+        global_scale = memory.scalar(request.global_scale, "out_global_scale")
+        self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, native))
+        return [call.tensor(*(memory.hand_over(part, call.origin) for part in pair)) for pair in pairs]
+
+    def _run(self, call: Call) -> list[Any]:
+        return self._run_in(memory_for(call.origin, call.stream, self._device), call)
+
+    def _run_in(self, memory: Memory, call: Call) -> list[Any]:
+        request = call.output.request
+        if call.origin.device is not None:
+            check_device(call.origin, self._device, "x")
+        with memory.scope():
+            return self._floats(memory, call) if request is None else self._tensors(memory, call, request)
+
+
+class PinnedWeights(DeviceWeights):
+    """For checks and tuning: every call takes this tile, on a card of `sms` SMs if that is given."""
+
+    def __init__(
+        self,
+        backend: str,
+        device: Device,
+        parts: Sequence[QuantizedTensor],
+        tile: Tile,
+        biases: list[Any] | None = None,
+        sms: int | None = None,
+    ) -> None:
+        super().__init__(backend, device, parts, biases or [None] * len(parts))
+        self.tile, self._card = tile, self._card._replace(sms=sms or device.sms)
+
+    def _schedule(self, call: Call) -> Schedule:
+        return make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)

@@ -1,0 +1,186 @@
+"""Which backends exist, what each rests on, and which one a machine gets."""
+
+import ctypes
+import re
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nvfp4._backends import verdicts
+from nvfp4._core.interop import Origin
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, Layout
+from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
+from nvfp4.reference.tensor import check_choice
+
+if TYPE_CHECKING:
+    from nvfp4.cuda_kernels.runtime.device import Device
+    from nvfp4.cuda_kernels.runtime.gpu import Gpu
+
+
+class Backend(NamedTuple):
+    runs_on: str
+    evidence: str
+    targets: tuple[str, ...] = ()  # that are built in tests. The emulator is the first
+    layout: Layout = FRAGMENTS
+    has_run: bool = True  # on real hardware; if not, each card must pass a self-check first
+
+
+PORTABLE = "sm80"
+BACKENDS = {
+    "sm80": Backend(
+        "Ampere, Ada and all later",
+        "run on an H100; emulated for the rest",
+        ("sm_90a", "sm_80", "sm_89", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"),
+    ),
+    "sm90": Backend("Hopper (H100, H200)", "run on an H100, and emulated", ("sm_90a",)),
+    "sm100": Backend(
+        "B200, B300, Thor",
+        "emulated, never run",
+        ("sm_100a", "sm_103a", "sm_110a"),
+        TENSOR_SLABS,
+        has_run=False,
+    ),
+    "sm120": Backend(
+        "RTX 50, RTX PRO, GB10", "emulated, never run", ("sm_120a", "sm_121a"), WARP_SLABS, has_run=False
+    ),
+    "reference": Backend("any CPU", "run; this is the oracle"),
+}
+GPU_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.targets)
+
+
+class NoGPUError(RuntimeError):
+    """No GPU can be used. `present` says that there may be one, behind a broken set-up."""
+
+    def __init__(self, reason: str, present: bool) -> None:
+        super().__init__(reason)
+        self.present = present
+
+
+def _gpu_present() -> bool:
+    """Asks the driver directly, since cuda-bindings may be what is missing."""
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    stub_library, no_device = 34, 100
+    return library.cuInit(0) not in (stub_library, no_device)
+
+
+def gpus() -> list["Gpu"]:
+    """All visible GPUs; there is at least one."""
+    if not _gpu_present():
+        raise NoGPUError("no NVIDIA GPU was found", present=False)
+    try:
+        from nvfp4.cuda_kernels.runtime.gpu import device_count, get_gpu
+    except ImportError as error:
+        raise NoGPUError(f"there is a GPU, but no cuda-bindings; {INSTALL_HINT}", present=True) from error
+    try:
+        return [get_gpu(index) for index in range(device_count())]
+    except RuntimeError as error:
+        raise NoGPUError(f"the CUDA driver does not start ({error})", present=True) from error
+
+
+def backend_for(gpu: "Device") -> str | None:
+    """The card's own, before any self-check."""
+    own = [name for name in GPU_BACKENDS if name != PORTABLE and gpu.target in BACKENDS[name].targets]
+    return own[0] if own else PORTABLE if gpu.capability >= (8, 0) else None
+
+
+def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
+    """Why a backend that the card could run must not be used on it."""
+    proven = BACKENDS[backend].has_run or not BACKENDS[backend].layout.holding(format).native
+    reason = None if proven else verdicts.first_failure(backend, gpu, format)
+    return reason and (
+        f"backend {backend!r} failed its self-check on the {gpu.name} ({reason}). "
+        "`nvfp4 selftest` checks again, and writes a report to send us"
+    )
+
+
+def trusts_conversions(gpu: "Device") -> bool:
+    """Whether to quantize with the card's own FP4 conversions, which its backend's self-check covers."""
+    backend = backend_for(gpu)
+    if backend is None or not BACKENDS[backend].layout.native:
+        return False
+    if failure := _failure(backend, gpu):
+        warnings.warn(f"{failure}. Ordinary instructions will make the same bytes", stacklevel=4)
+    return not failure
+
+
+def _device_index(device: Any) -> int | None:
+    """Of 1, "cuda:1", a torch.device or a cupy.cuda.Device. None stands for the current one."""
+    text = str(getattr(device, "id", device))
+    match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", text)
+    if not match:
+        raise ValueError(f"device={device!r} is unknown; pass a GPU's index, 'cuda:0' or 'cpu'")
+    return None if match[1] is None else int(match[1])
+
+
+def _gpu(index: int | None) -> "Device":
+    gpus()
+    from nvfp4.cuda_kernels.runtime.gpu import current_index, get_gpu
+
+    return get_gpu(current_index() if index is None else index)
+
+
+def _usable_gpu(backend: str, index: int | None) -> tuple[str, "Device"]:
+    gpu = _gpu(index)
+    own = backend_for(gpu)
+    if own is None:
+        raise NoGPUError(f"nvfp4 has no kernel for the {gpu.name} ({gpu.target})", present=True)
+    if backend not in ("auto", own, PORTABLE):
+        raise NoGPUError(f"the {gpu.name} is {gpu.target}, whose backend is {own!r}", present=True)
+    return own if backend == "auto" else backend, gpu
+
+
+def _emulator(backend: str, device: Any) -> "Device":
+    if backend not in GPU_BACKENDS:
+        names = ", ".join(map(repr, GPU_BACKENDS))
+        raise ValueError(f"emulate=True needs a GPU backend by name, not {backend!r}; pass one of {names}")
+    if str(device) not in ("cpu", "None"):
+        raise ValueError(f"emulate=True runs on the CPU, not on device={device!r}; leave one of them out")
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+
+    return EmulatedGpu(BACKENDS[backend].targets[0])
+
+
+def locate(
+    backend: str, device: Any, weights_index: int | None, emulate: bool
+) -> tuple[str, "Device | None"]:
+    """The backend that is asked for and what runs it, for weights on GPU `weights_index` or the host."""
+    check_choice("backend", backend, ("auto", *BACKENDS))
+    if emulate:
+        return backend, _emulator(backend, device)
+    if str(device) == "cpu" or backend == "reference":
+        if backend not in ("auto", "reference") or str(device) not in ("cpu", "None"):
+            raise ValueError(f"backend={backend!r} does not run on device={device!r}; leave one of them out")
+        return "reference", None
+    try:
+        return _usable_gpu(backend, weights_index if device is None else _device_index(device))
+    except NoGPUError as error:
+        if backend != "auto" or device is not None:
+            asked = f"backend={backend!r}" if backend != "auto" else f"device={device!r}"
+            raise ValueError(f"{asked} cannot run here: {error}. backend='reference' needs no GPU") from None
+        if error.present:
+            warnings.warn(f"{error}, so the slow 'reference' backend will run on the CPU", stacklevel=4)
+        return "reference", None
+
+
+def select(
+    backend: str, device: Any, weights_index: int | None, emulate: bool, format: str
+) -> tuple[str, "Device | None"]:
+    """As `locate`, once a real card has passed its self-check for weights of this format."""
+    chosen, runner = locate(backend, device, weights_index, emulate)
+    if runner is None or emulate or not (failure := _failure(chosen, runner, format)):
+        return chosen, runner
+    if backend != "auto":
+        raise RuntimeError(f"{failure}. Until then, pass backend={PORTABLE!r}")
+    warnings.warn(f"{failure}. The slower {PORTABLE!r} backend will run", stacklevel=3)
+    return PORTABLE, runner
+
+
+def wait_for(origin: Origin, stream: int | None, caller: str) -> None:
+    """Waits until arrays from `origin` have been written, so that the host may read them."""
+    if origin.device is not None:
+        from nvfp4._backends.gpu.memory import synchronize
+
+        synchronize(origin, stream, caller)

@@ -1,0 +1,47 @@
+"""Verdicts, kept beside the compiled kernels for each backend, format, card, driver, toolchain and source."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterable
+
+from nvfp4._backends.check_process import Outcome, run_cases
+from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
+from nvfp4.cuda_kernels.runtime.device import Device
+
+_known: dict[tuple[str, ...], str | None] = {}
+_checking = threading.Lock()
+
+
+def _file_name(backend: str, device: Device, format: str = "nvfp4") -> str:
+    identity = repr((device.name, device.target, device.driver, compiler.SOURCES, toolchain.versions()))
+    return f"selfcheck-{backend}-{format}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+
+
+def remember(backend: str, device: Device, outcomes: Iterable[Outcome], format: str) -> str | None:
+    """The first failure. One that says nothing about the kernels holds only for this process."""
+    failed = next((outcome for outcome in outcomes if outcome.failure), None)
+    failure = None if failed is None else f"{failed.case}: {failed.failure}"
+    _known[backend, format, device.name, device.target] = failure
+    if failed is None or failed.conclusive:
+        verdict = {"passed": failed is None, "failure": failure}
+        cache.write(
+            _file_name(backend, device, format),
+            json.dumps(verdict).encode(),
+            "each process repeats the self-check",
+        )
+    return failure
+
+
+def first_failure(backend: str, device: Device, format: str = "nvfp4") -> str | None:
+    """Of the short check, which runs only if there is no verdict yet. Each weight format has its own."""
+    key = backend, format, device.name, device.target
+    with _checking:
+        if key not in _known:
+            name = _file_name(backend, device, format)
+            try:
+                verdict = json.loads((cache.directory() / name).read_bytes())
+                _known[key] = None if verdict["passed"] is True else str(verdict["failure"])
+            except (OSError, RuntimeError, ValueError, TypeError, KeyError):  # absent or damaged
+                remember(backend, device, run_cases(backend, device, format, full=False), format)
+        return _known[key]

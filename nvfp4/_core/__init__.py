@@ -1,0 +1,1 @@
+"""The records that the public functions and the backends share."""
