@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.specs import Epilogue, Matmul
+from nvfp4.cuda_kernels.host.specs import Epilogue, Gemm
 from nvfp4.cuda_kernels.host.tiles import TILES, Tile
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.toolchain import versions
@@ -42,8 +42,8 @@ def main_loop(machine_code: str) -> list[str]:
 
 def _row(tile: Tile) -> tuple[object, ...]:
     layout = BACKENDS[tile.kernel].layout
-    spec = Matmul(
-        tile, "nvfp4" if layout.native else "bfloat16", Epilogue("gate_up_swiglu", "bfloat16"), layout
+    spec = Gemm(
+        tile, "nvfp4" if layout.block_scaled else "bfloat16", Epilogue("gate_up_swiglu", "bfloat16"), layout
     )
     binary = compile_kernel(spec, _TARGETS[tile.kernel])
     loop, (fewer, more) = main_loop(disassemble(binary.cubin)), getattr(tile, "register_split", (None, None))

@@ -21,11 +21,11 @@ def main() -> None:
     pair = random_weights(options.n, options.k)
     w = nvfp4.pack(*pair, backend=options.backend)
     pinned = [PinnedWeights(w.backend, w._device, pair, TILES[w.backend][0]) for _ in copies(w.nbytes)]
-    native = w._panels.layout.native
+    block_scaled = w._panels.layout.block_scaled
     table_head("M", "tile", "split", "estimate, us", "measured, us")
     for m in options.tokens:
         x, problem = gaussian(m, options.k), w._problem(m)
-        fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if native else x, out_dtype="bfloat16")
+        fused = partial(nvfp4.gate_up_swiglu, nvfp4.quantize(x) if block_scaled else x, out_dtype="bfloat16")
         estimate = partial(costs.nanoseconds, problem, w._card)
         ranked = sorted(choose.candidates(problem, w._card, tiles_for(w.backend, None), None), key=estimate)
         for schedule in ranked[: options.best]:

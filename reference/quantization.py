@@ -215,13 +215,13 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
 
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
     encode, form, k = ENCODERS[request.recipe].encode, FORMATS[request.format], x.shape[-1]
-    native = ONE / stored if request.needs_reciprocal else stored
+    own = ONE / stored if request.needs_reciprocal else stored
     codes_shape, scales_shape = form.shapes(x.shape)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
     together = form.k_unit // math.gcd(k, form.k_unit)  # rows that end on a block's edge
 
     def write(first: int, blocks: np.ndarray) -> None:
-        some_codes, some_scales = encode(blocks, native, request.dtype)
+        some_codes, some_scales = encode(blocks, own, request.dtype)
         codes.reshape(-1)[first // form.per_byte :][: some_codes.size] = some_codes.reshape(-1)
         scales.reshape(-1)[first // form.k_unit :][: some_scales.size] = some_scales
 

@@ -14,7 +14,7 @@ Block = tuple[float, ...]
 
 @device
 def item_index() -> int:
-    return u64(threads.block_index()) * threads.block_threads() + threads.thread_index()
+    return u64(threads.cta_index()) * threads.cta_threads() + threads.thread_index()
 
 
 @device
@@ -30,7 +30,7 @@ def write_multipliers(args: Any) -> None:
     while expert < u64(args.rows.experts if args.global_stride != 0 else 1):
         scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
         store_float(args.multiplier_out + u64(4) * expert, divide(1.0, scale) if args.divide else scale)
-        expert += u64(threads.block_count()) * threads.block_threads()
+        expert += u64(threads.cta_count()) * threads.cta_threads()
 
 
 def block_loader(dtype: str) -> DeviceFunction:

@@ -1,7 +1,7 @@
 """Where a row's codes and scales lie in a slab. The packers and the loaders both use these."""
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
-from nvfp4.cuda_kernels.host.layouts.slabs import LONG_ROW_BYTES, MATRIX_BYTES, ROW_CODE_BYTES, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import LONG_ROW_BYTES, MATRIX_BYTES, ROW_CODE_BYTES, WeightLayout
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32, u64
 
 
@@ -18,7 +18,7 @@ def scale_index(row: int, layout_rows: int) -> int:
     return u32(row - within + 4 * (within % quarter) + within // quarter)
 
 
-def chunk_counter(layout: Layout) -> DeviceFunction:
+def chunk_counter(layout: WeightLayout) -> DeviceFunction:
     """`f(k)` is `layout.chunks`."""
     together = 2 if layout.long_rows else 1
 
@@ -29,7 +29,7 @@ def chunk_counter(layout: Layout) -> DeviceFunction:
     return count_chunks
 
 
-def offset_finders(layout: Layout) -> tuple[DeviceFunction, DeviceFunction]:
+def offset_finders(layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
     """`codes(chunk, row, which 16 bytes)` and `scales(chunks, chunk, row)`, from the rows' first slab."""
     rows = layout.rows
     long_rows = layout.long_rows

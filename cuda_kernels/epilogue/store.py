@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.elementwise import read_scalar
 from nvfp4.cuda_kernels.common.experts import end_row
-from nvfp4.cuda_kernels.common.tile_scheduler import Job
-from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Epilogue, Matmul, MatmulArguments
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
+from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Epilogue, Gemm, GemmArguments
 from nvfp4.cuda_kernels.numerics.activations import plain_swiglu, swiglu
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.ptx.arithmetic import add, divide, multiply
@@ -38,7 +38,7 @@ def _factor_finder(grouped: bool, quantizes: bool) -> DeviceFunction:
     """`f(args, expert)` gives the factors of half 0 and half 1, and the global scale of an NVFP4 result."""
 
     @device
-    def find_factors(args: MatmulArguments, expert: int) -> tuple[float, float, float]:
+    def find_factors(args: GemmArguments, expert: int) -> tuple[float, float, float]:
         of_x = read_scalar(args.x_multiplier, f32(1), args.x_multiplier_stride, expert)
         first, second, out_global = args.multiplier0, args.multiplier1, f32(0)
         if grouped:
@@ -65,8 +65,8 @@ def column_finder(epilogue: Epilogue, strips: int, grouped: bool) -> DeviceFunct
     def find_one(
         strip: int,
         half: int,
-        args: MatmulArguments,
-        job: Job,
+        args: GemmArguments,
+        job: WorkTile,
         token: int,
         first: int,
         factors: tuple[float, ...],
@@ -87,7 +87,7 @@ def column_finder(epilogue: Epilogue, strips: int, grouped: bool) -> DeviceFunct
 
     @device
     def find_columns(
-        args: MatmulArguments, job: Job, first_token: int, panel: int, strip: int, lane: int
+        args: GemmArguments, job: WorkTile, first_token: int, panel: int, strip: int, lane: int
     ) -> Columns:
         token, factors = u32(first_token + 2 * (lane & 3)), find_factors(args, job.expert)
         first = u32(panel * (16 if paired else 32) + 2 * (lane >> 2) + strip)
@@ -104,7 +104,7 @@ def _row_writer(spec: Epilogue, strips: int) -> DeviceFunction:
 
     @device
     def write(
-        strip: int, args: MatmulArguments, columns: tuple[Column, ...], token: int, values: tuple[float, ...]
+        strip: int, args: GemmArguments, columns: tuple[Column, ...], token: int, values: tuple[float, ...]
     ) -> None:
         column = columns[strip]
         address = column.address + u64(args.n) * u64(u32(token * item_bytes))
@@ -128,9 +128,7 @@ def token_results(spec: Epilogue, strips: int) -> DeviceFunction:
         return scaled if plain else add(scaled, column.bias)
 
     @device
-    def activate(
-        strip: int, args: MatmulArguments, gates: tuple[float, ...], ups: tuple[float, ...]
-    ) -> float:
+    def activate(strip: int, args: GemmArguments, gates: tuple[float, ...], ups: tuple[float, ...]) -> float:
         if plain:
             return plain_swiglu(gates[strip], ups[strip])
         return swiglu(gates[strip], ups[strip], args.limit, args.alpha, args.beta)
@@ -138,7 +136,7 @@ def token_results(spec: Epilogue, strips: int) -> DeviceFunction:
     project_strips, activate_strips = static_map(strips, project), static_map(strips, activate)
 
     @device
-    def results(odd: int, args: MatmulArguments, columns: Columns, quads: tuple[Quad, ...]) -> tuple:
+    def results(odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]) -> tuple:
         first, second = project_strips(0, odd, columns, quads), project_strips(1, odd, columns, quads)
         return activate_strips(args, first, second) if fused else first, second
 
@@ -154,7 +152,7 @@ def group_finisher(spec: Epilogue, strips: int) -> DeviceFunction:
 
     @device
     def finish_token(
-        odd: int, args: MatmulArguments, columns: Columns, group: int, quads: tuple[Quad, ...]
+        odd: int, args: GemmArguments, columns: Columns, group: int, quads: tuple[Quad, ...]
     ) -> None:
         first, second = results(odd, args, columns, quads)
         write_row(args, columns[0], 8 * group + odd, first)
@@ -165,28 +163,28 @@ def group_finisher(spec: Epilogue, strips: int) -> DeviceFunction:
 
 
 @device
-def _no_tail(args: MatmulArguments) -> None:
+def _no_tail(args: GemmArguments) -> None:
     pass
 
 
-def tail_filler(spec: Matmul, block_threads: int) -> DeviceFunction:
-    """`f(args)`: the first `block_threads` of every block share the zeroing of rows that no expert has."""
+def tail_filler(spec: Gemm, cta_threads: int) -> DeviceFunction:
+    """`f(args)`: the first `cta_threads` of every block share the zeroing of rows that no expert has."""
     quantizes, two_results = spec.epilogue.dtype == "nvfp4", spec.epilogue.op == "gate_up"
     bits = 4 if quantizes else 8 * ITEM_BYTES[spec.epilogue.dtype]
 
     @device
-    def fill(args: MatmulArguments, out: int, scales: int) -> None:
-        row_halves, blocks = u64(args.n) * u64(bits) // u64(16), u64(threads.block_count())
-        mine = (u64(threads.cluster_rank()) * blocks + threads.block_index()) * u64(block_threads)
+    def fill(args: GemmArguments, out: int, scales: int) -> None:
+        row_halves, blocks = u64(args.n) * u64(bits) // u64(16), u64(threads.cta_count())
+        mine = (u64(threads.split_rank()) * blocks + threads.cta_index()) * u64(cta_threads)
         half = u64(end_row(args, args.experts)) * row_halves + mine + threads.thread_index()
         while half < u64(args.zeroed_end) * row_halves:
             store_half(out + u64(2) * half, 0)
             if quantizes and half % u64(4) == 0:
                 store_byte(scales + half // u64(4), args.zero_scale)
-            half += blocks * threads.cluster_size() * u64(block_threads)
+            half += blocks * threads.split_count() * u64(cta_threads)
 
     @device
-    def fill_tail(args: MatmulArguments) -> None:
+    def fill_tail(args: GemmArguments) -> None:
         fill(args, args.out0, args.out_scales0)
         if two_results:
             fill(args, args.out1, args.out_scales1)

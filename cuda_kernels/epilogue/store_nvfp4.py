@@ -5,19 +5,19 @@ blocks in a *batch* of tokens. Transposing among them gives each lane one, for t
 """
 
 from nvfp4.cuda_kernels.common.elementwise import Block
-from nvfp4.cuda_kernels.common.tile_scheduler import Job
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
 from nvfp4.cuda_kernels.epilogue.store import Columns, token_results
 from nvfp4.cuda_kernels.host.specs import (
     EXCHANGE_BYTES,
     GATHERED_PANELS,
     QUARTER_BYTES,
-    Matmul,
-    MatmulArguments,
+    Gemm,
+    GemmArguments,
 )
 from nvfp4.cuda_kernels.numerics.encoders import block_quantizer
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
-from nvfp4.cuda_kernels.ptx.mma import Quad, Sums
+from nvfp4.cuda_kernels.ptx.mma import Accumulators, Quad
 from nvfp4.cuda_kernels.runtime.numba_glue import (
     DeviceFunction,
     device,
@@ -36,12 +36,12 @@ Items = tuple[Pair, ...]  # eight, each of another token
 _PAIR_BARRIERS = 8  # the first of those that two warps meet at
 
 
-def batch_groups(spec: Matmul) -> int:
+def batch_groups(spec: Gemm) -> int:
     """Two strips give a warp both tokens of a quad. With one it takes just one of them."""
     return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
 
 
-def _halves(spec: Matmul) -> int:
+def _halves(spec: Gemm) -> int:
     return 1 if spec.epilogue.op == "gate_up_swiglu" else 2
 
 
@@ -109,7 +109,7 @@ def _memory_transposer(scratch: int) -> DeviceFunction:
     return transposed
 
 
-def _item_collector(spec: Matmul) -> DeviceFunction:
+def _item_collector(spec: Gemm) -> DeviceFunction:
     """`f(results[group][token of the quad][half][strip], half)` gives a thread's Items."""
     groups, scratch = batch_groups(spec), spec.exchange_offset
 
@@ -144,7 +144,7 @@ def _item_collector(spec: Matmul) -> DeviceFunction:
     return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
 
 
-def block_gatherer(spec: Matmul) -> DeviceFunction:
+def block_gatherer(spec: Gemm) -> DeviceFunction:
     """`f(args, columns, quads[group][strip])`, for whole warps, gives each thread a block of each result."""
     both_tokens, collect = (
         static_map(2, token_results(spec.epilogue, spec.tile.strips)),
@@ -153,7 +153,9 @@ def block_gatherer(spec: Matmul) -> DeviceFunction:
     transposed = _memory_transposer(spec.exchange_offset) if spec.transposes_in_memory else _transposed
 
     @device
-    def group_results(group: int, args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple:
+    def group_results(
+        group: int, args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]
+    ) -> tuple:
         return both_tokens(args, columns, quads[group])
 
     @device
@@ -166,22 +168,24 @@ def block_gatherer(spec: Matmul) -> DeviceFunction:
     )
 
     @device
-    def gather(args: MatmulArguments, columns: Columns, quads: tuple[Sums, ...]) -> tuple[Block, ...]:
+    def gather(args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]) -> tuple[Block, ...]:
         return gather_halves(batch_results(args, columns, quads))
 
     return gather
 
 
-def block_writer(spec: Matmul) -> DeviceFunction:
+def block_writer(spec: Gemm) -> DeviceFunction:
     """`f(args, columns, the batch's first group, blocks)` quantizes and stores them."""
     epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
-    quantize_block = block_quantizer(epilogue.recipe, "float32", epilogue.native, spec.tile.kernel == "sm90")
+    quantize_block = block_quantizer(
+        epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.kernel == "sm90"
+    )
     two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
     gathers, table = spec.gathers_scales, spec.scales_offset
 
     @device
     def write_half(
-        half: int, args: MatmulArguments, columns: Columns, first_group: int, blocks: tuple[Block, ...]
+        half: int, args: GemmArguments, columns: Columns, first_group: int, blocks: tuple[Block, ...]
     ) -> None:
         thread, column = threads.thread_index(), columns[half][0]
         g = u32((thread >> 2) & 7)
@@ -203,28 +207,28 @@ def block_writer(spec: Matmul) -> DeviceFunction:
 
 
 @device
-def _written_already(args: MatmulArguments, job: Job) -> None:
+def _written_already(args: GemmArguments, job: WorkTile) -> None:
     pass
 
 
-def scale_writer(spec: Matmul) -> DeviceFunction:
+def scale_writer(spec: Gemm) -> DeviceFunction:
     """`f(args, job)`, for all the threads with sums: each stores one token's scales from a finished tile."""
-    table, sum_threads, blocks = spec.scales_offset, spec.tile.sum_threads, spec.tile.blocks
+    table, consumer_threads, blocks = spec.scales_offset, spec.tile.consumer_threads, spec.tile.ctas
 
     @device
-    def write_scales(args: MatmulArguments, job: Job) -> None:
+    def write_scales(args: GemmArguments, job: WorkTile) -> None:
         row, first = (
             threads.thread_index(),
-            u32(job.panel + GATHERED_PANELS * (threads.block_index() % blocks)),
+            u32(job.panel + GATHERED_PANELS * (threads.cta_index() % blocks)),
         )
         count, exists = i32(args.n // BLOCK - first), job.token + row < job.token_end
-        threads.partial_sync(sum_threads)
+        threads.partial_sync(consumer_threads)
         low, high = (
             memory.load_shared_2(memory.shared_base() + table + GATHERED_PANELS * row)
             if exists
             else (u32(0), u32(0))
         )
-        threads.partial_sync(sum_threads)  # before the next tile's scales arrive
+        threads.partial_sync(consumer_threads)  # before the next tile's scales arrive
         address = args.out_scales0 + u64(job.token + row) * u64(args.n // BLOCK) + u64(first)
         if exists and count >= GATHERED_PANELS and address % u64(GATHERED_PANELS) == 0:
             memory.store_2(address, low, high)

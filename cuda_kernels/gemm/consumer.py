@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from nvfp4.cuda_kernels.common.tile_scheduler import Share, job_finder
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, job_finder
 from nvfp4.cuda_kernels.epilogue.store import column_finder, tail_filler
 from nvfp4.cuda_kernels.epilogue.store_nvfp4 import scale_writer
 from nvfp4.cuda_kernels.epilogue.tile import cluster_finisher
-from nvfp4.cuda_kernels.host.specs import Matmul, MatmulArguments
+from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.ptx.mma import Sums
+from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, u32
 
 
@@ -38,12 +38,12 @@ def synchronous_loop(tile: Tile, multiply_stage: DeviceFunction) -> DeviceFuncti
     A warp that is not `busy` only keeps the ring turning.
     """
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    zeros = mma.zeros(tile.sums)
+    zeros = mma.zeros(tile.acc_registers)
 
     @device
     def multiply_tile(
-        share: Share, ring: Ring, slot: Slot, first: Stage, lane: int, busy: bool = True
-    ) -> tuple[Sums, Slot]:
+        share: WorkRange, ring: Ring, slot: Slot, first: Stage, lane: int, busy: bool = True
+    ) -> tuple[Accumulators, Slot]:
         sums, k = zeros(), share.k_begin
         while True:
             x, panel = u32(first.x + slot.stage * x_bytes), u32(first.panel + slot.stage * weight_bytes)
@@ -59,7 +59,7 @@ def synchronous_loop(tile: Tile, multiply_stage: DeviceFunction) -> DeviceFuncti
     return multiply_tile
 
 
-def _tile_taker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
+def _tile_taker(spec: Gemm, multiply_tile: DeviceFunction) -> DeviceFunction:
     """`slot = f(args, share, ring, slot, place, source, the tile's index)`."""
     find_job, finish, write_scales = job_finder(spec), cluster_finisher(spec), scale_writer(spec)
     find_columns = column_finder(spec.epilogue, spec.tile.strips, spec.grouped)
@@ -67,7 +67,7 @@ def _tile_taker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
 
     @device
     def take(
-        args: MatmulArguments, share: Share, ring: Ring, slot: Slot, place: Place, source: Any, index: int
+        args: GemmArguments, share: WorkRange, ring: Ring, slot: Slot, place: Place, source: Any, index: int
     ) -> Slot:
         lane = u32(threads.thread_index() & 31)
         sums, slot = multiply_tile(share, ring, slot, source, lane)
@@ -80,7 +80,7 @@ def _tile_taker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
 
     @device
     def take_even(
-        args: MatmulArguments, share: Share, ring: Ring, slot: Slot, place: Place, source: Any, index: int
+        args: GemmArguments, share: WorkRange, ring: Ring, slot: Slot, place: Place, source: Any, index: int
     ) -> Slot:
         """A warp that gets no panel multiplies nothing, and finishes one beyond the last."""
         lane, job = u32(threads.thread_index() & 31), find_job(args, index)
@@ -94,15 +94,15 @@ def _tile_taker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
     return take_even if spec.tile.even_rows else take
 
 
-def tile_walker(spec: Matmul, multiply_tile: DeviceFunction) -> DeviceFunction:
+def tile_walker(spec: Gemm, multiply_tile: DeviceFunction) -> DeviceFunction:
     """`f(args, share, ring, place, source)`.
 
     `sums, slot = multiply_tile(share, ring, slot, source, lane)` is the architecture's own part.
     """
-    take_tile, fill_tail = _tile_taker(spec, multiply_tile), tail_filler(spec, spec.tile.sum_threads)
+    take_tile, fill_tail = _tile_taker(spec, multiply_tile), tail_filler(spec, spec.tile.consumer_threads)
 
     @device
-    def walk(args: MatmulArguments, share: Share, ring: Ring, place: Place, source: Any) -> None:
+    def walk(args: GemmArguments, share: WorkRange, ring: Ring, place: Place, source: Any) -> None:
         slot, index = pipeline.first_slot(), share.first
         threads.wait_for_previous_kernel()
         fill_tail(args)

@@ -8,7 +8,7 @@ Weight rows are the lanes of tensor memory and tokens its columns, so a warp's 3
 from functools import cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.common.tile_scheduler import Share, share_finder
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, share_finder
 from nvfp4.cuda_kernels.gemm.consumer import Place, tile_walker
 from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import (
@@ -17,7 +17,7 @@ from nvfp4.cuda_kernels.host.layouts.slabs import (
     ROW_SCALE_BYTES,
     TENSOR_SLABS,
 )
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.base import STAGE_BARRIER_BYTES
 from nvfp4.cuda_kernels.host.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
 from nvfp4.cuda_kernels.mainloop import pipeline
@@ -25,7 +25,7 @@ from nvfp4.cuda_kernels.mainloop.load_tma import loading_lanes, slab_token_loade
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, tcgen05, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.ptx.mma import Sums
+from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.ptx.tcgen05 import DESCRIPTOR_ADDRESS, DESCRIPTOR_UNIT
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 
@@ -53,7 +53,7 @@ class Stage(NamedTuple):
     sums: int
 
 
-def weight_starts(spec: Matmul, tile: Sm100Tile) -> tuple[tuple[int, int], ...]:
+def weight_starts(spec: Gemm, tile: Sm100Tile) -> tuple[tuple[int, int], ...]:
     """Of each chunk's codes and scales in a stage, in descriptor units."""
     if not spec.layout.long_rows:
         return tuple((i * _SLAB, i * _SLAB + _SLAB_CODES) for i in range(tile.chunks))
@@ -64,12 +64,12 @@ def weight_starts(spec: Matmul, tile: Sm100Tile) -> tuple[tuple[int, int], ...]:
     )
 
 
-def stage_multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
+def stage_multiplier(spec: Gemm, tile: Sm100Tile) -> DeviceFunction:
     """`f(stage, whether to add to the sums)` starts each chunk's scale copies and then its products."""
     x_codes, x_scales = tile.x_code_bytes // DESCRIPTOR_UNIT, tile.x_scale_bytes // DESCRIPTOR_UNIT
     chunks, chunk_columns, starts = tile.chunks, tile.chunk_scale_columns, weight_starts(spec, tile)
-    copy_scales, scaled, wide = tcgen05.copy_scales(tile.blocks), spec.layout.scale_bytes > 0, tile.wide
-    shape = tile.rows, tile.tokens, tile.blocks, spec.layout.long_rows * tile.steps * LONG_ROW_BYTES
+    copy_scales, scaled, wide = tcgen05.copy_scales(tile.ctas), spec.layout.scale_bytes > 0, tile.wide
+    shape = tile.rows, tile.tokens, tile.ctas, spec.layout.long_rows * tile.steps * LONG_ROW_BYTES
     first, second = (tcgen05.multiply(spec.kind, spec.x_dtype, *shape, step) for step in (0, 1))
 
     @device
@@ -94,13 +94,13 @@ def stage_multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
 
 
 @same_for_any_epilogue
-def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
+def multiplier(spec: Gemm, tile: Sm100Tile) -> DeviceFunction:
     """`f(share, block)`: one thread feeds the tensor core, and the core itself signals the barriers."""
-    tokens, stage_k, stages, accumulators = tile.tokens, tile.stage_k, tile.stages, tile.accumulators
+    tokens, stage_k, stages, accumulators = tile.tokens, tile.stage_k, tile.stages, tile.acc_stages
     x_bytes = tile.x_bytes
     weight_bytes = tile.weight_bytes
     set_columns = tile.chunks * tile.chunk_scale_columns
-    multiply_stage, commit = stage_multiplier(spec, tile), tcgen05.commit(tile.blocks)
+    multiply_stage, commit = stage_multiplier(spec, tile), tcgen05.commit(tile.ctas)
 
     @device
     def stage_at(block: Block, slot: Slot, scale_set: int, sums: Slot) -> Stage:
@@ -112,7 +112,7 @@ def multiplier(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
         )
 
     @device
-    def multiply(share: Share, block: Block) -> None:
+    def multiply(share: WorkRange, block: Block) -> None:
         ring, slot, sums, index = block.operands, pipeline.first_slot(), pipeline.first_slot(), share.first
         # The ISA does not keep a copy behind an earlier product, so a set of scales is reused only when
         # the stage that last had it is done.
@@ -143,7 +143,7 @@ def relay(tile: Sm100Tile) -> DeviceFunction:
     stage_k = tile.stage_k
 
     @device
-    def pass_on(share: Share, ring: Ring) -> None:
+    def pass_on(share: WorkRange, ring: Ring) -> None:
         slot, index = pipeline.first_slot(), share.first
         while index < share.end:
             k = share.k_begin
@@ -156,14 +156,16 @@ def relay(tile: Sm100Tile) -> DeviceFunction:
     return pass_on
 
 
-def finisher(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
+def finisher(spec: Gemm, tile: Sm100Tile) -> DeviceFunction:
     """`f(args, share, block, warp)`: the epilogue. A warp can reach only the lanes of panel `warp % 4`."""
-    tokens, warp_tokens, blocks = tile.tokens, tile.warp_tokens, tile.blocks
+    tokens, warp_tokens, blocks = tile.tokens, tile.warp_tokens, tile.ctas
     load_panel = tcgen05.load_panel(warp_tokens)
     arrive = threads.mbarrier_arrive_at_leader_if if blocks == 2 else threads.mbarrier_arrive_if
 
     @device
-    def take_sums(share: Share, ring: Ring, slot: Slot, address: int, lane: int) -> tuple[Sums, Slot]:
+    def take_sums(
+        share: WorkRange, ring: Ring, slot: Slot, address: int, lane: int
+    ) -> tuple[Accumulators, Slot]:
         pipeline.wait_full(ring, slot)
         tcgen05.fence_after_sync()
         sums = load_panel(address + slot.stage * tokens)
@@ -175,11 +177,11 @@ def finisher(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
     walk = tile_walker(spec, take_sums)
 
     @device
-    def finish(arguments: BlockScaledArguments, share: Share, block: Block, warp: int) -> None:
+    def finish(arguments: BlockScaledArguments, share: WorkRange, block: Block, warp: int) -> None:
         panel, token = u32(warp % _SLAB_PANELS), u32(warp // _SLAB_PANELS * warp_tokens)
-        place = Place(token, u32(threads.block_index() % blocks * _SLAB_PANELS + panel), u32(0))
+        place = Place(token, u32(threads.cta_index() % blocks * _SLAB_PANELS + panel), u32(0))
         address = u32(block.tensor + panel * PANEL_ROWS * tcgen05.LANE + token)
-        walk(arguments.matmul, share, block.accumulators, place, address)
+        walk(arguments.gemm, share, block.accumulators, place, address)
 
     return finish
 
@@ -187,17 +189,17 @@ def finisher(spec: Matmul, tile: Sm100Tile) -> DeviceFunction:
 @cache
 def opener(tile: Sm100Tile) -> DeviceFunction:
     """`block = f(warp)`, for all threads."""
-    paired = tile.blocks == 2
+    paired = tile.ctas == 2
     stages = tile.stages
-    accumulators = tile.accumulators
-    finishers = tile.sum_threads // 32
+    accumulators = tile.acc_stages
+    finishers = tile.consumer_threads // 32
     x_ring_bytes, ring_bytes = stages * tile.x_bytes, tile.ring_bytes
-    allocate = tcgen05.allocate(tile.columns, tile.blocks)
+    allocate = tcgen05.allocate(tile.columns, tile.ctas)
 
     @device
     def open_block(warp: int) -> Block:
         x = memory.shared_base()
-        relays = 1 if paired and threads.block_index() % 2 == 0 else 0
+        relays = 1 if paired and threads.cta_index() % 2 == 0 else 0
         operands = pipeline.open_ring(x + ring_bytes, stages, 2 + relays, 1)
         after = operands.barriers + stages * STAGE_BARRIER_BYTES
         sums = pipeline.open_ring(after, accumulators, 1, 2 * finishers if paired else finishers)
@@ -207,30 +209,30 @@ def opener(tile: Sm100Tile) -> DeviceFunction:
         if warp == 0:
             allocate(mailbox)
         tcgen05.fence_before_sync()
-        threads.block_sync()
+        threads.cta_sync()
         tcgen05.fence_after_sync()
         return Block(operands, sums, x, u32(x + x_ring_bytes), memory.load_shared_word(mailbox))
 
     return open_block
 
 
-def build(spec: Matmul, target: str) -> DeviceFunction:
+def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm100Tile)
-    open_block, free = opener(tile), tcgen05.free(tile.columns, tile.blocks)
+    open_block, free = opener(tile), tcgen05.free(tile.columns, tile.ctas)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
     multiply, pass_on, finish = multiplier(spec, tile), relay(tile), finisher(spec, tile)
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
-    blocks, sum_threads, finishers = tile.blocks, tile.sum_threads, tile.sum_threads // 32
+    blocks, consumer_threads, finishers = tile.ctas, tile.consumer_threads, tile.consumer_threads // 32
 
     def kernel(arguments: BlockScaledArguments) -> None:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
-        block, share = open_block(warp), find_share(arguments.matmul)
+        block, share = open_block(warp), find_share(arguments.gemm)
         if warp < finishers:
             take_registers()
             finish(arguments, share, block, warp)
-            threads.partial_sync(sum_threads)
+            threads.partial_sync(consumer_threads)
             if blocks == 2:
                 threads.cluster_sync()  # a pair frees its memory together
             if warp == 0:
@@ -244,7 +246,7 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
                 threads.follow_previous_kernel()
                 load_tokens(arguments, share, block.operands, block.x)
             elif warp == finishers + 2 and threads.elect_one():
-                if threads.block_index() % blocks == 0:
+                if threads.cta_index() % blocks == 0:
                     multiply(share, block)
                 else:
                     pass_on(share, block.operands)

@@ -9,13 +9,13 @@ from nvfp4.cuda_kernels.common.tile_scheduler import share_finder
 from nvfp4.cuda_kernels.gemm.consumer import Place, Stage, synchronous_loop, tile_walker
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Matmul, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.load_tma import loading_lanes, slab_token_loader, weight_loader
 from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containers
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
-from nvfp4.cuda_kernels.ptx.mma import Sums
+from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
 
 Fragments = tuple[tuple[int, ...], ...]  # for each strip
@@ -28,7 +28,7 @@ def _spread(strip: int, packed: Fragments, step: int) -> tuple[int, ...]:
     return even_containers(upper), even_containers(lower), odd_containers(upper), odd_containers(lower)
 
 
-def chunk_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
+def chunk_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
     """`sums = f(sums, packed fragments, this lane's address in x, weight scales, x scales)`."""
     first, second = (
         mma.multiply_block_scaled(spec.kind, spec.x_dtype, tile.tokens, ROW_CODE_BYTES, step)
@@ -37,14 +37,16 @@ def chunk_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     spread, step_bytes = static_map(tile.strips, _spread), tile.tokens * ROW_CODE_BYTES
 
     @device
-    def in_two_steps(sums: Sums, packed: Fragments, x: int, of_weights: int, of_x: tuple[int, ...]) -> Sums:
+    def in_two_steps(
+        sums: Accumulators, packed: Fragments, x: int, of_weights: int, of_x: tuple[int, ...]
+    ) -> Accumulators:
         sums = first(sums, spread(packed, 0), x, of_weights, of_x)
         return second(sums, spread(packed, 1), x + step_bytes, of_weights, of_x)
 
     return in_two_steps if tile.wide else first
 
 
-def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
+def stage_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
     """`sums = f(sums, stage, lane)`. Every read is of 32 neighbouring words or rows, so no banks conflict."""
     code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
     multiply = chunk_multiplier(spec, tile)
@@ -67,7 +69,7 @@ def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     load_strips = static_map(tile.strips, load_strip)
 
     @device
-    def multiply_chunk(i: int, sums: Sums, stage: Stage, lane: int) -> Sums:
+    def multiply_chunk(i: int, sums: Accumulators, stage: Stage, lane: int) -> Accumulators:
         slab = stage.panel + i * chunk_bytes
         return multiply(
             sums,
@@ -81,11 +83,11 @@ def stage_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
 
 
 @same_for_any_epilogue
-def tile_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
+def tile_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
     multiply = stage_multiplier(spec, tile)
 
     @device
-    def multiply_stage(sums: Sums, stage: Stage, lane: int) -> Sums:
+    def multiply_stage(sums: Accumulators, stage: Stage, lane: int) -> Accumulators:
         sums = multiply(sums, stage, lane)
         threads.proxy_fence()  # or the stage may be released while reads are still under way
         return sums
@@ -93,7 +95,7 @@ def tile_multiplier(spec: Matmul, tile: Sm120Tile) -> DeviceFunction:
     return synchronous_loop(tile, multiply_stage)
 
 
-def build(spec: Matmul, target: str) -> DeviceFunction:
+def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm120Tile)
     load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
@@ -101,19 +103,19 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     find_share, loads = share_finder(spec), loading_lanes(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    loaders, multipliers, panel_bytes = tile.lone_warps, tile.panels, spec.panel_bytes
+    loaders, multipliers, panel_bytes = tile.producer_warps, tile.panels, spec.panel_bytes
 
     def kernel(arguments: BlockScaledArguments) -> None:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
         ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
-        threads.block_sync()
-        share = find_share(arguments.matmul)
+        threads.cta_sync()
+        share = find_share(arguments.gemm)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < multipliers:
             take_registers()
             first = Stage(x, u32(weights + warp * panel_bytes), u32(0))
-            multiply(arguments.matmul, share, ring, Place(u32(0), warp, u32(0)), first)
+            multiply(arguments.gemm, share, ring, Place(u32(0), warp, u32(0)), first)
         else:
             give_registers()
             if warp == multipliers and loads():

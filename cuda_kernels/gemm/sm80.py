@@ -7,16 +7,16 @@ Copies run `stages - 1` ahead, and one barrier for each stage both publishes it 
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.experts import count_token_tiles
-from nvfp4.cuda_kernels.common.tile_scheduler import Job, job_finder, k_range
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile, job_finder, k_range
 from nvfp4.cuda_kernels.epilogue.store import column_finder, tail_filler
 from nvfp4.cuda_kernels.epilogue.tile import lone_finisher, team_finisher
-from nvfp4.cuda_kernels.host.specs import Matmul, Sm80Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES, Sm80Tile
 from nvfp4.cuda_kernels.mainloop.load_cp_async import token_copier, weight_copier
 from nvfp4.cuda_kernels.mainloop.mma_sync import stage_multiplier
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.ptx.mma import Sums
+from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, u32, u64
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 
@@ -24,7 +24,7 @@ from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 class Work(NamedTuple):
     """One thread's place in the result."""
 
-    job: Job
+    job: WorkTile
     team: int
     k_begin: int  # the team's part of K; empty for a team that the split leaves over
     k_end: int
@@ -34,33 +34,38 @@ class Work(NamedTuple):
 
 
 @same_for_any_epilogue
-def work_finder(spec: Matmul, tile: Sm80Tile) -> DeviceFunction:
-    find_job, strips, team_threads, alone = job_finder(spec), tile.strips, tile.sum_threads, tile.teams == 1
+def work_finder(spec: Gemm, tile: Sm80Tile) -> DeviceFunction:
+    find_job, strips, team_threads, alone = (
+        job_finder(spec),
+        tile.strips,
+        tile.consumer_threads,
+        tile.teams == 1,
+    )
 
     @device
     def find_work(arguments: Sm80Arguments) -> Work:
-        args, thread = arguments.matmul, u32(threads.thread_index() % team_threads)
+        args, thread = arguments.gemm, u32(threads.thread_index() % team_threads)
         team = u32(0) if alone else threads.warp_uniform(threads.thread_index() // team_threads)
         k_begin, k_end = k_range(args.k, team, u32(1) if alone else arguments.split_k)
         panel, strip = divmod(u32((thread >> 5) * strips), u32(2))
-        return Work(find_job(args, threads.block_index()), team, k_begin, k_end, thread, panel, strip)
+        return Work(find_job(args, threads.cta_index()), team, k_begin, k_end, thread, panel, strip)
 
     return find_work
 
 
 @same_for_any_epilogue
-def tile_multiplier(spec: Matmul, follow_previous_kernel: DeviceFunction) -> DeviceFunction:
+def tile_multiplier(spec: Gemm, follow_previous_kernel: DeviceFunction) -> DeviceFunction:
     """`sums = f(arguments, work)`: the main loop. A stage is x and then the weights."""
     tile = spec.tile
     stage_k, stage_bytes, ahead = tile.stage_k, tile.x_bytes + tile.weight_bytes, tile.stages - 1
     ring_bytes, x_bytes, panel_bytes = tile.ring_bytes, tile.x_bytes, spec.panel_bytes
     find_weights, copy_weights = weight_copier(tile, spec.layout)
     find_tokens, copy_tokens = token_copier(tile)
-    zeros, multiply_stage = mma.zeros(tile.sums), stage_multiplier(spec)
-    wait_for_oldest, team_threads = memory.wait_for_copies(ahead - 1), tile.sum_threads
+    zeros, multiply_stage = mma.zeros(tile.acc_registers), stage_multiplier(spec)
+    wait_for_oldest, team_threads = memory.wait_for_copies(ahead - 1), tile.consumer_threads
 
     @device
-    def multiply_tile(arguments: Sm80Arguments, work: Work) -> Sums:
+    def multiply_tile(arguments: Sm80Arguments, work: Work) -> Accumulators:
         weights = find_weights(arguments, work.job, work.thread, work.k_end)
         tokens = find_tokens(arguments, work.job, work.thread, work.k_end)
         x = u32(memory.shared_base() + work.team * ring_bytes)
@@ -98,14 +103,14 @@ def expert_guesser(target: str) -> DeviceFunction:
 
     @device
     def guess(arguments: Sm80Arguments) -> None:
-        block = threads.block_index()
+        block = threads.cta_index()
         if possible and block < arguments.guesses and threads.thread_index() == 0:
             memory.prefetch_bytes(arguments.weights + u64(GUESS_BYTES) * block, GUESS_BYTES)
 
     return guess
 
 
-def build(spec: Matmul, target: str) -> DeviceFunction:
+def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm80Tile)
     follow, guess_experts = threads.follower(target), expert_guesser(target)
@@ -115,15 +120,15 @@ def build(spec: Matmul, target: str) -> DeviceFunction:
     fill_tail = tail_filler(spec, tile.threads)
     finish_alone, finish_together = lone_finisher(spec), team_finisher(spec)
     tokens, alone, grouped = tile.tokens, tile.teams == 1, spec.grouped
-    columns_first = grouped and tile.sums <= 16  # which hides their loads, but takes registers
+    columns_first = grouped and tile.acc_registers <= 16  # which hides their loads, but takes registers
 
     def kernel(arguments: Sm80Arguments) -> None:
-        args = arguments.matmul
+        args = arguments.gemm
         if grouped:  # the grid is as large as any offsets could need
             guess_experts(arguments)
             follow()
             fill_tail(args)
-            if threads.block_index() >= count_token_tiles(args, tokens, args.token_tiles) * args.row_tiles:
+            if threads.cta_index() >= count_token_tiles(args, tokens, args.token_tiles) * args.row_tiles:
                 return
         work = find_work(arguments)
         job, panel, lane = work.job, work.job.panel + work.panel, work.thread & 31

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION
-from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, WeightLayout
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     as_float,
@@ -67,7 +67,7 @@ def _load_nothing(address: int) -> tuple[int]:
 
 
 @cache
-def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
+def chunk_reader(layout: WeightLayout, strips: int) -> DeviceFunction:
     """`f(a panel's chunk in shared memory, first strip, lane)` gives the lane's Chunk."""
 
     @device
@@ -85,7 +85,7 @@ def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
         """A lane's codes are spread over all its rows' words, so the four lanes of a row read the same."""
         return load_rows(address + strip * _STRIP_CODE_BYTES + 16 * (lane >> 2))
 
-    load_strips = static_map(strips, load_both_rows if layout.native else load_words)
+    load_strips = static_map(strips, load_both_rows if layout.block_scaled else load_words)
     row_bytes = layout.scale_bytes
     loads = {16: memory.load_shared_4, 8: memory.load_shared_2, 4: _load_one_word, 0: _load_nothing}
     load_scales = loads[2 * strips * row_bytes]
@@ -95,7 +95,7 @@ def chunk_reader(layout: Layout, strips: int) -> DeviceFunction:
         return memory.load_shared_word(address + 2 * row_bytes * strip)
 
     # The four lanes of a row need the same four scales, so each decodes one and they trade.
-    trades = layout.format == "nvfp4" and not layout.native
+    trades = layout.format == "nvfp4" and not layout.block_scaled
     load_scales = static_map(strips, load_own_step) if trades else load_scales
 
     @device
@@ -190,7 +190,7 @@ _SCALES = {
 }
 
 
-def _e8m0_scales(layout: Layout, dtype: str) -> DeviceFunction:
+def _e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """A byte is a bfloat16 exponent as it stands, but for 0 and 255. `pack` has seen that it fits `dtype`."""
     whole_words, to_float16 = layout.scale_bytes == 4, dtype == "float16"
 
@@ -207,10 +207,10 @@ def _e8m0_scales(layout: Layout, dtype: str) -> DeviceFunction:
     return place_scales
 
 
-def _e2m1_decoder(layout: Layout, dtype: str) -> DeviceFunction:
+def _e2m1_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """`f(chunk, strip, step)` gives a Fragment."""
-    place_codes, nvfp4 = _slab_codes if layout.native else _fragment_codes, layout.format == "nvfp4"
-    place_scales = _SCALES[layout.native, dtype] if nvfp4 else _e8m0_scales(layout, dtype)
+    place_codes, nvfp4 = _slab_codes if layout.block_scaled else _fragment_codes, layout.format == "nvfp4"
+    place_scales = _SCALES[layout.block_scaled, dtype] if nvfp4 else _e8m0_scales(layout, dtype)
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
     fma, owed = fma_pair(dtype), (_REMAINDER if nvfp4 else _WHOLE_POWER)[dtype]
 
@@ -253,7 +253,7 @@ def _nf4_decoder(dtype: str) -> DeviceFunction:
 
 
 @cache
-def steps_decoder(layout: Layout, dtype: str, strips: int, steps: int) -> DeviceFunction:
+def steps_decoder(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
     """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
     decode = _nf4_decoder(dtype) if layout.format == "nf4" else _e2m1_decoder(layout, dtype)
 

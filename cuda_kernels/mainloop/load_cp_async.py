@@ -6,10 +6,10 @@ zeros for all that lies beyond the operands. A 128-row slab is taken apart into 
 
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.common.tile_scheduler import Job
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
 from nvfp4.cuda_kernels.common.weight_offsets import chunk_counter, offset_finders, scale_index
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, CHUNK_K, PANEL_ROWS
-from nvfp4.cuda_kernels.host.layouts.slabs import Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.specs import Sm80Arguments
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.ptx import memory
@@ -47,17 +47,21 @@ def swizzled(token: int, piece: int) -> int:
     return u32(token * TOKEN_BYTES + _PIECE * (piece ^ (token & 7)))
 
 
-def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFunction]:
+def weight_copier(tile: Tile, layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
     """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's weights, k)`."""
     panels, chunks, slab_panels, slab_bytes = tile.panels, tile.chunks, layout.panels, layout.slab_bytes
-    sharers, chunk_bytes, scale_bytes = tile.sum_threads // panels, layout.chunk_bytes, layout.scale_bytes
+    sharers, chunk_bytes, scale_bytes = (
+        tile.consumer_threads // panels,
+        layout.chunk_bytes,
+        layout.scale_bytes,
+    )
     code_rounds, scale_pieces = CHUNK_CODE_BYTES // _PIECE // sharers, PANEL_ROWS * scale_bytes // _PIECE
     count_chunks, (find_codes, find_scales) = chunk_counter(layout), offset_finders(layout)
 
     @device
-    def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> PanelSource:
-        panel, row_chunks = u32(job.panel + thread // sharers), count_chunks(arguments.matmul.k)
-        slab = u64(job.expert * arguments.matmul.expert_slabs + panel // slab_panels)
+    def find(arguments: Sm80Arguments, job: WorkTile, thread: int, k_end: int) -> PanelSource:
+        panel, row_chunks = u32(job.panel + thread // sharers), count_chunks(arguments.gemm.k)
+        slab = u64(job.expert * arguments.gemm.expert_slabs + panel // slab_panels)
         return PanelSource(
             arguments.weights + slab * u64(row_chunks) * u64(slab_bytes),
             row_chunks,
@@ -113,10 +117,10 @@ def weight_copier(tile: Tile, layout: Layout) -> tuple[DeviceFunction, DeviceFun
 def token_copier(tile: Tile) -> tuple[DeviceFunction, DeviceFunction]:
     """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's x, k)`."""
     row_pieces, chunk_bytes = tile.stage_k // _PIECE_K, tile.x_chunk_bytes
-    round_tokens = tile.sum_threads // row_pieces
+    round_tokens = tile.consumer_threads // row_pieces
 
     @device
-    def find(arguments: Sm80Arguments, job: Job, thread: int, k_end: int) -> TokenSource:
+    def find(arguments: Sm80Arguments, job: WorkTile, thread: int, k_end: int) -> TokenSource:
         token, piece, pitch = u32(thread // row_pieces), u32(thread % row_pieces), arguments.x_pitch
         address = arguments.x + u64(job.token + token) * pitch + u64(_PIECE * piece)
         tokens = i32(job.token_end - job.token - token)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nvfp4.cuda_kernels.common.tile_scheduler import Job, Share, job_finder, padded_chunks
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, job_finder, padded_chunks
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_SCALE_BYTES
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Matmul, Sm90Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, Sm90Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring
@@ -18,23 +18,23 @@ def _every_lane() -> int:
     return u32(1)
 
 
-def loading_lanes(spec: Matmul) -> DeviceFunction:
+def loading_lanes(spec: Gemm) -> DeviceFunction:
     """`f()` says which lanes of a loader's warp take part: one, or all if they must find experts."""
     return _every_lane if spec.grouped else threads.elect_one
 
 
 def _loader(
-    spec: Matmul, pitch: int, nbytes: int, copy_stage: DeviceFunction, per_panel: bool = False
+    spec: Gemm, pitch: int, nbytes: int, copy_stage: DeviceFunction, per_panel: bool = False
 ) -> DeviceFunction:
     """`f(arguments, share, ring, buffers)`. Stages are `pitch` apart, and `nbytes` are read for each."""
     stage_k, find_job = spec.tile.stage_k, job_finder(spec)
     copies = threads.elect_one if spec.grouped else _every_lane
 
     @device
-    def load(arguments: Any, share: Share, ring: Ring, buffers: int) -> None:
+    def load(arguments: Any, share: WorkRange, ring: Ring, buffers: int) -> None:
         slot, index = pipeline.first_slot(), share.first
         while index < share.end:
-            job, k = find_job(arguments.matmul, index), share.k_begin
+            job, k = find_job(arguments.gemm, index), share.k_begin
             while k < share.k_end:
                 pipeline.wait_empty(ring, slot)
                 if copies():
@@ -47,22 +47,22 @@ def _loader(
 
 
 @same_for_any_epilogue
-def weight_loader(spec: Matmul) -> DeviceFunction:
+def weight_loader(spec: Gemm) -> DeviceFunction:
     """`pack` has finished before any call, so this role need not wait for the previous kernel."""
     tile, layout = spec.tile, spec.layout
-    blocks, slab_panels, slab_rows = tile.blocks, layout.panels, layout.rows
+    blocks, slab_panels, slab_rows = tile.ctas, layout.panels, layout.rows
     block_slabs, long_rows = tile.rows // blocks // slab_rows, layout.long_rows
     scales_apart = long_rows and layout.scale_bytes > 0
     scales = tile.weight_bytes - tile.chunks * slab_rows * ROW_SCALE_BYTES
 
     @device
-    def copy_weights(arguments: Any, to: int, job: Job, k: int, barrier: int) -> None:
+    def copy_weights(arguments: Any, to: int, job: WorkTile, k: int, barrier: int) -> None:
         # Weights that only one tile reads should not push x out of L2.
         policy = memory.evict_first_policy() if job.alone else memory.evict_normal_policy()
         slab = (
-            job.expert * arguments.matmul.expert_slabs
+            job.expert * arguments.gemm.expert_slabs
             + job.panel // slab_panels
-            + threads.block_index() % blocks * block_slabs
+            + threads.cta_index() % blocks * block_slabs
         )
         along_k = k // (2 * CHUNK_K) * slab_rows if long_rows else k // CHUNK_K * slab_panels
         memory.copy_tile_3d(to, arguments.weight_map, 0, along_k, slab, barrier, policy)
@@ -73,12 +73,12 @@ def weight_loader(spec: Matmul) -> DeviceFunction:
 
 
 @same_for_any_epilogue
-def even_weight_loader(spec: Matmul) -> DeviceFunction:
+def even_weight_loader(spec: Gemm) -> DeviceFunction:
     """For tiles that divide the panels evenly. One copy for each panel would be too slow to issue."""
 
     @device
-    def copy_weights(arguments: Sm90Arguments, to: int, job: Job, k: int, barrier: int) -> None:
-        wider = job.panels * arguments.matmul.row_tiles > arguments.matmul.expert_slabs
+    def copy_weights(arguments: Sm90Arguments, to: int, job: WorkTile, k: int, barrier: int) -> None:
+        wider = job.panels * arguments.gemm.row_tiles > arguments.gemm.expert_slabs
         tensor_map = arguments.wider_map if wider else arguments.weight_map
         memory.copy_tile_3d(to, tensor_map, 0, k // CHUNK_K, job.panel, barrier, memory.evict_first_policy())
 
@@ -86,15 +86,15 @@ def even_weight_loader(spec: Matmul) -> DeviceFunction:
 
 
 @same_for_any_epilogue
-def float_token_loader(spec: Matmul) -> DeviceFunction:
+def float_token_loader(spec: Gemm) -> DeviceFunction:
     """A stage is [chunk][token][64 k], swizzled. In a pair each block fetches half the tokens, for both."""
-    tile, chunk_bytes, blocks = spec.tile, spec.tile.x_chunk_bytes, spec.tile.blocks
+    tile, chunk_bytes, blocks = spec.tile, spec.tile.x_chunk_bytes, spec.tile.ctas
     own_tokens, own_bytes = tile.tokens // blocks, chunk_bytes // blocks
     copy = memory.copy_tile_2d_to_pair if blocks == 2 else memory.copy_tile_2d
 
     @device
-    def copy_chunk(i: int, arguments: Sm90Arguments, to: int, job: Job, k: int, barrier: int) -> None:
-        rank = threads.block_index() % blocks
+    def copy_chunk(i: int, arguments: Sm90Arguments, to: int, job: WorkTile, k: int, barrier: int) -> None:
+        rank = threads.cta_index() % blocks
         place, token = to + i * chunk_bytes + rank * own_bytes, job.token + rank * own_tokens
         copy(place, arguments.x_map, k + i * CHUNK_K, token, barrier)
 
@@ -102,15 +102,15 @@ def float_token_loader(spec: Matmul) -> DeviceFunction:
 
 
 @same_for_any_epilogue
-def slab_token_loader(spec: Matmul, tile: BlockScaledTile) -> DeviceFunction:
+def slab_token_loader(spec: Gemm, tile: BlockScaledTile) -> DeviceFunction:
     """x has been arranged as the stage wants it, so its codes and its scales take one plain copy each."""
-    blocks, chunks, code_bytes, scale_bytes = tile.blocks, tile.chunks, tile.x_code_bytes, tile.x_scale_bytes
+    blocks, chunks, code_bytes, scale_bytes = tile.ctas, tile.chunks, tile.x_code_bytes, tile.x_scale_bytes
     scaled = spec.layout.scale_bytes > 0
 
     @device
-    def copy_slabs(arguments: BlockScaledArguments, to: int, job: Job, k: int, barrier: int) -> None:
-        row_chunks, chunk = u64(padded_chunks(arguments.matmul.k)), u64(k // CHUNK_K)
-        mine = u64(job.token_tile * blocks + threads.block_index() % blocks)
+    def copy_slabs(arguments: BlockScaledArguments, to: int, job: WorkTile, k: int, barrier: int) -> None:
+        row_chunks, chunk = u64(padded_chunks(arguments.gemm.k)), u64(k // CHUNK_K)
+        mine = u64(job.token_tile * blocks + threads.cta_index() % blocks)
         codes = arguments.x_codes + (mine * row_chunks + chunk) * u64(code_bytes)
         scales = arguments.x_scales + (u64(job.token_tile) * row_chunks + chunk) * u64(scale_bytes)
         memory.copy_bytes(to, codes, chunks * code_bytes, barrier)

@@ -50,10 +50,10 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
         for expert in range(thread, args.experts + 32, block):
             memory.store_shared_word(counters + 4 * expert, 0)
         follow()
-        threads.block_sync()
+        threads.cta_sync()
         for slot in range(thread, args.slots, block):
             memory.shared_increment(counter(args, u64(slot)))
-        threads.block_sync()
+        threads.cta_sync()
         if thread < 32:  # counts become first rows
             before = u32(0)
             for first in range(0, args.experts + 1, 32):
@@ -63,7 +63,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
                 if first + thread < args.experts:
                     memory.store_word(args.offsets + u64(4 * (first + thread)), end)
                 before = threads.from_lane(end, 31)
-        threads.block_sync()
+        threads.cta_sync()
         for slot in range(thread, args.slots, block):
             memory.store_word(args.rows + u64(4 * slot), memory.shared_increment(counter(args, u64(slot))))
 

@@ -54,14 +54,14 @@ def positive_and_finite(x: float) -> bool:
     return u32(as_bits(x) - 1) < INFINITY - 1
 
 
-def _code_maker(normalize: DeviceFunction, native: bool) -> DeviceFunction:
+def _code_maker(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
     """`f(block, factor)` gives two words."""
 
     @device
     def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
         return normalize(block[first + i], factor)
 
-    encode_word, eight = word_encoder(native), static_map(8, normalized)
+    encode_word, eight = word_encoder(hardware_cvt), static_map(8, normalized)
 
     @device
     def make_codes(block: Block, factor: Any) -> tuple[int, int]:
@@ -71,10 +71,12 @@ def _code_maker(normalize: DeviceFunction, native: bool) -> DeviceFunction:
 
 
 @cache
-def block_quantizer(recipe: str, dtype: str, native: bool, has_e4m3: bool = False) -> DeviceFunction:
+def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False) -> DeviceFunction:
     """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
-    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](dtype, scale_encoder(native or has_e4m3))
-    make_codes = _code_maker(normalize, native)
+    _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](
+        dtype, scale_encoder(hardware_cvt or has_e4m3)
+    )
+    make_codes = _code_maker(normalize, hardware_cvt)
 
     @device
     def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
@@ -89,8 +91,8 @@ def block_quantizer(recipe: str, dtype: str, native: bool, has_e4m3: bool = Fals
     return quantize_block
 
 
-def _nvfp4(recipe: str, dtype: str, native: bool) -> DeviceEncoder:
-    quantize_block = block_quantizer(recipe, dtype, native)
+def _nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+    quantize_block = block_quantizer(recipe, dtype, hardware_cvt)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
@@ -98,7 +100,7 @@ def _nvfp4(recipe: str, dtype: str, native: bool) -> DeviceEncoder:
         memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
         memory.store_byte(args.scales + index, scale)
 
-    return DeviceEncoder(write, DEVICE_RECIPES[recipe](dtype, scale_encoder(native)).global_scale)
+    return DeviceEncoder(write, DEVICE_RECIPES[recipe](dtype, scale_encoder(hardware_cvt)).global_scale)
 
 
 def _filling(largest: float) -> DeviceFunction:
@@ -109,8 +111,12 @@ def _filling(largest: float) -> DeviceFunction:
     return global_scale
 
 
-def _mxfp4(rule: str, native: bool) -> DeviceEncoder:
-    make_codes, ceiling, carry = _code_maker(signed_product, native), rule == "rceil", (rule == "even") << 21
+def _mxfp4(rule: str, hardware_cvt: bool) -> DeviceEncoder:
+    make_codes, ceiling, carry = (
+        _code_maker(signed_product, hardware_cvt),
+        rule == "rceil",
+        (rule == "even") << 21,
+    )
 
     @device
     def block_scale(largest: float) -> int:
@@ -133,8 +139,8 @@ def _mxfp4(rule: str, native: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(1.0))
 
 
-def _fp4(native: bool) -> DeviceEncoder:
-    make_codes = _code_maker(quotient, native)
+def _fp4(hardware_cvt: bool) -> DeviceEncoder:
+    make_codes = _code_maker(quotient, hardware_cvt)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
@@ -143,8 +149,8 @@ def _fp4(native: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(E2M1_MAX))
 
 
-def _fp8(native: bool) -> DeviceEncoder:
-    encode = scale_encoder(native)
+def _fp8(hardware_cvt: bool) -> DeviceEncoder:
+    encode = scale_encoder(hardware_cvt)
 
     @device
     def add_byte(i: int, word: int, first: int, block: Block, g: float) -> int:
@@ -168,7 +174,13 @@ def _fp8(native: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(E4M3_MAX))
 
 
-def device_encoder(recipe: str, dtype: str, native: bool) -> DeviceEncoder:
+def device_encoder(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     if recipe in RECIPES:
-        return _nvfp4(recipe, dtype, native)
-    return _fp4(native) if recipe == "fp4" else _fp8(native) if recipe == "fp8" else _mxfp4(recipe, native)
+        return _nvfp4(recipe, dtype, hardware_cvt)
+    return (
+        _fp4(hardware_cvt)
+        if recipe == "fp4"
+        else _fp8(hardware_cvt)
+        if recipe == "fp8"
+        else _mxfp4(recipe, hardware_cvt)
+    )

@@ -54,8 +54,8 @@ def _convert_e4m3_magnitude(x: float) -> int:
     return u32(round_to_e4m3(maximum_number(x, 0.0)) & E4M3_NAN)
 
 
-def scale_encoder(native: bool) -> DeviceFunction:
-    return _convert_e4m3_magnitude if native else encode_e4m3_magnitude
+def scale_encoder(hardware_cvt: bool) -> DeviceFunction:
+    return _convert_e4m3_magnitude if hardware_cvt else encode_e4m3_magnitude
 
 
 @device
@@ -85,9 +85,9 @@ def _convert_word(values: tuple[Normalized, ...]) -> int:
     return round_to_e2m1_word(_all_signed(values))
 
 
-def word_encoder(native: bool) -> DeviceFunction:
+def word_encoder(hardware_cvt: bool) -> DeviceFunction:
     """`f(eight Normalized)` gives their codes, the first in the low nibble."""
-    return _convert_word if native else _encode_word
+    return _convert_word if hardware_cvt else _encode_word
 
 
 @device

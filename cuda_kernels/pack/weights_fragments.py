@@ -46,7 +46,7 @@ class Source(NamedTuple):
 @device
 def _find_place(args: RepackArguments, scale_bytes: int) -> Place:
     chunks = u32((args.k + CHUNK_K - 1) // CHUNK_K)
-    chunk = threads.block_index()
+    chunk = threads.cta_index()
     thread = threads.thread_index()
     strip, g, t = thread >> 5, (thread >> 2) & 7, thread & 3
     start = args.packed + u64(chunk) * u64(CHUNK_CODE_BYTES + 32 * scale_bytes)

@@ -49,7 +49,7 @@ def build(spec: Repack, target: str) -> DeviceFunction:
 
     def kernel(args: RepackArguments) -> None:
         chunks = count_chunks(args.k)
-        panel, chunk = u32(threads.block_index() // chunks), u32(threads.block_index() % chunks)
+        panel, chunk = u32(threads.cta_index() // chunks), u32(threads.cta_index() % chunks)
         slab = args.packed + u64(panel // panels) * u64(chunks) * u64(slab_bytes)
         row = u32(panel % panels * PANEL_ROWS + threads.thread_index())
         all_codes(args, panel, chunk, slab, row)

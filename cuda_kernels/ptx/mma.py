@@ -76,4 +76,4 @@ def multiply_block_scaled(
 
 
 Quad = tuple[float, float, float, float]
-Sums = tuple[Quad, ...]
+Accumulators = tuple[Quad, ...]

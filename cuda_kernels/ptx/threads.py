@@ -4,12 +4,12 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 
 thread_index = asm("mov.u32 $0, %tid.x;", "r", pure=True)
-block_threads = asm("mov.u32 $0, %ntid.x;", "r", pure=True)
-block_index = asm("mov.u32 $0, %ctaid.x;", "r", pure=True)
-block_count = asm("mov.u32 $0, %nctaid.x;", "r", pure=True)
+cta_threads = asm("mov.u32 $0, %ntid.x;", "r", pure=True)
+cta_index = asm("mov.u32 $0, %ctaid.x;", "r", pure=True)
+cta_count = asm("mov.u32 $0, %nctaid.x;", "r", pure=True)
 # The clusters that split K span the whole y axis of the grid.
-cluster_rank = asm("mov.u32 $0, %ctaid.y;", "r", pure=True)
-cluster_size = asm("mov.u32 $0, %nctaid.y;", "r", pure=True)
+split_rank = asm("mov.u32 $0, %ctaid.y;", "r", pure=True)
+split_count = asm("mov.u32 $0, %nctaid.y;", "r", pure=True)
 
 # Lane 0's value. It proves to ptxas that the warp agrees, so branches on it cannot diverge.
 warp_uniform = asm("shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", "r", "r")
@@ -26,7 +26,7 @@ count_lanes = asm(
 # 1 in one lane of a converged warp. ptxas then knows that a single thread issues what follows.
 elect_one = asm("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p;}", "r")
 
-block_sync = asm("bar.sync 0;")
+cta_sync = asm("bar.sync 0;")
 partial_sync = asm("bar.sync 1, $0;", "", "r")  # among this many of the block's threads
 team_sync = asm("bar.sync $0, $1;", "", "rr")  # (barrier, threads)
 warp_sync = asm("bar.warp.sync 0xffffffff;")

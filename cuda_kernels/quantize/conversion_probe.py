@@ -37,7 +37,7 @@ def _add_byte(i: int, word: int, values: Block) -> int:
 _values = static_map(8, _value)
 _all_normalized = static_map(8, _normalized)
 _add_bytes = static_fold(4, _add_byte)
-_encode_word = word_encoder(native=False)
+_encode_word = word_encoder(hardware_cvt=False)
 
 
 @device
@@ -51,7 +51,9 @@ def _e4m3_word(values: Block) -> int:
 
 
 def build(spec: Convert, target: str) -> DeviceFunction:
-    to_e2m1, to_e4m3 = (round_to_e2m1_word, round_to_e4m3_word) if spec.native else (_e2m1_word, _e4m3_word)
+    to_e2m1, to_e4m3 = (
+        (round_to_e2m1_word, round_to_e4m3_word) if spec.hardware_cvt else (_e2m1_word, _e4m3_word)
+    )
     nibbles = spec.format == "e2m1"
 
     def kernel(args: ConvertArguments) -> None:

@@ -31,7 +31,7 @@ def _word_loader(format: str) -> DeviceFunction:
     @device
     def load(i: int, args: DequantizeArguments, first: int) -> tuple[int, Codes, float]:
         """The index, codes and scale of a thread's word i. Beyond the end it is the last word again."""
-        index = min(first + u64(i) * threads.block_threads(), args.words - u64(1))
+        index = min(first + u64(i) * threads.cta_threads(), args.words - u64(1))
         if in_bytes:
             return index, memory.load_2(args.codes + index * u64(8)), f32(1)
         codes = memory.load_word(args.codes + index * u64(4)), u32(0)
@@ -71,7 +71,7 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
                 codes, step, global_scale = (u32(0), u32(0)), f32(0), f32(1)
         if args.multiplier_out == 0:
             step = divide(step, global_scale) if args.divide else multiply(step, global_scale)
-        if index == first + u64(i) * threads.block_threads():
+        if index == first + u64(i) * threads.cta_threads():
             store_word(args.out, index, codes, step)
 
     load_all, finish_all = static_map(per_thread, _word_loader(spec.format)), static_map(per_thread, finish)
@@ -79,9 +79,7 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
     def kernel(args: DequantizeArguments) -> None:
         if dependent:
             threads.lead_next_kernel()
-        first = (
-            u64(threads.block_index()) * u64(threads.block_threads() * per_thread) + threads.thread_index()
-        )
+        first = u64(threads.cta_index()) * u64(threads.cta_threads() * per_thread) + threads.thread_index()
         scale = read_scalar(args.global_pointer, args.global_value, 0, 0)
         finish_all(args, first, load_all(args, first), scale)
         if args.multiplier_out != 0:

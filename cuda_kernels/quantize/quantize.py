@@ -61,7 +61,7 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
                 memory.atomic_max(args.maxima + u64(4) * args.rows.experts, largest)
 
     def whole(args: AmaxArguments) -> None:
-        search(args, u32(0), item_index(), args.blocks, u64(threads.block_count()) * threads.block_threads())
+        search(args, u32(0), item_index(), args.blocks, u64(threads.cta_count()) * threads.cta_threads())
 
     def by_row(args: AmaxArguments) -> None:
         expert, first, end = _warp_row(args.rows)
@@ -72,7 +72,9 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
 
 
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
-    write_block, global_from_amax = device_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.native)
+    write_block, global_from_amax = device_encoder(
+        spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt
+    )
     load_block, in_pairs = block_loader(spec.dtype), ENCODERS[spec.recipe].format == "mxfp4"
 
     @device

@@ -27,16 +27,16 @@ class TiledTensor(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """`blocks` by `cluster` blocks. A cluster spans the whole y axis, and `together` blocks along x."""
+    """A grid of `ctas` by `splits` CTAs. A cluster spans the whole y axis, and `tile_ctas` along x."""
 
-    blocks: int
-    cluster: int = 1
+    ctas: int
+    splits: int = 1
     dependent: bool = False  # may start before the stream's previous kernel ends, and must itself wait
-    together: int = 1
+    tile_ctas: int = 1
 
     @property
     def cluster_shape(self) -> tuple[int, int, int]:
-        return self.together, self.cluster, 1
+        return self.tile_ctas, self.splits, 1
 
 
 class Device(ABC):

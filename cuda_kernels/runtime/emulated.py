@@ -64,7 +64,7 @@ class EmulatedGpu(Device):
         _parsed(self.ptx(spec)).launch(
             self._memory,
             [struct.pack(f"<{code}", value) for code, value in fields],
-            (grid.blocks, grid.cluster, 1),
+            (grid.ctas, grid.splits, 1),
             spec.threads,
             cluster=grid.cluster_shape,
             shared_bytes=spec.shared_bytes,

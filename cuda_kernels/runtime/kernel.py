@@ -28,7 +28,7 @@ def _configuration(grid: Grid, threads: int, shared_bytes: int, stream: int) -> 
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, grid.cluster, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid.ctas, grid.splits, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = cu.CUstream(stream)

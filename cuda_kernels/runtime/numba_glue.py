@@ -174,7 +174,7 @@ def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any,
             cc=capability,
             abi="numba",
             output="ptx",
-            launch_bounds=(spec.threads, spec.blocks_per_sm),
+            launch_bounds=(spec.threads, spec.ctas_per_sm),
         )
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], spec.name)
     ptx = re.sub(r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # an unused global for each function

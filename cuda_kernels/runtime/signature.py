@@ -49,7 +49,7 @@ class KernelSpec(ABC):
         return 256
 
     @property
-    def blocks_per_sm(self) -> int:
+    def ctas_per_sm(self) -> int:
         """How many must fit, which caps registers."""
         return 1
 

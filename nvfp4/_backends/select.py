@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nvfp4._backends import verdicts
 from nvfp4._core.interop import Origin
-from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
 
@@ -21,7 +21,7 @@ class Backend(NamedTuple):
     runs_on: str
     evidence: str
     targets: tuple[str, ...] = ()  # that are built in tests. The emulator is the first
-    layout: Layout = FRAGMENTS
+    layout: WeightLayout = FRAGMENTS
     has_run: bool = True  # on real hardware; if not, each card must pass a self-check first
 
 
@@ -88,7 +88,7 @@ def backend_for(gpu: "Device") -> str | None:
 
 def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
     """Why a backend that the card could run must not be used on it."""
-    proven = BACKENDS[backend].has_run or not BACKENDS[backend].layout.holding(format).native
+    proven = BACKENDS[backend].has_run or not BACKENDS[backend].layout.holding(format).block_scaled
     reason = None if proven else verdicts.first_failure(backend, gpu, format)
     return reason and (
         f"backend {backend!r} failed its self-check on the {gpu.name} ({reason}). "
@@ -99,7 +99,7 @@ def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
 def trusts_conversions(gpu: "Device") -> bool:
     """Whether to quantize with the card's own FP4 conversions, which its backend's self-check covers."""
     backend = backend_for(gpu)
-    if backend is None or not BACKENDS[backend].layout.native:
+    if backend is None or not BACKENDS[backend].layout.block_scaled:
         return False
     if failure := _failure(backend, gpu):
         warnings.warn(f"{failure}. Ordinary instructions will make the same bytes", stacklevel=4)

@@ -96,8 +96,8 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
     x[8], x[9, 3] = 0, np.nan
     x = x.astype("bfloat16")
     request = check_request(x, "nvfp4", recipe, None, 1.0, "multiply")
-    native = BACKENDS[backend].layout.native
-    got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, native)
+    hardware_cvt = BACKENDS[backend].layout.block_scaled
+    got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, hardware_cvt)
     expected = reference.quantize(x, recipe=recipe, global_scale=1.0, check_finite=False)
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
 
@@ -105,8 +105,10 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
 def _other_format(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
     """Every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit ones."""
     layout = BACKENDS[backend].layout
-    halves = [tile for tile in TILES[PORTABLE if layout.native else backend] if tile.takes(format)]
-    runs = [(tile, x) for x in ACTIVATION_FORMATS[format] if layout.native for tile in tiles_for(backend, x)]
+    halves = [tile for tile in TILES[PORTABLE if layout.block_scaled else backend] if tile.takes(format)]
+    runs = [
+        (tile, x) for x in ACTIVATION_FORMATS[format] if layout.block_scaled for tile in tiles_for(backend, x)
+    ]
     runs += zip((halves[0], halves[-1]) if full else halves[:1], ("bfloat16", "float16"), strict=False)
     for tile, x in runs:
         name = f"{format} weights, {tile.kernel} tile {tile}, {x} x"
@@ -131,7 +133,7 @@ def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
     quantizers: list[Case] = [
         (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
     ]
-    own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.native else ()
+    own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.block_scaled else ()
     yield from (quantizers[0], *map(product, own + borrowed[:1]), experts(own[0]))
     if full:
         yield from (

@@ -21,10 +21,10 @@ def conversions_of(device: Device) -> list[specs.Convert]:
     """The card's own instructions, and the ordinary ones that stand in for them."""
     own = {"e2m1": device.capability >= (10, 0), "e4m3": device.capability >= (8, 9)}
     return [
-        specs.Convert(format, native)
+        specs.Convert(format, hardware_cvt)
         for format in own
-        for native in (True, False)
-        if own[format] or not native
+        for hardware_cvt in (True, False)
+        if own[format] or not hardware_cvt
     ]
 
 
@@ -54,7 +54,7 @@ def edge_cases(format: str) -> dict[str, np.ndarray]:
 def _expected(spec: specs.Convert, x: np.ndarray) -> np.ndarray:
     """A code for each value. The ordinary instructions give NaN a magnitude of 0, as the quantizer needs."""
     codes = (formats.encode_e2m1 if spec.format == "e2m1" else formats.encode_e4m3)(x)
-    if not spec.native and (nan := np.isnan(x)).any():
+    if not spec.hardware_cvt and (nan := np.isnan(x)).any():
         codes[nan] = 0 if spec.format == "e2m1" else np.signbit(x[nan]) << 7
     return codes
 

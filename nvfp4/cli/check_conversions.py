@@ -46,7 +46,7 @@ def run(device: int | None, emulate: bool, exhaustive: bool, as_json: bool) -> i
     for spec in conversions_of(runner):
         own = list(check_edges(runner, spec))
         own += [check_patterns(runner, spec)] if exhaustive else []
-        by = "cvt" if spec.native else "ordinary instructions"
+        by = "cvt" if spec.hardware_cvt else "ordinary instructions"
         conversions.append({"format": spec.format, "by": by, "groups": [group._asdict() for group in own]})
         groups += own
     versions = {"nvfp4": nvfp4.__version__, "numpy": np.__version__, "driver": runner.driver}

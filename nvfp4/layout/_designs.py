@@ -44,14 +44,14 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     found = _find_tile(backend, tile)
     token, output = cells(found.tokens, found.rows // 2)
     panel, g, strip = output // BLOCK, output % BLOCK // 2, output % 2  # as in layouts/panels.py
-    block, panel = np.divmod(panel, found.panels // found.blocks)
-    across = found.panels // found.blocks * 2 // found.strips  # warps that have the same tokens
+    block, panel = np.divmod(panel, found.panels // found.ctas)
+    across = found.panels // found.ctas * 2 // found.strips  # warps that have the same tokens
     warp = (2 * panel + strip) // found.strips + token // found.warp_tokens * across
-    thread = block * found.sum_threads + warp * WARP + mma().locate(g, token % 8).lane
+    thread = block * found.consumer_threads + warp * WARP + mma().locate(g, token % 8).lane
     subtile = token // 8 * found.rows + output // BLOCK * 2 + strip
     notes = ["A subtile is one 16 x 8 fragment: 8 gate rows and their 8 up rows, by 8 tokens."]
-    if found.blocks > 1:
-        notes.append(f"Threads from {found.sum_threads} up are those of the pair's second block.")
+    if found.ctas > 1:
+        notes.append(f"Threads from {found.consumer_threads} up are those of the pair's second block.")
     return Epilogue(f"{backend} tile {found}", np.stack([thread] * 2), np.stack([subtile] * 2), notes)
 
 

@@ -50,7 +50,7 @@ _HOSTS = ("sm90", "sm100", "sm120")
 def rigs(borrowed=TILES["sm80"], experts=False):
     """Each backend's own tiles, and these portable ones on Blackwell's layouts, each with its marks."""
     for backend in TILES:
-        for tile in TILES[backend] + (tuple(borrowed) if BACKENDS[backend].layout.native else ()):
+        for tile in TILES[backend] + (tuple(borrowed) if BACKENDS[backend].layout.block_scaled else ()):
             if experts and not tile.takes_experts:
                 continue
             hosts = (backend,) if tile.kernel == backend else _HOSTS

@@ -10,7 +10,7 @@ from benchmarks.machine_code import disassemble
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
-from nvfp4.cuda_kernels.host.specs import Epilogue, Matmul
+from nvfp4.cuda_kernels.host.specs import Epilogue, Gemm
 from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
 from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
@@ -49,7 +49,9 @@ OTHER_KINDS = {
 
 
 def own_layout(target):
-    return next((b.layout for b in BACKENDS.values() if b.layout.native and target in b.targets), FRAGMENTS)
+    return next(
+        (b.layout for b in BACKENDS.values() if b.layout.block_scaled and target in b.targets), FRAGMENTS
+    )
 
 
 def x_dtypes(tile):
@@ -86,13 +88,13 @@ def test_every_tile_on_each_of_its_targets(tile, target):
     turn = BACKENDS[tile.kernel].targets.index(target) * (1 + TILES[tile.kernel].index(tile))
     epilogue = EPILOGUES[7 * turn % len(EPILOGUES)] if turn else Epilogue("gate_up_swiglu", "float32")
     x_dtype = x_dtypes(tile)[turn % len(x_dtypes(tile))]
-    check(Matmul(tile, x_dtype, epilogue, own_layout(target)), target)
+    check(Gemm(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
-@pytest.mark.parametrize("target", [target for target in SHARED_KB if own_layout(target).native])
+@pytest.mark.parametrize("target", [target for target in SHARED_KB if own_layout(target).block_scaled])
 def test_the_fallback_builds_for_blackwell(target):
     tile = TILES["sm80"][-1 - list(SHARED_KB).index(target) % 3]
-    check(Matmul(tile, "bfloat16", Epilogue("gate_up_swiglu", "bfloat16")), target)
+    check(Gemm(tile, "bfloat16", Epilogue("gate_up_swiglu", "bfloat16")), target)
 
 
 @pytest.mark.slow
@@ -103,7 +105,7 @@ def test_every_variant(tile):
     for x_dtype, epilogue in itertools.product(x_dtypes(tile), EPILOGUES):
         if epilogue.aligned or tile.strips == 2:
             target = next(targets)
-            check(Matmul(tile, x_dtype, epilogue, own_layout(target)), target)
+            check(Gemm(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
 @pytest.mark.slow
@@ -112,7 +114,7 @@ def test_short_tiles_take_turns_at_the_variants(tile):
     """Each has fewer sums than a tile that is built in every variant."""
     variants = [v for v in itertools.product(x_dtypes(tile), EPILOGUES) if v[1].aligned or tile.strips == 2]
     for x_dtype, epilogue in variants[SHORT_TILES.index(tile) % 7 :: 7]:
-        check(Matmul(tile, x_dtype, epilogue), "sm_90a")
+        check(Gemm(tile, x_dtype, epilogue), "sm_90a")
 
 
 @pytest.mark.slow
@@ -131,9 +133,14 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
         if quantizes and not tile.takes_any_epilogue:
             continue  # the next test has those that it takes
         epilogue = Epilogue(
-            op, dtype, False, quantizes or tile.strips == 1, recipe * quantizes, quantizes and layout.native
+            op,
+            dtype,
+            False,
+            quantizes or tile.strips == 1,
+            recipe * quantizes,
+            quantizes and layout.block_scaled,
         )
-        check(Matmul(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
+        check(Gemm(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
 
 
 @pytest.mark.slow
@@ -146,14 +153,14 @@ def test_the_tile_with_no_spare_registers_in_more_variants(tile, format):
         choices = itertools.product(zip(OPS, reversed(DTYPES), strict=True), (True, False))
         epilogues = [Epilogue(op, dtype, plain, plain) for (op, dtype), plain in choices]
     for epilogue, x_dtype in itertools.product(epilogues, x_dtypes(tile)):
-        check(Matmul(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
+        check(Gemm(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
 
 
 def with_other_formats():
     for kernel, format in itertools.product(TILES, ["mxfp4", "fp4", "nf4"]):
-        native = BACKENDS[kernel].layout.native
+        block_scaled = BACKENDS[kernel].layout.block_scaled
         for x_dtype in (
-            ACTIVATION_FORMATS[format] if native else ["float16" if format == "nf4" else "bfloat16"]
+            ACTIVATION_FORMATS[format] if block_scaled else ["float16" if format == "nf4" else "bfloat16"]
         ):
             for turn, tile in enumerate(tiles_for(kernel, x_dtype)):
                 if tile.takes(format) and tile.takes_any_epilogue:
@@ -167,8 +174,8 @@ def test_every_tile_with_other_formats(tile, format, x_dtype, turn):
     targets = BACKENDS[tile.kernel].targets
     target = targets[(turn + len(format)) % len(targets)]
     layout = own_layout(target).holding(format)
-    epilogue = Epilogue("gate_up", "nvfp4", False, True, "modelopt", layout.native)
-    check(Matmul(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
+    epilogue = Epilogue("gate_up", "nvfp4", False, True, "modelopt", layout.block_scaled)
+    check(Gemm(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
 
 
 @pytest.mark.parametrize("kernel", ["sm100", "sm120"])
@@ -177,14 +184,14 @@ def test_every_tile_with_other_formats(tile, format, x_dtype, turn):
 )
 def test_blackwell_multiplies_the_other_formats_natively(kernel, format, x_format):
     layout, epilogue = BACKENDS[kernel].layout.holding(format), Epilogue("gate_up_swiglu", "float32")
-    check(Matmul(tiles_for(kernel, x_format)[0], x_format, epilogue, layout), BACKENDS[kernel].targets[0])
+    check(Gemm(tiles_for(kernel, x_format)[0], x_format, epilogue, layout), BACKENDS[kernel].targets[0])
 
 
 @pytest.mark.parametrize("target", SHARED_KB)
 def test_the_small_kernels_build_for_any_target(target):
     index, layout = list(SHARED_KB).index(target), own_layout(target)
     dtype = [*DTYPES, "float64"][index % 4]
-    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.native)
+    quantizer = specs.Quantize(dtype, RECIPES[index % 5], layout.block_scaled)
     for spec in (
         specs.Amax(dtype, index % 2 == 0),
         [specs.Sort(4 + index // 4 * 4), specs.Gather(16), specs.Combine("bfloat16", dtype, 8)][index % 3],
@@ -201,4 +208,4 @@ def test_the_small_kernels_build_for_any_target(target):
     conversions = re.findall(
         r"F2FP\.SATFINITE\.(E2M1|E4M3)", disassemble(compile_kernel(quantizer, target).cubin)
     )
-    assert sorted(conversions) == (["E2M1"] * 8 + ["E4M3"] if layout.native else [])
+    assert sorted(conversions) == (["E2M1"] * 8 + ["E4M3"] if layout.block_scaled else [])

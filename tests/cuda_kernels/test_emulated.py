@@ -238,13 +238,13 @@ def test_the_other_quantizer_kernels_give_the_oracle_s_bytes(rng, format, recipe
     from nvfp4._backends.gpu.quantize import decode, quantize_in
     from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
-    native = recipe == "rceil" or format == "fp8"
+    hardware_cvt = recipe == "rceil" or format == "fp8"
     x = awkward_values(rng, 41, "float32")[:, : 61 if format == "nf4" else 64]
-    memory = HostMemory(EmulatedGpu("sm_100a" if native else "sm_90a"), None)
+    memory = HostMemory(EmulatedGpu("sm_100a" if hardware_cvt else "sm_90a"), None)
     scale = 1.0 if format in ("fp4", "fp8") else None
     q = reference.quantize(x, format, recipe=recipe, global_scale=scale, check_finite=False)
     request = check_request(x, format, recipe, None, scale, "multiply")
-    assert_same_tensor(quantize_in(memory, x, Origin("numpy"), request, False, native), q)
+    assert_same_tensor(quantize_in(memory, x, Origin("numpy"), request, False, hardware_cvt), q)
     back = memory.empty(x.shape, "bfloat16")
     decode(memory, q, "bfloat16", memory.pointer(back))
     assert_bits(memory.download(back), reference.dequantize(q, "bfloat16"))

@@ -124,7 +124,7 @@ def test_moe(rng, backend, format, activations, given):
 def test_blackwell_adds_fp8_products_32_at_a_time(rng, rig):
     """The two adders differ on these inputs, so this is more than the decoded product."""
     x, pair = random_x(rng, 16, 128, "fp8"), random_pair(rng, 64, 128, "mxfp4")
-    assert BACKENDS[rig.backend].layout.native
+    assert BACKENDS[rig.backend].layout.block_scaled
     got = run_and_compare("gate_up_swiglu", x, pair, rig, out_dtype="float32")
     assert (got != reference.gate_up_swiglu(x, *pair, summation="hopper")).any()
 

@@ -255,7 +255,7 @@ def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired, format):
     k += -k % FORMATS[format].k_unit
     parts, layout = random_pair(rng, n, k, format)[: 1 + paired], BACKENDS[rig.backend].layout.holding(format)
     parts[0].scales[0, :1] = 0xFF if format == "mxfp4" else 0x7F
-    w, expected = rig.pack(parts), pack_slabs(layout, *parts) if layout.native else pack_panels(*parts)
+    w, expected = rig.pack(parts), pack_slabs(layout, *parts) if layout.block_scaled else pack_panels(*parts)
     assert_bits(w._memory(w._origin).download(w._packed), expected.ravel())
     for back, part in zip(w._unpack(w._origin), parts, strict=True):
         assert_same_tensor(back, part)

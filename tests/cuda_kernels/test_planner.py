@@ -42,9 +42,9 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     else:
         assert 0 <= plan.row_tiles * plan.tile.panels - panels < plan.tile.panels
     tiles = plan.token_tiles * plan.row_tiles
-    assert plan.split_k == 1 or plan.blocks == tiles  # a split reuses the ring, so a block has one tile
+    assert plan.split_k == 1 or plan.ctas == tiles  # a split reuses the ring, so a block has one tile
 
-    shape = np.int64([plan.token_tiles, plan.row_tiles, plan.band])
+    shape = np.int64([plan.token_tiles, plan.row_tiles, plan.raster_group])
     visited = sorted(tile_scheduler.tile_position.py_func(index, *shape) for index in range(tiles))
     assert visited == list(itertools.product(range(plan.token_tiles), range(plan.row_tiles)))
     ranges = [tile_scheduler.k_range.py_func(k, rank, plan.split_k) for rank in range(plan.split_k)]
@@ -81,7 +81,7 @@ def test_one_more_token_is_never_planned_to_cost_much_more(k, n):
 def test_hopper_s_clusters_all_fit_at_once_on_a_narrow_layer(m):
     """What an H100 holds of each size, at one block for each SM. One cluster more doubles the time."""
     plan, room = plan_for("sm90", m, 128, 14336), {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
-    assert plan.cluster <= 2 or plan.tile.blocks_per_sm == 2 or plan.blocks <= room[plan.cluster]
+    assert plan.split_ctas <= 2 or plan.tile.ctas_per_sm == 2 or plan.ctas <= room[plan.split_ctas]
 
 
 @each_kernel
@@ -93,7 +93,7 @@ def test_a_narrow_layer_is_split_to_fill_the_card(kernel):
 @pytest.mark.parametrize(("panels", "k"), [(560, 1536), (896, 4096), (1792, 8192)])
 def test_hopper_streams_a_wide_layer_through_every_sm(panels, k):
     plan = plan_for("sm90", 1, panels, k)
-    assert plan.tile.even_rows and plan.split_k == 1 and plan.blocks in (132, 264)
+    assert plan.tile.even_rows and plan.split_k == 1 and plan.ctas in (132, 264)
 
 
 def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win():

@@ -70,10 +70,10 @@ def test_an_unwritable_home_warns_and_still_builds(tmp_path, monkeypatch):
 
 def test_the_key_covers_spec_target_sources_and_toolchain(tmp_path, monkeypatch):
     keys = [compiler.cache_key(SPEC, target) for target in ("sm_90a", "sm_80")]
-    tile = Sm90Tile(16, 128, 1, 2, 4, group_steps=2)
+    tile = Sm90Tile(16, 128, 1, 2, 4, commit_steps=2)
     for variant in (tile, dataclasses.replace(tile, stages=5)):  # these two have the same name
         keys.append(
-            compiler.cache_key(specs.Matmul(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a")
+            compiler.cache_key(specs.Gemm(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a")
         )
     (tmp_path / "ptx").mkdir()
     for text in ("a = 1", "a = 2"):
@@ -96,8 +96,8 @@ def test_spills_fail_the_build():
 
 
 def test_serialised_wgmma_fails_the_build():
-    spec = specs.Matmul(
-        Sm90Tile(16, 128, 1, 2, 4, group_steps=2), "bfloat16", specs.Epilogue("gemm", "float32")
+    spec = specs.Gemm(
+        Sm90Tile(16, 128, 1, 2, 4, commit_steps=2), "bfloat16", specs.Epilogue("gemm", "float32")
     )
     ptx = compiler.compile_kernel(spec, "sm_90a").ptx
     assert "wgmma.wait_group.sync.aligned 0;" in ptx

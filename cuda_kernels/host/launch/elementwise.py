@@ -32,9 +32,11 @@ def amax(queue: Queue, dtype: str, arguments: specs.AmaxArguments) -> None:
     for_each(queue, spec, arguments, 32 * rows.m if spec.grouped else enough)
 
 
-def quantize(queue: Queue, dtype: str, recipe: str, native: bool, arguments: specs.QuantizeArguments) -> None:
+def quantize(
+    queue: Queue, dtype: str, recipe: str, hardware_cvt: bool, arguments: specs.QuantizeArguments
+) -> None:
     rows = arguments.rows
-    spec = specs.Quantize(dtype, recipe, native, rows.offsets != 0)
+    spec = specs.Quantize(dtype, recipe, hardware_cvt, rows.offsets != 0)
     for_each(queue, spec, arguments, max(32 * rows.m, rows.experts) if spec.grouped else arguments.blocks)
 
 

@@ -5,7 +5,12 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue, for_each
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, SCALE_BYTES, chunk_count, panel_count
-from nvfp4.cuda_kernels.host.layouts.slabs import LONG_ROW_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import (
+    LONG_ROW_BYTES,
+    ROW_CODE_BYTES,
+    ROW_SCALE_BYTES,
+    WeightLayout,
+)
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Scalar
 from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT, Tile
@@ -25,7 +30,7 @@ class Panels(NamedTuple):
     n: int
     k: int
     paired: bool
-    layout: Layout
+    layout: WeightLayout
     multipliers: tuple[float, float] = (1.0, 1.0)
     bias: int = 0
     experts: int = 0  # if they are a stack, whose matrices follow one another
@@ -72,7 +77,7 @@ class Results(NamedTuple):
     scales: tuple[int, ...] = (0,)
     request: Request | None = None
     global_scale: Scalar = Scalar(0, 0.0)
-    native: bool = False
+    hardware_cvt: bool = False
 
 
 class Groups(NamedTuple):
@@ -104,7 +109,7 @@ def arranged_bytes(schedule: Schedule, k: int) -> tuple[int, int]:
     tile = schedule.tile
     assert isinstance(tile, BlockScaledTile)
     slabs = schedule.token_tiles * chunk_count(-(-k // SPLIT_K_UNIT) * SPLIT_K_UNIT)
-    return slabs * tile.blocks * tile.x_code_bytes, slabs * tile.x_scale_bytes
+    return slabs * tile.ctas * tile.x_code_bytes, slabs * tile.x_scale_bytes
 
 
 def arrange(
@@ -118,7 +123,7 @@ def arrange(
 ) -> None:
     tile, k = schedule.tile, rows.row_blocks * BLOCK
     assert isinstance(tile, BlockScaledTile)
-    sizes = k, schedule.token_tiles, tile.tokens, tile.tokens // tile.blocks, tile.x_scale_rows
+    sizes = k, schedule.token_tiles, tile.tokens, tile.tokens // tile.ctas, tile.x_scale_rows
     arguments = specs.ArrangeArguments(
         *source, x.codes, x.scales, *scale, divide, x.multiplier.pointer, *sizes, rows
     )
@@ -155,10 +160,10 @@ def _long_row_maps(device: Device, tile: BlockScaledTile, w: Panels) -> tuple[by
 
 
 def _with_operands(
-    device: Device, schedule: Schedule, x: Tokens | Slabs, w: Panels, shared: specs.MatmulArguments
+    device: Device, schedule: Schedule, x: Tokens | Slabs, w: Panels, shared: specs.GemmArguments
 ) -> tuple[object, ...]:
     tile = schedule.tile
-    panels = w.slabs // schedule.row_tiles if tile.even_rows else tile.panels // tile.blocks
+    panels = w.slabs // schedule.row_tiles if tile.even_rows else tile.panels // tile.ctas
     if isinstance(x, Slabs):
         assert isinstance(tile, BlockScaledTile)
         maps = (
@@ -170,7 +175,7 @@ def _with_operands(
     if tile.kernel == "sm80":
         guesses = min(schedule.guessed_bytes, w.experts * w.matrix_bytes) // GUESS_BYTES
         return specs.Sm80Arguments(x.pointer, x.pitch, w.pointer, w.total, schedule.split_k, guesses, shared)
-    box = CHUNK_K, tile.tokens // tile.blocks
+    box = CHUNK_K, tile.tokens // tile.ctas
     x_tiles = TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), box, swizzle_bytes=128)
     weights = _weight_map(device, tile, w, panels)
     wider = _weight_map(device, tile, w, panels + 1) if tile.even_rows else weights
@@ -185,13 +190,15 @@ def is_plain(w: Panels, gating: Gating) -> bool:
 def _epilogue(op: str, tile: Tile, w: Panels, results: Results, gating: Gating) -> specs.Epilogue:
     plain, outs = is_plain(w, gating), results.pointers
     if results.request is not None:
-        return specs.Epilogue(op, "nvfp4", plain, recipe=results.request.recipe, native=results.native)
+        return specs.Epilogue(
+            op, "nvfp4", plain, recipe=results.request.recipe, hardware_cvt=results.hardware_cvt
+        )
     pair_bytes = 2 * ITEM_BYTES[results.dtype]
     aligned = tile.strips == 1 or (w.n % 2 == 0 and (outs[0] | outs[-1]) % pair_bytes == 0)
     return specs.Epilogue(op, results.dtype, plain, aligned)
 
 
-def matmul(
+def gemm(
     queue: Queue,
     op: str,
     schedule: Schedule,
@@ -202,7 +209,7 @@ def matmul(
     groups: Groups,
 ) -> None:
     device, tile, request = queue.device, schedule.tile, results.request
-    shared = specs.MatmulArguments(
+    shared = specs.GemmArguments(
         results.pointers[0],
         results.pointers[-1],
         w.bias,
@@ -214,7 +221,7 @@ def matmul(
         w.k,
         schedule.token_tiles,
         schedule.row_tiles,
-        schedule.band,
+        schedule.raster_group,
         groups.offsets,
         w.expert_multipliers,
         w.experts,
@@ -227,6 +234,6 @@ def matmul(
         request is not None and request.needs_reciprocal,
         0 if request is None else zero_block_scale(request.recipe),
     )
-    grid = Grid(schedule.blocks, schedule.cluster, has_dependent_launch(device.target), tile.blocks)
-    spec = specs.Matmul(tile, x.dtype, _epilogue(op, tile, w, results, gating), w.layout, w.experts > 0)
+    grid = Grid(schedule.ctas, schedule.split_ctas, has_dependent_launch(device.target), tile.ctas)
+    spec = specs.Gemm(tile, x.dtype, _epilogue(op, tile, w, results, gating), w.layout, w.experts > 0)
     device.launch(spec, _with_operands(device, schedule, x, w, shared), grid, queue.stream)

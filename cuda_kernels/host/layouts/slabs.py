@@ -29,15 +29,15 @@ MATRIX_BYTES = 8 * 16
 LONG_ROW_BYTES = 2 * ROW_CODE_BYTES
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """Weights lie as [slab of rows][chunk of k], each slab with its codes and then its scales."""
 
     name: str
     rows: int
-    native: bool = True
+    block_scaled: bool = True
     format: str = "nvfp4"
 
-    def holding(self, format: str) -> "Layout":
+    def holding(self, format: str) -> "WeightLayout":
         """No tensor core takes NF4 as it is."""
         return (FRAGMENTS if format == "nf4" else self)._replace(format=format)
 
@@ -67,12 +67,14 @@ class Layout(NamedTuple):
         return self.panels * self.chunk_bytes
 
 
-FRAGMENTS = Layout("fragments", PANEL_ROWS, native=False)  # that of `panels`
-WARP_SLABS = Layout("warp_slabs", PANEL_ROWS)  # scales in lane order: row 8t + g is word 4g + t
-TENSOR_SLABS = Layout("tensor_slabs", 128)  # scales as a 128x4 tile: row 32q + i is word 4i + q
+FRAGMENTS = WeightLayout("fragments", PANEL_ROWS, block_scaled=False)  # that of `panels`
+WARP_SLABS = WeightLayout("warp_slabs", PANEL_ROWS)  # scales in lane order: row 8t + g is word 4g + t
+TENSOR_SLABS = WeightLayout("tensor_slabs", 128)  # scales as a 128x4 tile: row 32q + i is word 4i + q
 
 
-def pack_slabs(layout: Layout, weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
+def pack_slabs(
+    layout: WeightLayout, weight: QuantizedTensor, up: QuantizedTensor | None = None
+) -> np.ndarray:
     """uint8 [slabs, bytes of all their chunks] from NumPy tensors."""
     parts, chunks = [weight] if up is None else [weight, up], layout.chunks(weight.shape[1])
 

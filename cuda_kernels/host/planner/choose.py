@@ -54,7 +54,7 @@ def choose_schedule(problem: Problem, card: Card, kernel: str, split_k: int | No
     few_rows = 0 < problem.m <= _SPARSE_ROWS * problem.experts
     if few_rows and kernel in ("sm80", "sm90") and split_k in (None, 1):
         sparse = make_schedule(problem, card, SPARSE_EXPERTS, 1)
-        if sparse.blocks >= _FULL_CARD * card.sms:
+        if sparse.ctas >= _FULL_CARD * card.sms:
             return sparse
     # With a panel or two for each SM, teams of warps split K more cheaply than a cluster does.
     narrow = _FULL_CARD * card.sms <= problem.panels <= 2 * card.sms and problem.m <= NARROW_LAYERS.tokens

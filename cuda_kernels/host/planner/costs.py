@@ -35,29 +35,29 @@ def _likely_tiles(problem: Problem, tokens: int) -> tuple[float, float]:
     return problem.experts * used, problem.experts * (used + more)
 
 
-def _busiest(card: Card, tiles: float, cluster: int, blocks_per_sm: int) -> int:
+def _busiest(card: Card, tiles: float, cluster: int, ctas_per_sm: int) -> int:
     """The most blocks that any SM gets. A last round that is small enough leaves each SM with one."""
-    full, rest = divmod(max(math.ceil(tiles), 1) - 1, clusters_at_once(card, cluster, blocks_per_sm))
+    full, rest = divmod(max(math.ceil(tiles), 1) - 1, clusters_at_once(card, cluster, ctas_per_sm))
     spread_out = rest < clusters_at_once(card, cluster, 1) * (1 if cluster <= 2 else _SPREAD_CLUSTERS)
-    return full * blocks_per_sm + (1 if spread_out else blocks_per_sm)
+    return full * ctas_per_sm + (1 if spread_out else ctas_per_sm)
 
 
 def nanoseconds(problem: Problem, card: Card, schedule: Schedule) -> float:
     """An estimate for the busiest SM."""
-    tile, split_k, cluster = schedule.tile, schedule.split_k, schedule.cluster
+    tile, split_k, cluster = schedule.tile, schedule.split_k, schedule.split_ctas
     experts, token_tiles = _likely_tiles(problem, tile.tokens)
-    tiles = _busiest(card, token_tiles * schedule.row_tiles, cluster * tile.blocks, tile.blocks_per_sm)
+    tiles = _busiest(card, token_tiles * schedule.row_tiles, cluster * tile.ctas, tile.ctas_per_sm)
     longest_part = ceil_div(problem.k, SPLIT_K_UNIT * split_k) * SPLIT_K_UNIT
     k = min(longest_part, ceil_div(problem.k, tile.stage_k) * tile.stage_k)
 
-    crowded = schedule.blocks * cluster > card.sms * (tile.blocks_per_sm - 1)
+    crowded = schedule.ctas * cluster > card.sms * (tile.ctas_per_sm - 1)
     starting = _LAUNCH + _COLD_START * crowded
 
-    step = tile.step_nanoseconds(min(tiles, tile.blocks_per_sm), problem.panels / max(schedule.row_tiles, 1))
+    step = tile.step_nanoseconds(min(tiles, tile.ctas_per_sm), problem.panels / max(schedule.row_tiles, 1))
     reading = experts * weight_bytes(problem) / card.bytes_per_nanosecond
     main_loops = overlapped_time(tiles * (k // 16) * step, reading, _OVERLAP)
 
-    sums, rounds = tiles * tile.tokens * tile.rows / tile.blocks, ceil_div(tiles, tile.blocks_per_sm)
+    sums, rounds = tiles * tile.tokens * tile.rows / tile.ctas, ceil_div(tiles, tile.ctas_per_sm)
     finishing = sums * _EPILOGUE_PER_SUM / split_k + (rounds - 1) * (_RESTART if split_k > 1 else _ROUND)
     if split_k > 1:
         finishing += sums * _SPLIT_PER_SUM + rounds * (cluster - 1) * _SPLIT_PER_PART

@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, SpecialisedTile
 _GPCS, _GPC_CARD_SMS = (8, 16, 16, 16, 16, 16, 18, 18), 132
 _GUESSED_NANOSECONDS = 2700  # between one kernel's last read of weights and the next one's first
 _SMALL_LAYER_RINGS = 1.5  # of weights for each SM
-_X_BAND_BYTES = 16 << 20  # a third of an H100's L2, whose two halves each keep their own copy
+_RASTER_GROUP_BYTES = 16 << 20  # a third of an H100's L2, whose two halves each keep their own copy
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,9 +40,9 @@ class Schedule:
     k_splits: tuple[int, ...]
     token_tiles: int  # with experts, the most that there can be
     row_tiles: int
-    band: int
-    blocks: int  # along the grid's x
-    cluster: int  # along its y, one for each part of K
+    raster_group: int
+    ctas: int  # along the grid's x
+    split_ctas: int  # along its y, one for each part of K
     guessed_bytes: int  # of the first experts, worth prefetching before the offsets are known
 
     @property
@@ -50,11 +50,11 @@ class Schedule:
         return len(self.k_splits) + 1
 
 
-def clusters_at_once(card: Card, cluster: int, blocks_per_sm: int) -> int:
+def clusters_at_once(card: Card, cluster: int, ctas_per_sm: int) -> int:
     """How many clusters of this size the card holds at once."""
     if cluster <= 2:
-        return max(card.sms * blocks_per_sm // cluster, 1)
-    return max(sum(sms * blocks_per_sm // cluster for sms in _GPCS) * card.sms // _GPC_CARD_SMS, 1)
+        return max(card.sms * ctas_per_sm // cluster, 1)
+    return max(sum(sms * ctas_per_sm // cluster for sms in _GPCS) * card.sms // _GPC_CARD_SMS, 1)
 
 
 def weight_bytes(problem: Problem) -> int:
@@ -65,7 +65,7 @@ def _even_room(problem: Problem, card: Card, tile: Tile, split_k: int) -> int:
     """A small layer leaves half of each SM to the next launch, which can then fetch most of its weights."""
     small = weight_bytes(problem) <= _SMALL_LAYER_RINGS * card.sms * tile.stages * tile.weight_bytes
     alone = small and problem.panels <= clusters_at_once(card, split_k, 1) * tile.panels
-    return clusters_at_once(card, split_k, 1 if alone else tile.blocks_per_sm)
+    return clusters_at_once(card, split_k, 1 if alone else tile.ctas_per_sm)
 
 
 def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Schedule:
@@ -75,8 +75,8 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     k_splits = tuple(rank * units // split_k * SPLIT_K_UNIT for rank in range(1, split_k))
     token_tiles, row_tiles = ceil_div(problem.m, tile.tokens), ceil_div(problem.panels, tile.panels)
     x_bytes = problem.m * problem.k * (tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2)
-    band = ceil_div(token_tiles, max(math.ceil(x_bytes / _X_BAND_BYTES), 1))
-    room, guessed_bytes = clusters_at_once(card, tile.blocks, tile.blocks_per_sm), 0
+    raster_group = ceil_div(token_tiles, max(math.ceil(x_bytes / _RASTER_GROUP_BYTES), 1))
+    room, guessed_bytes = clusters_at_once(card, tile.ctas, tile.ctas_per_sm), 0
     if tile.even_rows:
         room = _even_room(problem, card, tile, split_k)
         row_tiles = min(ceil_div(row_tiles, room) * room, problem.panels)
@@ -91,5 +91,5 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
         at_once = min(at_once, room)
     cluster = split_k if specialised else 1
     return Schedule(
-        tile, k_splits, token_tiles, row_tiles, band, at_once * tile.blocks, cluster, guessed_bytes
+        tile, k_splits, token_tiles, row_tiles, raster_group, at_once * tile.ctas, cluster, guessed_bytes
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
-from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WeightLayout
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
 
@@ -24,7 +24,7 @@ class Epilogue:
         plain: there is no bias, limit, alpha or beta, so their instructions are left out.
         aligned: N is even and the results are aligned, so two columns can go in one store.
         recipe: for a `dtype` of "nvfp4".
-        native: whether that rounds with Blackwell's own conversions.
+        hardware_cvt: whether that rounds with Blackwell's own conversions.
     """
 
     op: str
@@ -32,10 +32,10 @@ class Epilogue:
     plain: bool = True
     aligned: bool = True
     recipe: str = ""
-    native: bool = False
+    hardware_cvt: bool = False
 
 
-class MatmulArguments(NamedTuple):
+class GemmArguments(NamedTuple):
     """What every architecture's kernel takes, after those that say where its operands are."""
 
     out0: Pointer
@@ -52,7 +52,7 @@ class MatmulArguments(NamedTuple):
     k: U32
     token_tiles: U32  # with experts, the most that there can be
     row_tiles: U32
-    band: U32  # token tiles that pass over the weights together
+    raster_group: U32  # token tiles that pass over the weights together
     # With experts:
     offsets: Pointer
     multipliers: Pointer  # float32 [E, 2], in place of the two above
@@ -77,14 +77,14 @@ class Sm80Arguments(NamedTuple):
     panels: U32
     split_k: U32
     guesses: U32  # blocks that prefetch some of the first experts' weights
-    matmul: MatmulArguments
+    gemm: GemmArguments
 
 
 class Sm90Arguments(NamedTuple):
     x_map: TensorMap
     weight_map: TensorMap
     wider_map: TensorMap  # with a panel more, for tiles that divide the panels evenly
-    matmul: MatmulArguments
+    gemm: GemmArguments
 
 
 class BlockScaledArguments(NamedTuple):
@@ -92,17 +92,17 @@ class BlockScaledArguments(NamedTuple):
     scale_map: TensorMap  # where the weights' scales lie apart from their codes
     x_codes: Pointer  # as `Arrange` leaves them
     x_scales: Pointer
-    matmul: MatmulArguments
+    gemm: GemmArguments
 
 
 @dataclass(frozen=True)
-class Matmul(KernelSpec):
+class Gemm(KernelSpec):
     """The kernel of the tile's architecture. Only the portable one reads more than one layout."""
 
     tile: Tile
     x_dtype: str  # or its format, for a block-scaled tile
     epilogue: Epilogue
-    layout: Layout = FRAGMENTS
+    layout: WeightLayout = FRAGMENTS
     grouped: bool = False
 
     @property
@@ -137,10 +137,10 @@ class Matmul(KernelSpec):
         return self.tile.threads
 
     @property
-    def blocks_per_sm(self) -> int:
+    def ctas_per_sm(self) -> int:
         """Quantizing two halves would spill in the registers that the smallest tiles are held to."""
         halves = self.epilogue.dtype == "nvfp4" and self.epilogue.op != "gate_up_swiglu"
-        return 1 if halves and self.tile.strips == 1 else self.tile.blocks_per_sm
+        return 1 if halves and self.tile.strips == 1 else self.tile.ctas_per_sm
 
     @property
     def shared_bytes(self) -> int:
@@ -152,7 +152,7 @@ class Matmul(KernelSpec):
 
     @property
     def scales_offset(self) -> int:
-        return self.exchange_offset + self.tile.sum_threads // 32 * 4 * QUARTER_BYTES
+        return self.exchange_offset + self.tile.consumer_threads // 32 * 4 * QUARTER_BYTES
 
     @property
     def transposes_in_memory(self) -> bool:
@@ -164,9 +164,7 @@ class Matmul(KernelSpec):
     def gathers_scales(self) -> bool:
         """Whether a token's eight NVFP4 scales leave together. A split would scatter a tile over blocks."""
         tile, fused = self.tile, self.epilogue.op == "gate_up_swiglu"
-        whole = (
-            tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.blocks == GATHERED_PANELS
-        )
+        whole = tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.ctas == GATHERED_PANELS
         return fused and whole and self.transposes_in_memory
 
     @property

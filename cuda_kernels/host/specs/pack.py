@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WeightLayout
 from nvfp4.cuda_kernels.host.specs.common import Rows
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, KernelSpec, Pointer
 
@@ -30,7 +30,7 @@ class ArrangeArguments(NamedTuple):
 class Arrange(KernelSpec):
     """Quantized x to slabs. K is padded to whole units of a split, and M to whole tiles."""
 
-    layout: Layout
+    layout: WeightLayout
     grouped: bool = False
     format: str = "nvfp4"
 
@@ -59,13 +59,13 @@ class Repack(KernelSpec):
     """A block converts one chunk of one panel, in either direction."""
 
     direction: str  # "pack" or "unpack"
-    layout: Layout = FRAGMENTS
+    layout: WeightLayout = FRAGMENTS
 
     arguments = RepackArguments
 
     @property
     def builder(self) -> str:
-        module = "weights_slabs" if self.layout.native else "weights_fragments"
+        module = "weights_slabs" if self.layout.block_scaled else "weights_fragments"
         return f"nvfp4.cuda_kernels.pack.{module}:build"
 
     @property
@@ -74,4 +74,4 @@ class Repack(KernelSpec):
 
     @property
     def threads(self) -> int:
-        return 32 if self.layout.native else 64
+        return 32 if self.layout.block_scaled else 64

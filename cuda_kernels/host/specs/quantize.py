@@ -47,7 +47,7 @@ FROM_AMAX, FROM_GLOBAL, FROM_RECIPROCAL = range(3)
 class Quantize(KernelSpec):
     dtype: str
     recipe: str
-    native: bool = False  # whether to round with Blackwell's own conversions
+    hardware_cvt: bool = False  # whether to round with Blackwell's own conversions
     grouped: bool = False
 
     builder = "nvfp4.cuda_kernels.quantize.quantize:build_quantize"
@@ -119,7 +119,7 @@ class ConvertArguments(NamedTuple):
 @dataclass(frozen=True)
 class Convert(KernelSpec):
     format: str  # "e2m1" or "e4m3"
-    native: bool
+    hardware_cvt: bool
 
     builder = "nvfp4.cuda_kernels.quantize.conversion_probe:build"
     arguments = ConvertArguments

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_BYTES, CHUNK_K, PANEL_ROWS
-from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, Layout
+from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, WeightLayout
 
 SPLIT_K_UNIT = 256  # K is cut only at multiples of this, so a split does not depend on the tile
 MAX_SPLIT_K = 8  # the largest portable cluster
@@ -13,7 +13,7 @@ WARPGROUP = 128
 STRIP_ROWS = PANEL_ROWS // 2
 STAGE_BARRIER_BYTES = 16  # a full and an empty barrier
 
-RESERVED_PER_BLOCK = 1024  # of an SM's shared memory
+RESERVED_PER_CTA = 1024  # of an SM's shared memory
 SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction a cycle
 _SM_REGISTERS = 65536
 
@@ -33,7 +33,7 @@ class Tile(ABC):
         strips: of 16 rows for each warp, 1 or 2.
         chunks: of 64 k in each pipeline stage.
         stages: in the ring.
-        blocks_per_sm: how many blocks must fit on one SM.
+        ctas_per_sm: how many blocks must fit on one SM.
     """
 
     tokens: int
@@ -41,7 +41,7 @@ class Tile(ABC):
     strips: int
     chunks: int
     stages: int
-    blocks_per_sm: int = 1
+    ctas_per_sm: int = 1
 
     kernel: ClassVar[str]
     sm_shared_bytes: ClassVar[int]  # of the smallest card that it runs on
@@ -84,10 +84,10 @@ class Tile(ABC):
 
     @property
     def available_bytes(self) -> int:
-        return self.sm_shared_bytes // self.blocks_per_sm - RESERVED_PER_BLOCK
+        return self.sm_shared_bytes // self.ctas_per_sm - RESERVED_PER_CTA
 
     @property
-    def blocks(self) -> int:
+    def ctas(self) -> int:
         """That share the tile and divide its rows."""
         return 1
 
@@ -110,7 +110,7 @@ class Tile(ABC):
     @property
     def weight_bytes(self) -> int:
         """A stage's room for them. Formats with fewer scales leave its end unused."""
-        return self.panels // self.blocks * self.chunks * CHUNK_BYTES
+        return self.panels // self.ctas * self.chunks * CHUNK_BYTES
 
     @property
     def ring_bytes(self) -> int:
@@ -122,33 +122,33 @@ class Tile(ABC):
         return self.tokens
 
     @property
-    def sums(self) -> int:
+    def acc_registers(self) -> int:
         """Accumulator registers in each thread."""
         return self.strips * self.warp_tokens // 2
 
     @property
-    def sum_threads(self) -> int:
+    def consumer_threads(self) -> int:
         """Of a block, that hold the tile's sums."""
-        return self.tokens * self.rows // self.blocks // self.sums
+        return self.tokens * self.rows // self.ctas // self.acc_registers
 
     @property
     def takes_experts(self) -> bool:
         """Beside the most sums, no register is left for finding them."""
-        return self.sums <= 144
+        return self.acc_registers <= 144
 
     @property
     def takes_any_epilogue(self) -> bool:
         """With the most sums, registers allow NVFP4 results only from a plain fused call on NVFP4 weights."""
-        return self.sums < 192
+        return self.acc_registers < 192
 
     def takes(self, format: str) -> bool:
         """Whether it has the registers to decode these weights."""
         return True
 
     @property
-    def ring_holds_sums(self) -> bool:
+    def ring_holds_accumulators(self) -> bool:
         """The parts of a split are added up in the ring's memory."""
-        return 4 * self.sums * self.sum_threads <= self.ring_bytes
+        return 4 * self.acc_registers * self.consumer_threads <= self.ring_bytes
 
     def __str__(self) -> str:
         return f"{self.tokens}x{self.rows}x{self.stage_k}"
@@ -158,8 +158,8 @@ class Tile(ABC):
 class SpecialisedTile(Tile):
     """Of a persistent kernel whose warps have roles, and which splits K across a cluster."""
 
-    lone_warps: ClassVar[int]  # in each of which one thread starts asynchronous work
-    lone_registers: ClassVar[int]
+    producer_warps: ClassVar[int]  # in each of which one thread starts asynchronous work
+    producer_registers: ClassVar[int]
 
     @property
     def shared_bytes(self) -> int:
@@ -167,21 +167,21 @@ class SpecialisedTile(Tile):
 
     @property
     def max_split(self) -> int:
-        return MAX_SPLIT_K if self.ring_holds_sums and self.blocks == 1 else 1
+        return MAX_SPLIT_K if self.ring_holds_accumulators and self.ctas == 1 else 1
 
     @property
     def register_split(self) -> tuple[int, int] | tuple[None, None]:
         """Registers for the lone warps and for those with sums, where equal shares are too few."""
-        if self.sums <= 64 or self.sum_threads * self.blocks_per_sm <= WARPGROUP:
+        if self.acc_registers <= 64 or self.consumer_threads * self.ctas_per_sm <= WARPGROUP:
             return None, None
-        equal = _SM_REGISTERS // self.blocks_per_sm // (self.sum_threads + WARPGROUP) // 8 * 8
-        spare = (equal - self.lone_registers) * WARPGROUP // self.sum_threads // 8 * 8
-        return self.lone_registers, equal + spare
+        equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + WARPGROUP) // 8 * 8
+        spare = (equal - self.producer_registers) * WARPGROUP // self.consumer_threads // 8 * 8
+        return self.producer_registers, equal + spare
 
     @property
     def threads(self) -> int:
         """Only a whole warpgroup can hand its registers over."""
-        return self.sum_threads + (WARPGROUP if self.register_split[0] else 32 * self.lone_warps)
+        return self.consumer_threads + (WARPGROUP if self.register_split[0] else 32 * self.producer_warps)
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class BlockScaledTile(SpecialisedTile):
 
     wide: bool = False
 
-    layout: ClassVar[Layout]
+    layout: ClassVar[WeightLayout]
     l2_bytes_per_nanosecond: ClassVar[float]  # into one SM, while all are fetching
     products_per_nanosecond: ClassVar[float]  # of one SM
 
@@ -213,7 +213,7 @@ class BlockScaledTile(SpecialisedTile):
     @property
     def x_code_bytes(self) -> int:
         """For a chunk. Blocks that share a tile divide the codes, but each has all the scales."""
-        return self.tokens // self.blocks * ROW_CODE_BYTES * self.steps
+        return self.tokens // self.ctas * ROW_CODE_BYTES * self.steps
 
     @property
     def x_scale_rows(self) -> int:
@@ -228,6 +228,6 @@ class BlockScaledTile(SpecialisedTile):
         return self.x_code_bytes + self.x_scale_bytes
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
-        multiplying = 16 * self.steps * self.tokens * self.rows / self.blocks / self.products_per_nanosecond
+        multiplying = 16 * self.steps * self.tokens * self.rows / self.ctas / self.products_per_nanosecond
         fetching = (self.x_bytes + self.weight_bytes) * 16 / self.stage_k / self.l2_bytes_per_nanosecond
         return max(multiplying, fetching)

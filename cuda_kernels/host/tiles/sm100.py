@@ -18,7 +18,7 @@ class Sm100Tile(BlockScaledTile):
     """
 
     kernel, sm_shared_bytes, layout = "sm100", 228 * 1024, TENSOR_SLABS
-    lone_warps, lone_registers, overlaps_rounds = 3, 40, True
+    producer_warps, producer_registers, overlaps_rounds = 3, 40, True
     # Estimates for a B200 at 1.9 GHz, from its data sheet and others' timings.
     l2_bytes_per_nanosecond, products_per_nanosecond = 100.0, 30400.0
 
@@ -29,12 +29,12 @@ class Sm100Tile(BlockScaledTile):
             "swizzled weights need 128 k, on multiples of 1024 bytes": (
                 self.chunks % 2 == self.weight_bytes % 1024 == self.stages * self.x_bytes % 1024 == 0
             ),
-            "its blocks need more tensor memory than an SM has": self.columns * self.blocks_per_sm
+            "its blocks need more tensor memory than an SM has": self.columns * self.ctas_per_sm
             <= _SM_COLUMNS,
         }
 
     @property
-    def blocks(self) -> int:
+    def ctas(self) -> int:
         return self.rows // self.layout.rows
 
     @property
@@ -46,7 +46,7 @@ class Sm100Tile(BlockScaledTile):
         return self.tokens // 2
 
     @property
-    def accumulators(self) -> int:
+    def acc_stages(self) -> int:
         """Two of 256 columns would leave none for scales. The epilogue's registers are then the second."""
         return 1 if self.tokens == 256 else 2
 
@@ -57,20 +57,20 @@ class Sm100Tile(BlockScaledTile):
     @property
     def columns(self) -> int:
         """Allocations are powers of two."""
-        used = self.accumulators * self.tokens + SCALE_SETS * self.chunks * self.chunk_scale_columns
+        used = self.acc_stages * self.tokens + SCALE_SETS * self.chunks * self.chunk_scale_columns
         return 1 << (used - 1).bit_length()
 
     @property
     def shared_bytes(self) -> int:
         return (
-            super().shared_bytes + self.accumulators * STAGE_BARRIER_BYTES + 4
+            super().shared_bytes + self.acc_stages * STAGE_BARRIER_BYTES + 4
         )  # and the allocation's address
 
 
 # Decode tiles take half an SM, so that the next launch can move in beside them and fetch its weights.
 TILES = (
-    Sm100Tile(16, 128, strips=2, chunks=4, stages=5, blocks_per_sm=2),
-    Sm100Tile(64, 128, strips=2, chunks=4, stages=4, blocks_per_sm=2),
+    Sm100Tile(16, 128, strips=2, chunks=4, stages=5, ctas_per_sm=2),
+    Sm100Tile(64, 128, strips=2, chunks=4, stages=4, ctas_per_sm=2),
     Sm100Tile(128, 128, strips=2, chunks=4, stages=6),
     Sm100Tile(128, 256, strips=2, chunks=4, stages=8),
     Sm100Tile(256, 256, strips=2, chunks=4, stages=5),

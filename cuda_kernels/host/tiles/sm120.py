@@ -12,7 +12,7 @@ class Sm120Tile(BlockScaledTile):
     """Each warp multiplies one panel by all the tokens."""
 
     kernel, sm_shared_bytes, layout = "sm120", 100 * 1024, WARP_SLABS
-    lone_warps, lone_registers = 2, 24
+    producer_warps, producer_registers = 2, 24
     # Estimates for an RTX 5090 at 2.4 GHz, from its data sheet and others' timings.
     l2_bytes_per_nanosecond, products_per_nanosecond = 30.0, 4900.0
 
@@ -25,9 +25,9 @@ class Sm120Tile(BlockScaledTile):
 
 # Decode tiles take half an SM, so that the next launch can move in beside them and fetch its weights.
 TILES = (
-    Sm120Tile(16, 64, strips=2, chunks=4, stages=4, blocks_per_sm=2),
-    Sm120Tile(32, 128, strips=2, chunks=2, stages=4, blocks_per_sm=2),
-    Sm120Tile(64, 128, strips=2, chunks=2, stages=3, blocks_per_sm=2),
+    Sm120Tile(16, 64, strips=2, chunks=4, stages=4, ctas_per_sm=2),
+    Sm120Tile(32, 128, strips=2, chunks=2, stages=4, ctas_per_sm=2),
+    Sm120Tile(64, 128, strips=2, chunks=2, stages=3, ctas_per_sm=2),
     Sm120Tile(128, 128, strips=2, chunks=2, stages=5),
     Sm120Tile(128, 256, strips=2, chunks=1, stages=7),
 )

@@ -27,14 +27,14 @@ class Sm80Tile(Tile):
         return {
             "tokens must be 8 or a multiple of 16": self.tokens == 8 or self.tokens % 16 == 0,
             "rows must fill whole panels": self.rows % PANEL_ROWS == 0,
-            "a team must copy x in whole rounds": self.x_bytes % (16 * self.sum_threads) == 0,
+            "a team must copy x in whole rounds": self.x_bytes % (16 * self.consumer_threads) == 0,
             "a panel's warps take turns at its scales": self.chunks * self.strips % 2 == 0,
-            "a team's ring must hold its sums": self.teams == 1 or self.ring_holds_sums,
+            "a team's ring must hold its sums": self.teams == 1 or self.ring_holds_accumulators,
         }
 
     @property
     def threads(self) -> int:
-        return self.teams * self.sum_threads
+        return self.teams * self.consumer_threads
 
     @property
     def shared_bytes(self) -> int:
@@ -45,7 +45,7 @@ class Sm80Tile(Tile):
         return self.teams
 
     def takes(self, format: str) -> bool:
-        return format == "nvfp4" or self.sums < 128
+        return format == "nvfp4" or self.acc_registers < 128
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = _MULTIPLY_PER_TOKEN * self.tokens

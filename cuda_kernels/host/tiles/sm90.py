@@ -21,31 +21,31 @@ _WGMMA_ROWS = 64
 @dataclass(frozen=True)
 class _HopperTile(SpecialisedTile):
     kernel, sm_shared_bytes = "sm90", 228 * 1024
-    lone_warps, lone_registers = 2, 24
+    producer_warps, producer_registers = 2, 24
 
 
 @dataclass(frozen=True)
 class Sm90Tile(_HopperTile):
-    """`group_steps` k16 steps are decoded together while the previous ones multiply.
+    """`commit_steps` k16 steps are decoded together while the previous ones multiply.
 
     A `pair` of blocks divides the rows, and shares each copy of x.
     """
 
-    group_steps: int = 4
+    commit_steps: int = 4
     pair: bool = False
 
     def rules(self) -> dict[str, bool]:
         return {
             "tokens must be a multiple of 16 up to 256": self.tokens in range(16, 257, 16),
-            "rows must fill whole warpgroups": self.rows % (_WGMMA_ROWS * self.strips * self.blocks) == 0,
-            "group_steps must be 1, 2 or 4": self.group_steps in (1, 2, 4),
+            "rows must fill whole warpgroups": self.rows % (_WGMMA_ROWS * self.strips * self.ctas) == 0,
+            "commit_steps must be 1, 2 or 4": self.commit_steps in (1, 2, 4),
             "a stage needs two groups, to alternate between two sets of registers": (
-                self.stage_k >= 2 * 16 * self.group_steps
+                self.stage_k >= 2 * 16 * self.commit_steps
             ),
         }
 
     @property
-    def blocks(self) -> int:
+    def ctas(self) -> int:
         return 2 if self.pair else 1
 
     @property
@@ -59,8 +59,8 @@ class Sm90Tile(_HopperTile):
         return replace(self, tokens=tokens, stages=self.ring_bytes // stage_bytes)
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
-        abreast = self.rows // self.blocks // _WGMMA_ROWS
-        decoding = _DECODE + _GROUP / (self.group_steps * self.strips)
+        abreast = self.rows // self.ctas // _WGMMA_ROWS
+        decoding = _DECODE + _GROUP / (self.commit_steps * self.strips)
         overlapped = overlapped_time(decoding, _MULTIPLY_PER_TOKEN * self.tokens, _OVERLAP)
         return (abreast * overlapped + _EXPOSED_LATENCY / resident) * (1 - _PAIR_GAIN * self.pair)
 
@@ -90,26 +90,26 @@ class StreamingTile(_HopperTile):
 
 # On its own it is slower than in a pair, so only shorter forms are compiled. They have the
 # registers to decode two steps at a time.
-HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, group_steps=1)
+HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, commit_steps=1)
 
 # Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
 # take half an SM, so that the next launch can move in beside them and start fetching its weights.
 TILES = (
-    Sm90Tile(16, 128, strips=1, chunks=4, stages=4, group_steps=4, blocks_per_sm=2),
-    Sm90Tile(16, 192, strips=1, chunks=4, stages=3, group_steps=2, blocks_per_sm=2),
-    Sm90Tile(32, 128, strips=1, chunks=2, stages=6, group_steps=4, blocks_per_sm=2),
-    Sm90Tile(32, 192, strips=1, chunks=2, stages=5, group_steps=2, blocks_per_sm=2),
-    Sm90Tile(64, 128, strips=1, chunks=2, stages=4, group_steps=2, blocks_per_sm=2),
-    Sm90Tile(64, 192, strips=1, chunks=2, stages=7, group_steps=4),
-    Sm90Tile(128, 128, strips=1, chunks=1, stages=10, group_steps=2),
-    Sm90Tile(128, 192, strips=1, chunks=2, stages=4, group_steps=4),
-    Sm90Tile(128, 256, strips=2, chunks=2, stages=4, group_steps=2),
+    Sm90Tile(16, 128, strips=1, chunks=4, stages=4, commit_steps=4, ctas_per_sm=2),
+    Sm90Tile(16, 192, strips=1, chunks=4, stages=3, commit_steps=2, ctas_per_sm=2),
+    Sm90Tile(32, 128, strips=1, chunks=2, stages=6, commit_steps=4, ctas_per_sm=2),
+    Sm90Tile(32, 192, strips=1, chunks=2, stages=5, commit_steps=2, ctas_per_sm=2),
+    Sm90Tile(64, 128, strips=1, chunks=2, stages=4, commit_steps=2, ctas_per_sm=2),
+    Sm90Tile(64, 192, strips=1, chunks=2, stages=7, commit_steps=4),
+    Sm90Tile(128, 128, strips=1, chunks=1, stages=10, commit_steps=2),
+    Sm90Tile(128, 192, strips=1, chunks=2, stages=4, commit_steps=4),
+    Sm90Tile(128, 256, strips=2, chunks=2, stages=4, commit_steps=2),
     replace(HALF_PAIR, rows=512, pair=True),
-    Sm90Tile(256, 128, strips=1, chunks=1, stages=6, group_steps=2),
-    Sm90Tile(192, 192, strips=1, chunks=1, stages=6, group_steps=2),
-    StreamingTile(8, 128, strips=1, chunks=4, stages=5, blocks_per_sm=2),
-    StreamingTile(8, 160, strips=1, chunks=4, stages=4, blocks_per_sm=2),
-    StreamingTile(16, 128, strips=1, chunks=2, stages=8, blocks_per_sm=2),
+    Sm90Tile(256, 128, strips=1, chunks=1, stages=6, commit_steps=2),
+    Sm90Tile(192, 192, strips=1, chunks=1, stages=6, commit_steps=2),
+    StreamingTile(8, 128, strips=1, chunks=4, stages=5, ctas_per_sm=2),
+    StreamingTile(8, 160, strips=1, chunks=4, stages=4, ctas_per_sm=2),
+    StreamingTile(16, 128, strips=1, chunks=2, stages=8, ctas_per_sm=2),
 )
 
 # The heights in between, so that one more token never costs a much larger tile.
@@ -126,7 +126,7 @@ _SHORTER = {
 }
 SHORT_TILES = tuple(
     tile.shortened(tokens)
-    for tile in (*TILES, replace(HALF_PAIR, group_steps=2))
+    for tile in (*TILES, replace(HALF_PAIR, commit_steps=2))
     if isinstance(tile, Sm90Tile)
     for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
 )

@@ -35,9 +35,9 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
 
 
 def quantize_in(
-    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, native: bool
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, hardware_cvt: bool
 ) -> QuantizedTensor:
-    """`native` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
+    """`hardware_cvt` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
     queue, blocks = memory.queue, math.prod(x.shape) // BLOCK
     result = partial(memory.hand_over, origin=origin)
     if check_finite:
@@ -61,7 +61,7 @@ def quantize_in(
         outputs = memory.pointer(codes), memory.pointer(scales)
         global_out = 0 if found is None else memory.pointer(found)
         arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out, rows)
-        launch.quantize(queue, dtype, request.recipe, native, arguments)
+        launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
         stored = stored if found is None else result(found)
         return tensor_of(request, x.shape, result(codes), result(scales), stored)
 

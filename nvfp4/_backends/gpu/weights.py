@@ -94,7 +94,7 @@ class DeviceWeights(PackedWeights):
     def _schedule(self, call: Call) -> Schedule:
         # Block-scaled tensor cores take no 16-bit operand.
         x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
-        kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.native else self.backend
+        kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.block_scaled else self.backend
         problem = self._problem(call.m, x_format)
         if call.output.request is not None:
             plain = call.op == "gate_up_swiglu" and launch.is_plain(self._panels, call.gating)
@@ -110,10 +110,14 @@ class DeviceWeights(PackedWeights):
     def _launch(self, memory: Memory, call: Call, results: Results) -> None:
         if math.prod(call.out_shape):
             schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
-            native = isinstance(schedule.tile, BlockScaledTile)
-            x = slabs_of(memory, call.x, schedule, rows) if native else tokens_of(memory, call.x, call.origin)
+            block_scaled = isinstance(schedule.tile, BlockScaledTile)
+            x = (
+                slabs_of(memory, call.x, schedule, rows)
+                if block_scaled
+                else tokens_of(memory, call.x, call.origin)
+            )
             groups = launch.Groups(rows.offsets, call.fills_tail)
-            launch.matmul(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
+            launch.gemm(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
 
     def _floats(self, memory: Memory, call: Call) -> list[Array]:
         if call.outs is None or call.origin.device is None:
@@ -130,10 +134,10 @@ class DeviceWeights(PackedWeights):
         pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.results)]
         codes, scales = zip(*pairs, strict=True)
         # A Blackwell backend's self-check has covered the card's own conversions.
-        native = self._panels.layout.native and self._device.capability >= (10, 0)
+        hardware_cvt = self._panels.layout.block_scaled and self._device.capability >= (10, 0)
         pointers = list(map(memory.pointer, codes)), tuple(map(memory.pointer, scales))
         global_scale = memory.scalar(request.global_scale, "out_global_scale")
-        self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, native))
+        self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, hardware_cvt))
         return [call.tensor(*(memory.hand_over(part, call.origin) for part in pair)) for pair in pairs]
 
     def _run(self, call: Call) -> list[Any]:

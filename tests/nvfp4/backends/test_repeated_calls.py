@@ -340,7 +340,7 @@ def launch_product(device, backend, starts):
     scale = Scalar(x + 4000, 0.0)
     given = (
         products.Slabs(x, x + 2048, M, scale, "nvfp4")
-        if layout.native
+        if layout.block_scaled
         else products.Tokens(x, M, 2 * K, "bfloat16", scale)
     )
     results, groups = products.Results("float32", outs), products.Groups(offsets)

@@ -16,12 +16,12 @@ QUICK = TILES["sm80"][1], TILES["sm90"][0], TILES["sm100"][0], TILES["sm120"][0]
 
 def storing_threads(tile, rng, monkeypatch):
     """[token, output]: the thread that stored each float32 result of one whole tile in the emulator."""
-    rig, stores, results = Rig(tile.kernel, tile, sms=tile.blocks), [], []
+    rig, stores, results = Rig(tile.kernel, tile, sms=tile.ctas), [], []
     write, launch = memory.write_global, EmulatedGpu.launch
 
     def watched_write(warp, addresses, data):
         lanes = np.flatnonzero(warp.active)
-        threads = warp.block.rank * tile.sum_threads + 32 * warp.index + lanes
+        threads = warp.block.rank * tile.consumer_threads + 32 * warp.index + lanes
         stores.append(np.stack(np.broadcast_arrays(addresses[:, ::4], threads[:, None])).reshape(2, -1))
         write(warp, addresses, data)
 
@@ -76,7 +76,10 @@ def test_our_kernels_in_words():
 def test_any_tile_of_a_plan_is_known(kernel):
     for tile in TILES[kernel] + tiles_for(kernel, "fp8"):
         found = layout.epilogue(kernel, (tile.tokens, tile.rows, tile.stage_k))
-        assert (found.shape, found.threads) == ((tile.tokens, tile.rows // 2), tile.blocks * tile.sum_threads)
+        assert (found.shape, found.threads) == (
+            (tile.tokens, tile.rows // 2),
+            tile.ctas * tile.consumer_threads,
+        )
 
 
 def test_a_released_name_of_a_tile_still_works():
