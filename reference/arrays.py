@@ -15,6 +15,11 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _NAMES: dict[Any, str] = {}  # np.dtype.name takes microseconds, too long for every launch
 
 
+def ceil_div(a: int, b: int) -> int:
+    """Returns `a / b`, rounded up to a whole number."""
+    return -(-a // b)
+
+
 def dtype_name(dtype: Any) -> str:
     """One name for a string, a torch dtype and a NumPy one, such as "bfloat16"."""
     name = _NAMES.get(dtype)
