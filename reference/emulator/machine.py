@@ -118,12 +118,6 @@ class Cluster:
         self.barrier: Any = None  # the round of `barrier.cluster` that is filling
         self.in_flight: list[Signal] = []
 
-    def owner(self, agent: int) -> "Warp | None":
-        """None for an mbarrier."""
-        if agent >= self.tensor_agents.stop:
-            return None
-        return self.warps[agent if agent < len(self.warps) else (agent - len(self.warps)) // TENSOR_AGENTS]
-
 
 class Block:
     def __init__(self, cluster: Cluster, rank: int, position: Shape) -> None:
@@ -138,7 +132,7 @@ class Block:
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:
-        return TensorMemory()
+        return TensorMemory(self.cluster.launch.allow_scale_reuse)
 
     @property
     def exited(self) -> bool:
@@ -201,6 +195,14 @@ class Warp:
     @property
     def living(self) -> np.ndarray:
         return reduce(or_, [path.lanes for path in self.paths])
+
+    def owner_of(self, agent: int) -> "Warp | None":
+        """Returns the warp of this cluster that an agent belongs to, or None if the agent is an mbarrier."""
+        cluster = self.block.cluster
+        if agent >= cluster.tensor_agents.stop:
+            return None
+        first = cluster.tensor_agents.start
+        return cluster.warps[agent if agent < first else (agent - first) // TENSOR_AGENTS]
 
     def release(self) -> np.ndarray:
         """The clock that orders all its accesses so far, and none to come."""

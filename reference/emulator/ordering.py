@@ -6,13 +6,30 @@ synchronisation has ordered before its owner. An access is legal if the clock co
 it. The lanes of a warp count as one agent.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from nvfp4.reference.emulator.data import Data
+
 NOBODY = -1
 IN_FLIGHT = np.iinfo(np.int32).max  # a time that no clock reaches
+
+
+class Accessor(Protocol):
+    """The part of a `Warp` that a memory needs in order to check that warp's accesses."""
+
+    agent: int
+    clock: np.ndarray
+    proxy_fences: list[int]
+
+    @property
+    def time(self) -> int: ...
+
+    def owner_of(self, agent: int) -> Self | None: ...
+
+    def trace(self, data: Data, describe: Callable[[int], str]) -> Data: ...
 
 
 class Conflict(NamedTuple):

@@ -1,19 +1,16 @@
 """A block's shared memory, which checks bounds, ordering and proxies on every access."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.ordering import IN_FLIGHT, AccessLog, Conflict
-
-if TYPE_CHECKING:
-    from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.ordering import IN_FLIGHT, AccessLog, Accessor, Conflict
 
 
-def _report(warp: "Warp", offsets: np.ndarray, verb: str, conflict: Conflict, earlier: str) -> NoReturn:
-    owner = warp.block.cluster.owner(conflict.agent)
+def _report(warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict, earlier: str) -> NoReturn:
+    owner = warp.owner_of(conflict.agent)
     if owner is None or conflict.time == IN_FLIGHT:
         cause = "before its copy was awaited"
     elif conflict.agent == owner.agent:
@@ -31,7 +28,7 @@ class SharedMemory:
         self._log = AccessLog((nbytes,))
         self._reads_in_flight: dict[str, np.ndarray] = {}  # counts, by the kind of operation
 
-    def _check_written(self, warp: "Warp", offsets: np.ndarray, verb: str) -> None:
+    def _check_written(self, warp: Accessor, offsets: np.ndarray, verb: str) -> None:
         try:
             conflict = self._log.unordered_write(offsets, warp.clock)
         except IndexError:
@@ -42,7 +39,7 @@ class SharedMemory:
         if conflict:
             _report(warp, offsets, verb, conflict, "wrote it")
 
-    def _check_writable(self, warp: "Warp", offsets: np.ndarray) -> None:
+    def _check_writable(self, warp: Accessor, offsets: np.ndarray) -> None:
         self._check_written(warp, offsets, "overwritten")
         for reader, counts in self._reads_in_flight.items():
             if np.count_nonzero(busy := counts[offsets]):
@@ -54,17 +51,17 @@ class SharedMemory:
                 warp, offsets, "overwritten", conflict, "read it uninitialised" if unwritten else "read it"
             )
 
-    def _check_proxy(self, warp: "Warp", offsets: np.ndarray) -> None:
+    def _check_proxy(self, warp: Accessor, offsets: np.ndarray) -> None:
         """The async proxy is ordered after an ordinary store only by its writer's proxy fence."""
-        writers, warps = self._log.writer[offsets], warp.block.cluster.warps
-        for agent in np.unique(writers[(writers >= 0) & (writers < len(warps))]):
+        writers = self._log.writer[offsets]
+        for agent in np.unique(writers[writers >= 0]):
+            if (writer := warp.owner_of(agent)) is None:  # a bulk copy, which used the async proxy itself
+                continue
             latest = self._log.written_at[offsets][writers == agent].max()
-            if not any(latest <= fence <= warp.clock[agent] for fence in warps[agent].proxy_fences):
-                raise EmulationError(
-                    f"{warps[agent]} wrote this shared memory with no fence.proxy.async after"
-                )
+            if not any(latest <= fence <= warp.clock[agent] for fence in writer.proxy_fences):
+                raise EmulationError(f"{writer} wrote this shared memory with no fence.proxy.async after")
 
-    def _fetch(self, warp: "Warp", offsets: np.ndarray) -> Data:
+    def _fetch(self, warp: Accessor, offsets: np.ndarray) -> Data:
         self._check_written(warp, offsets, "read")
         data = Data.marked(self._data[offsets], self._marks[offsets])
         return warp.trace(data, lambda first: f"shared byte {offsets.flat[first]}")
@@ -72,12 +69,12 @@ class SharedMemory:
     def _put(self, offsets: np.ndarray, data: Data) -> None:
         self._data[offsets], self._marks[offsets] = data.bytes, 0 if data.marks is None else data.marks
 
-    def read(self, warp: "Warp", offsets: np.ndarray) -> Data:
+    def read(self, warp: Accessor, offsets: np.ndarray) -> Data:
         data = self._fetch(warp, offsets)
         self._log.note_read(offsets, warp.agent, warp.time)
         return data
 
-    def write(self, warp: "Warp", offsets: np.ndarray, data: Data) -> None:
+    def write(self, warp: Accessor, offsets: np.ndarray, data: Data) -> None:
         self._check_writable(warp, offsets)
         self._put(offsets, data)
         self._log.note_write(offsets, warp.agent, warp.time)
@@ -86,14 +83,14 @@ class SharedMemory:
         """The write of an atomic, which follows its `read` and does not race with other atomics."""
         self._put(offsets, data)
 
-    def read_as(self, warp: "Warp", offsets: np.ndarray, agent: int, time: int) -> Data:
+    def read_as(self, warp: Accessor, offsets: np.ndarray, agent: int, time: int) -> Data:
         """Through the async proxy. The bytes are free again for those who see `agent` reach `time`."""
         data = self._fetch(warp, offsets)
         self._check_proxy(warp, offsets)
         self._log.note_read(offsets, agent, time)
         return data
 
-    def begin_async_read(self, warp: "Warp", offsets: np.ndarray, reader: str) -> Data:
+    def begin_async_read(self, warp: Accessor, offsets: np.ndarray, reader: str) -> Data:
         """Through the async proxy, for an operation that the warp itself will await."""
         data = self._fetch(warp, offsets)
         self._check_proxy(warp, offsets)
@@ -102,11 +99,11 @@ class SharedMemory:
         self._reads_in_flight[reader][offsets] += 1
         return data
 
-    def end_async_read(self, warp: "Warp", offsets: np.ndarray, reader: str) -> None:
+    def end_async_read(self, warp: Accessor, offsets: np.ndarray, reader: str) -> None:
         self._reads_in_flight[reader][offsets] -= 1
         self._log.note_read(offsets, warp.agent, warp.time)
 
-    def begin_async_write(self, warp: "Warp", offsets: np.ndarray, data: Data, agent: int) -> None:
+    def begin_async_write(self, warp: Accessor, offsets: np.ndarray, data: Data, agent: int) -> None:
         """`agent` is an mbarrier for a bulk copy, or the warp for a `cp.async`."""
         self._check_writable(warp, offsets)
         if agent != warp.agent:

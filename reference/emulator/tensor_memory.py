@@ -4,16 +4,13 @@ An operation takes effect as it is issued. That cannot be observed, since touchi
 before it is known to be complete is an error.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.ordering import AccessLog, Conflict
-
-if TYPE_CHECKING:
-    from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.ordering import AccessLog, Accessor, Conflict
 
 LANE_COUNT, COLUMN_COUNT = 128, 512
 TENSOR_AGENTS = 4  # for each warp
@@ -35,10 +32,17 @@ class Region(NamedTuple):
         return f"tensor memory at lane {self.lanes.start + lane}, column {self.columns.start + column}"
 
 
+class TensorAccessor(Accessor, Protocol):
+    """The further parts of a `Warp` that tensor memory needs."""
+
+    observed: np.ndarray
+    tensor: "TensorQueue"
+
+
 class Access(NamedTuple):
     """One asynchronous operation."""
 
-    warp: "Warp"
+    warp: TensorAccessor
     agent: int
     time: int
     kind: int = 0  # for ld and st
@@ -57,7 +61,7 @@ class TensorQueue:
         self.counts = dict.fromkeys((self.pipe, self.loads, self.stores), 0)
         self.lane: int | None = None  # the thread whose operations await a commit
 
-    def begin(self, warp: "Warp", agent: int, kind: int = 0) -> Access:
+    def begin(self, warp: TensorAccessor, agent: int, kind: int = 0) -> Access:
         time = self.counts[agent] = self.counts[agent] + 1
         if agent == self.pipe:
             self.next_commit[agent] = self.clock[self.issue] = time
@@ -65,9 +69,9 @@ class TensorQueue:
 
 
 def _report(
-    warp: "Warp", region: Region, verb: str, conflict: Conflict, earlier: str, hint: str = ""
+    warp: TensorAccessor, region: Region, verb: str, conflict: Conflict, earlier: str, hint: str = ""
 ) -> NoReturn:
-    agent, time, owner = conflict.agent, conflict.time, warp.block.cluster.owner(conflict.agent)
+    agent, time, owner = conflict.agent, conflict.time, warp.owner_of(conflict.agent)
     assert owner is not None
     name = {owner.tensor.loads: "ld", owner.tensor.stores: "st"}.get(agent)
     if max(warp.clock[agent], warp.observed[agent]) >= time:
@@ -84,7 +88,8 @@ def _report(
 class TensorMemory:
     """Each cell is 4 bytes, so data is [lanes, columns, 4]."""
 
-    def __init__(self) -> None:
+    def __init__(self, allow_scale_reuse: bool) -> None:
+        self._allow_scale_reuse = allow_scale_reuse
         shape = (LANE_COUNT, COLUMN_COUNT)
         self._data = np.full((*shape, 4), GARBAGE, np.uint8)
         self._marks = np.full((*shape, 4), UNWRITTEN, np.int32)
@@ -102,7 +107,7 @@ class TensorMemory:
             )
         ]
 
-    def check_unused(self, warp: "Warp", first: int, count: int) -> None:
+    def check_unused(self, warp: TensorAccessor, first: int, count: int) -> None:
         """Before a dealloc, which is synchronous and so needs no fence after the barrier."""
         region = Region.at(first, LANE_COUNT, count)
         clock = np.maximum.reduce([warp.clock, warp.observed, warp.tensor.clock])
@@ -137,7 +142,7 @@ class TensorMemory:
             queued = ((kinds == COPY) | (kinds == access.kind)) & issued
             others = queued & (writers != queue.pipe)
             np.maximum.at(queue.next_commit, writers[others], times[others])
-        elif access.kind == COPY and warp.launch.allow_scale_reuse:
+        elif access.kind == COPY and self._allow_scale_reuse:
             queued = (kinds == COPY) & (writers == queue.pipe)
         if conflict := self._log.unordered_write(region, queue.clock, queued):
             _report(warp, region, verb, conflict, "writes")
@@ -155,7 +160,7 @@ class TensorMemory:
         self._check_allocated(region)
         for conflict in self._log.unordered_reads(region, warp.tensor.clock):
             scale_reuse = access.kind == COPY and conflict.agent == access.agent
-            if not (scale_reuse and warp.launch.allow_scale_reuse):
+            if not (scale_reuse and self._allow_scale_reuse):
                 _report(warp, region, "overwritten", conflict, "reads", _SCALE_REUSE if scale_reuse else "")
         self._check_written(access, region, "overwritten")
         self._data[region], self._marks[region] = data.bytes, 0 if data.marks is None else data.marks

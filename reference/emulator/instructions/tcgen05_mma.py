@@ -75,10 +75,10 @@ def copy(warp: Warp, target: Address, descriptor: Any, group: str) -> None:
 
 
 def _scales(
-    access: Access, blocks: list[Block], operand: Address, rows: int, chosen: slice, side: str
+    warp: Warp, access: Access, blocks: list[Block], operand: Address, rows: int, chosen: slice, side: str
 ) -> Data:
     """[row, scale]. Which copy the hardware reads is not documented, so all in `blocks` must agree."""
-    region = _region(access.warp, operand, -(-rows // 32), f"{side}'s scales", 4 if side == "A" else 2)
+    region = _region(warp, operand, -(-rows // 32), f"{side}'s scales", 4 if side == "A" else 2)
     copies = _concatenate(
         [block.tensor_memory.read(access, region)[*scale_cells(rows), chosen] for block in blocks]
     )
@@ -93,9 +93,11 @@ def _scales(
     return copies[0]
 
 
-def _operand(access: Access, blocks: list[Block], descriptor: Any, rows: int, padded: bool) -> list[Data]:
+def _operand(
+    warp: Warp, access: Access, blocks: list[Block], descriptor: Any, rows: int, padded: bool
+) -> list[Data]:
     """32 bytes for each row. Padding is not read, and the codes beside it are unpacked, one to a byte."""
-    offsets = operand_addresses(access.warp.uniform(descriptor, "u64"), rows, tcgen05=True)
+    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True)
     if padded:
         return [part.nibbles() for part in _read_shared(access, blocks, offsets[:, _PADDED_DATA])]
     return _read_shared(access, blocks, offsets)
@@ -126,10 +128,10 @@ def _multiply(
     a_padded, b_padded = (shape.k == 32 and name == "e2m1" for name in shape.types)
     count = shape.k // block_size if scales else 0
     a_bytes, b_bytes = (slice(first, first + count) for first in (shape.a_scale_byte, shape.b_scale_byte))
-    right = _concatenate(_operand(access, blocks, b, shape.n // len(blocks), b_padded))
-    right_scales = [_scales(access, blocks, scales[1], shape.n, b_bytes, "B")] if scales else []
-    for block, left in zip(blocks, _operand(access, blocks, a, LANE_COUNT, a_padded), strict=True):
-        left_scales = [_scales(access, [block], scales[0], LANE_COUNT, a_bytes, "A")] if scales else []
+    right = _concatenate(_operand(warp, access, blocks, b, shape.n // len(blocks), b_padded))
+    right_scales = [_scales(warp, access, blocks, scales[1], shape.n, b_bytes, "B")] if scales else []
+    for block, left in zip(blocks, _operand(warp, access, blocks, a, LANE_COUNT, a_padded), strict=True):
+        left_scales = [_scales(warp, access, [block], scales[0], LANE_COUNT, a_bytes, "A")] if scales else []
         if shape.negated:
             left = Data(left.bytes ^ (0x80 if shape.types[0] == "e4m3" else 0x88), left.marks)
         sums = Data(np.zeros((LANE_COUNT, shape.n, 4), np.uint8))
