@@ -6,7 +6,8 @@ import numpy as np
 
 from nvfp4.layout._checks import cells, whole
 from nvfp4.layout._fragment import WARP
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 from nvfp4.layout._words import counted, listed
 from nvfp4.reference.formats import BLOCK
 

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from nvfp4.layout._checks import cells, one_of, whole
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 
 WARP = 32
 DTYPES: dict[str, Any] = {

@@ -7,7 +7,8 @@ import numpy as np
 
 from nvfp4.layout._checks import cells, one_of, sizes, whole
 from nvfp4.layout._fragment import WARP, Fragment, bits_of, checked_dtype
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 
 Shape = tuple[int, int] | str | None
 Holders = tuple[np.ndarray, np.ndarray]  # the lane, and the number of its value

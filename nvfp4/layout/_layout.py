@@ -1,11 +1,10 @@
-"""A layout is one table, from a matrix's cells to their places. Both maps and all pictures read it."""
+"""`Layout` adds the public look-ups and pictures to a table of places."""
 
 import copy
 import os
 from collections import namedtuple
-from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,31 +12,10 @@ from numpy.typing import ArrayLike
 from nvfp4.layout._checks import indices, one_of
 from nvfp4.layout._picture import Picture
 from nvfp4.layout._sheet import Span
+from nvfp4.layout._table import Table
 from nvfp4.layout._views import sheet
 
 _TRANSPOSED = ", transposed"
-
-
-class Storage(NamedTuple):
-    """The places set out on a page. `down` and `across` give each cell's position there."""
-
-    axes: tuple[str, str]
-    down: np.ndarray
-    across: np.ndarray
-    per_unit: int = 1  # cells in one unit of the second axis, such as nibbles in a register
-    row_step: int = 1  # of the first axis, such as bytes in a line
-
-
-class Style(NamedTuple):
-    """A picture's defaults. A colour is a field or an axis, and how many of its values share a hue."""
-
-    label: str
-    color: tuple[str, int]
-    storage_color: tuple[str, int]
-    key: str  # how to read a label
-    window: tuple[int, int] | None = None  # of the matrix view, where less than fits shows the pattern best
-    words: Mapping[str, tuple[str, ...]] = {}  # for the values of an axis or a field
-    apart: tuple[str, ...] = ()  # fields that cells must agree in, to share a label
 
 
 @cache
@@ -49,7 +27,7 @@ def _plain(array: np.ndarray) -> Any:
     return array.item() if array.ndim == 0 else array
 
 
-class Layout:
+class Layout(Table):
     """Where each cell of a matrix is kept. The functions of `nvfp4.layout` make these.
 
     Attributes:
@@ -59,23 +37,6 @@ class Layout:
         fields: the names of the numbers that describe a place, such as lane, register and byte.
         copies: how many places hold each cell.
     """
-
-    def __init__(
-        self,
-        name: str,
-        axes: tuple[str, str],
-        places: Mapping[str, ArrayLike],
-        storage: Storage,
-        style: Style,
-    ) -> None:
-        *columns, down, across = (
-            array.reshape(-1, *array.shape[-2:])  # [copy, row, column]
-            for array in np.broadcast_arrays(*places.values(), storage.down, storage.across)
-        )
-        self.name, self.axes, self.fields = name, axes, tuple(places)
-        self.copies, self.shape = len(down), down.shape[1:]
-        self._places = dict(zip(places, columns, strict=True))
-        self._storage, self._style = storage._replace(down=down, across=across), style
 
     @property
     def T(self) -> Self:
@@ -89,16 +50,6 @@ class Layout:
             down=storage.down.swapaxes(1, 2), across=storage.across.swapaxes(1, 2)
         )
         return other
-
-    def _cell(self, row: ArrayLike, column: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        return indices(row, self.axes[0], self.shape[0]), indices(column, self.axes[1], self.shape[1])
-
-    def _values(self, name: str) -> np.ndarray:
-        """Of a field or an axis, for each [copy, row, column]."""
-        if one_of(name, "field", (*self.fields, *self.axes)) in self.fields:
-            return self._places[name]
-        shape = (self.copies, *self.shape)
-        return np.broadcast_to(np.indices(shape, sparse=True)[1 + self.axes.index(name)], shape)
 
     def locate(self, row: ArrayLike | None = None, column: ArrayLike | None = None, *, copy: int = 0) -> Any:
         """The places of cells, as a named tuple of `fields`. Indices broadcast; with none, every cell's."""
@@ -130,13 +81,6 @@ class Layout:
             raise ValueError(f"{where} holds no cell, being padding or unused; locate() lists those that do")
         row, column = np.divmod(pairs[first] % cells, self.shape[1])
         return _plain(row), _plain(column)
-
-    def _matches(self, conditions: Mapping[str, ArrayLike]) -> np.ndarray:
-        mask = np.ones((self.copies, *self.shape), bool)
-        for name, wanted in conditions.items():
-            values = self._values(name)
-            mask &= np.isin(values, indices(wanted, name, int(values.max()) + 1))
-        return mask
 
     def where(self, **conditions: ArrayLike) -> np.ndarray:
         """A mask of the cells whose fields or axes have these values, as in `where(lane=[0, 1])`."""

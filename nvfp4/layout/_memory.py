@@ -1,7 +1,8 @@
 """Layouts in global memory: codes, block scales and fused weights."""
 
 from nvfp4.layout._checks import cells, one_of, whole
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 from nvfp4.reference.formats import FORMATS
 
 PAIR = ("gate", "up")

@@ -8,8 +8,9 @@ import numpy as np
 
 from nvfp4.layout._checks import whole
 from nvfp4.layout._fragment import WARP, Fragment, bits_of, checked_fragment
-from nvfp4.layout._layout import Layout, Style
+from nvfp4.layout._layout import Layout
 from nvfp4.layout._picture import Picture
+from nvfp4.layout._table import Style
 from nvfp4.layout._words import counted
 
 KINDS = ("direct", "registers", "lanes", "warps")  # from the cheapest

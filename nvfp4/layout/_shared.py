@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nvfp4.layout._checks import cells, one_of, whole
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 
 _BANKS, _BANK_BYTES, _CHUNK = 32, 4, 16
 _LINE = _BANKS * _BANK_BYTES

@@ -5,7 +5,8 @@ import numpy as np
 from nvfp4.layout._checks import cells, one_of, whole
 from nvfp4.layout._fragment import Fragment
 from nvfp4.layout._instructions import warp_holders
-from nvfp4.layout._layout import Layout, Storage, Style
+from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Storage, Style
 
 LANES, COLUMNS = 128, 512
 LOADS = {"32x32b": (32, 1), "16x64b": (16, 2), "16x128b": (16, 4), "16x256b": (16, 8)}  # lanes, columns

@@ -1,20 +1,18 @@
 """Turns a layout and the options of `draw` into a sheet. An *entry* is a flat [copy, row, column] index."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nvfp4.layout._sheet import Hue, Sheet
-
-if TYPE_CHECKING:
-    from nvfp4.layout._layout import Layout
+from nvfp4.layout._table import Table
 
 Namer = Callable[[Any], str]  # of a run of entries
 
 
-def _marked(layout: "Layout", highlight: Any) -> np.ndarray:
+def _marked(layout: Table, highlight: Any) -> np.ndarray:
     if isinstance(highlight, Mapping):
         return layout._matches(highlight)
     mask, given = np.zeros((layout.copies, *layout.shape), bool), np.asarray(highlight)
@@ -30,13 +28,13 @@ def _marked(layout: "Layout", highlight: Any) -> np.ndarray:
     return mask
 
 
-def _per_cell(layout: "Layout", array: ArrayLike, argument: str) -> np.ndarray:
+def _per_cell(layout: Table, array: ArrayLike, argument: str) -> np.ndarray:
     if np.shape(array) != layout.shape:
         raise ValueError(f"{argument} has shape {np.shape(array)}; pass one value a cell, {layout.shape}")
     return np.broadcast_to(array, (layout.copies, *layout.shape))
 
 
-def _hue(layout: "Layout", color: str | ArrayLike | None, default: tuple[str, int]) -> Hue:
+def _hue(layout: Table, color: str | ArrayLike | None, default: tuple[str, int]) -> Hue:
     if color is None or isinstance(color, str):
         name, group = default if color is None else (color, 1)
         return Hue(name, layout._values(name).ravel(), group)
@@ -45,7 +43,7 @@ def _hue(layout: "Layout", color: str | ArrayLike | None, default: tuple[str, in
     return Hue("color", values.astype(int).ravel(), 1)
 
 
-def _by_template(layout: "Layout", template: str) -> Namer:
+def _by_template(layout: Table, template: str) -> Namer:
     names = (*layout.axes, *layout.fields)
     try:
         template.format(**dict.fromkeys(names, 0))
@@ -62,7 +60,7 @@ def _by_value(values: np.ndarray) -> Namer:
     return lambda run: f"{float(values.flat[run[0]]):.4g}"
 
 
-def _by_cell(layout: "Layout") -> Namer:
+def _by_cell(layout: Table) -> Namer:
     words = layout._style.words
 
     def name(run: np.ndarray) -> str:
@@ -76,7 +74,7 @@ def _by_cell(layout: "Layout") -> Namer:
     return name
 
 
-def _labels(layout: "Layout", label: Any, storage: bool) -> tuple[str, Namer, Callable[[int, int], bool]]:
+def _labels(layout: Table, label: Any, storage: bool) -> tuple[str, Namer, Callable[[int, int], bool]]:
     """How to read the labels, what they are, and which neighbours share one."""
     if label is not None and not isinstance(label, str):
         return "", _by_value(_per_cell(layout, label, "label")), lambda left, right: False
@@ -98,7 +96,7 @@ def _labels(layout: "Layout", label: Any, storage: bool) -> tuple[str, Namer, Ca
     return style.key, _by_template(layout, template), same
 
 
-def sheet(layout: "Layout", storage: bool, highlight: Any, color: Any, label: Any, title: str) -> Sheet:
+def sheet(layout: Table, storage: bool, highlight: Any, color: Any, label: Any, title: str) -> Sheet:
     style, places = layout._style, layout._storage
     entries = np.arange(places.down.size).reshape(places.down.shape)
     marked = None if highlight is None else _marked(layout, highlight)
