@@ -26,7 +26,7 @@ PANEL_GAP = 0.55
 class Hue(NamedTuple):
     name: str
     values: np.ndarray  # for each entry
-    group: int  # of consecutive values with one hue
+    step: int  # of consecutive values with one hue
 
 
 class Run(NamedTuple):
@@ -127,14 +127,14 @@ class Sheet(NamedTuple):
             down = _around(top, min(PANEL_ROWS << panels.bit_length() - 1, most[0]), height)
         return down, across
 
-    def _legend(self, groups: np.ndarray) -> tuple[np.ndarray, tuple[str, dict[int, str]]]:
-        name, size, distinct = self.hue.name, self.hue.group, np.unique(groups)
+    def _legend(self, buckets: np.ndarray) -> tuple[np.ndarray, tuple[str, dict[int, str]]]:
+        name, size, distinct = self.hue.name, self.hue.step, np.unique(buckets)
         if len(distinct) > HUES:
             title = f"{name} mod {HUES}" if size == 1 else f"({name} // {size}) mod {HUES}"
-            return groups % HUES, (title, {int(i): str(i) for i in np.unique(distinct % HUES)})
+            return buckets % HUES, (title, {int(i): str(i) for i in np.unique(distinct % HUES)})
         names = [f"{g}" if size == 1 else f"{g * size}-{g * size + size - 1}" for g in distinct]
         names = [self.words[name][g] for g in distinct] if name in self.words else names
-        return np.searchsorted(distinct, groups), (name, dict(enumerate(names)))
+        return np.searchsorted(distinct, buckets), (name, dict(enumerate(names)))
 
     def page(self, rows: Span, columns: Span, window: tuple[int, int] | None) -> Page:
         down, across = self._window(rows, columns, window or (_MAX_PANELS * PANEL_ROWS, _MAX_COLUMNS))
@@ -155,7 +155,7 @@ class Sheet(NamedTuple):
         for noun, span, count in zip(("Rows", "Columns"), (down, across), self.grid.shape, strict=True):
             notes += [f"{noun} {span[0]}-{span[-1]} of {count}."] if len(span) < count else []
         hues, used = np.full(part.shape, -1), part >= 0
-        hues[used], legend = self._legend(self.hue.values[part[used]] // self.hue.group)
+        hues[used], legend = self._legend(self.hue.values[part[used]] // self.hue.step)
         marked = None if self.marked is None else self.marked[part] & used
         if self.marked is not None and marked is not None and (hidden := self.marked.sum() - marked.sum()):
             notes.append(f"{hidden} more highlighted outside.")

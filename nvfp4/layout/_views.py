@@ -36,8 +36,8 @@ def _per_cell(layout: Table, array: ArrayLike, argument: str) -> np.ndarray:
 
 def _hue(layout: Table, color: str | ArrayLike | None, default: tuple[str, int]) -> Hue:
     if color is None or isinstance(color, str):
-        name, group = default if color is None else (color, 1)
-        return Hue(name, layout._values(name).ravel(), group)
+        name, step = default if color is None else (color, 1)
+        return Hue(name, layout._values(name).ravel(), step)
     if (values := _per_cell(layout, color, "color")).dtype.kind not in "biu":
         raise TypeError(f"color holds {values.dtype.name}; pass a whole number for each cell")
     return Hue("color", values.astype(int).ravel(), 1)

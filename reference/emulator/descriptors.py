@@ -34,7 +34,7 @@ def operand_addresses(
     return swizzle(start + row // 8 * stride + row % 8 * width + byte, width)
 
 
-class Product(NamedTuple):
+class InstructionDescriptor(NamedTuple):
     """The instruction descriptor of `tcgen05.mma` (PTX ISA 9.7.16.4.2)."""
 
     m: int
@@ -47,8 +47,8 @@ class Product(NamedTuple):
     negated: bool
 
     @classmethod
-    def decode(cls, descriptor: int, kind: str, block: int, cta_group: int) -> "Product":
-        """`block` is how many values share a scale, or 0 for the kind that has none."""
+    def decode(cls, descriptor: int, kind: str, block_size: int, cta_group: int) -> "InstructionDescriptor":
+        """`block_size` is how many values share a scale, or 0 for the kind that has none."""
 
         def field(low: int, high: int) -> int:
             return descriptor >> low & (1 << high - low + 1) - 1
@@ -56,14 +56,14 @@ class Product(NamedTuple):
         m, n, k, step = 16 * field(24, 28), 8 * field(17, 22), 64 if "mxf4" in kind else 32, 8 * cta_group
         names, reserved = _BYTE_TYPES if k == 32 else {1: "e2m1"}, _RESERVED_BITS.get(kind, (0, 1, 3, 6))
         types = names.get(field(7, 9), ""), names.get(field(10, 12), "")
-        ids = (field(29, 30), field(4, 5)) if block else (0, 0)
-        legal_ids = tuple(range(0, 4, k // block)) if block else (0,)
+        ids = (field(29, 30), field(4, 5)) if block_size else (0, 0)
+        legal_ids = tuple(range(0, 4, k // block_size)) if block_size else (0,)
         unmodelled = {
             "sparsity": field(2, 2),
             "K = 96": k == 64 and field(31, 31),
             "M = 128 across a pair": (m, cta_group) == (128, 2),
-            "M = 64": (m, cta_group, block) == (64, 1, 0),
-            "an f16 accumulator": not block and field(4, 5) == 0,
+            "M = 64": (m, cta_group, block_size) == (64, 1, 0),
+            "an f16 accumulator": not block_size and field(4, 5) == 0,
             "e5m2 or a 6-bit type": set(types) - {"e2m1", "e4m3", ""},
             "an MN-major operand": any(field(15 + i, 15 + i) and types[i] == "e4m3" for i in range(2)),
         }
@@ -78,12 +78,12 @@ class Product(NamedTuple):
             "K-major operands, with bits 15 and 16 clear": not field(15, 16),
             f"M = {128 * cta_group} for cta_group::{cta_group}, not {m}": m == 128 * cta_group,
             f"N from {step} to 256 in steps of {step}, not {n}": 0 < n <= 256 and n % step == 0,
-            f"scale ids in {legal_ids} for blocks of {block}": set(ids) <= set(legal_ids),
-            "ue8m0 scales for blocks of 32": block != 32 or field(23, 23),
-            "type 1, f32, for D": block or field(4, 5) == 1,
+            f"scale ids in {legal_ids} for blocks of {block_size}": set(ids) <= set(legal_ids),
+            "ue8m0 scales for blocks of 32": block_size != 32 or field(23, 23),
+            "type 1, f32, for D": block_size or field(4, 5) == 1,
         }
         for rule, holds in rules.items():
             if not holds:
                 raise EmulationError(f"illegal instruction descriptor {descriptor:#010x}: it needs {rule}")
-        scale_format = ("ue8m0" if field(23, 23) else "ue4m3") if block else None
+        scale_format = ("ue8m0" if field(23, 23) else "ue4m3") if block_size else None
         return cls(m, n, k, types, scale_format, *ids, field(13, 13) != field(14, 14))

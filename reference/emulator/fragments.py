@@ -10,7 +10,7 @@ import numpy as np
 
 Coordinates = tuple[np.ndarray, ...]
 _LANE = np.arange(32)[:, None]
-_GROUP, _THREAD = _LANE >> 2, _LANE & 3
+_QUAD, _IN_QUAD = _LANE >> 2, _LANE & 3  # the ISA's groupID and threadID_in_group
 
 
 def _full(*coordinates: np.ndarray) -> Coordinates:
@@ -21,21 +21,21 @@ def _full(*coordinates: np.ndarray) -> Coordinates:
 def a_coordinates() -> Coordinates:
     """Row and byte of K, for each [lane, register, byte]."""
     register = np.arange(4)
-    row, start = _GROUP + 8 * (register & 1), 4 * _THREAD + 16 * (register >> 1)
+    row, start = _QUAD + 8 * (register & 1), 4 * _IN_QUAD + 16 * (register >> 1)
     return _full(row[..., None], start[..., None] + np.arange(4))
 
 
 @cache
 def b_coordinates() -> Coordinates:
     """Column of the result and byte of K, for each [lane, register, byte]."""
-    return _full(_GROUP[..., None], (4 * _THREAD + 16 * np.arange(2))[..., None] + np.arange(4))
+    return _full(_QUAD[..., None], (4 * _IN_QUAD + 16 * np.arange(2))[..., None] + np.arange(4))
 
 
 @cache
 def d_coordinates(columns: int) -> Coordinates:
     """Row and column of a 16-row accumulator, for each [lane, register]."""
     register = np.arange(columns // 2)
-    return _full(_GROUP + 8 * (register >> 1 & 1), 8 * (register >> 2) + 2 * _THREAD + (register & 1))
+    return _full(_QUAD + 8 * (register >> 1 & 1), 8 * (register >> 2) + 2 * _IN_QUAD + (register & 1))
 
 
 def a_scale_lanes(selector: int) -> np.ndarray:
@@ -53,7 +53,7 @@ def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
     """For ldmatrix and stmatrix: the lane that gives the row's address, and the byte in that row, for each
     [lane, register, byte]."""
     byte = np.arange(4)
-    row, element = _GROUP[..., None], 2 * _THREAD[..., None] + byte // 2
+    row, element = _QUAD[..., None], 2 * _IN_QUAD[..., None] + byte // 2
     if transposed:
         row, element = element, row
     return _full(8 * np.arange(matrices)[:, None] + row, 2 * element + byte % 2)
@@ -62,7 +62,7 @@ def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
 @cache
 def padded_matrix_coordinates(matrices: int) -> Coordinates:
     """Likewise for `b4x16_p64`, whose rows have 8 bytes of data. A register is unpacked from two."""
-    return _full(8 * np.arange(matrices)[:, None] + _GROUP[..., None], 2 * _THREAD[..., None] + np.arange(2))
+    return _full(8 * np.arange(matrices)[:, None] + _QUAD[..., None], 2 * _IN_QUAD[..., None] + np.arange(2))
 
 
 @cache
@@ -71,10 +71,10 @@ def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
     if shape == "32x32b":
         return _full(_LANE, np.arange(repeats))
     if shape == "16x64b":
-        return _full(_GROUP + 8 * (_LANE & 1), 2 * np.arange(repeats) + (_LANE >> 1 & 1))
+        return _full(_QUAD + 8 * (_LANE & 1), 2 * np.arange(repeats) + (_LANE >> 1 & 1))
     if shape == "16x128b":
         register = np.arange(2 * repeats)
-        return _full(_GROUP + 8 * (register & 1), 4 * (register >> 1) + _THREAD)
+        return _full(_QUAD + 8 * (register & 1), 4 * (register >> 1) + _IN_QUAD)
     return d_coordinates(8 * repeats)
 
 

@@ -36,23 +36,23 @@ class Kernel:
         self._scheduler = Scheduler(code, [look_up(line, self.program.target, approximate) for line in code])
         check_one_cta_group(code)
 
-    def _check_shapes(self, grid: Shape, cluster: Shape, block: Shape) -> None:
+    def _check_shapes(self, grid: Shape, cluster: Shape, cta_shape: Shape) -> None:
         directives = {name: (*sides, 1, 1)[:3] for name, sides in self.program.directives.items()}
         most = min(math.prod(directives.get("maxntid", (1024,))), 1024)
-        if math.prod(block) > most:
+        if math.prod(cta_shape) > most:
             raise ValueError(
-                f"block={block} has {math.prod(block)} threads, but the kernel takes at most {most}"
+                f"block={cta_shape} has {math.prod(cta_shape)} threads, but the kernel takes at most {most}"
             )
         for name, shape, directive in (
-            ("block", block, "reqntid"),
+            ("block", cta_shape, "reqntid"),
             ("cluster", cluster, "reqnctapercluster"),
         ):
             if directives.get(directive, shape) != shape:
                 raise ValueError(f"{name}={shape}, but the kernel's .{directive} is {directives[directive]}")
-        if any(blocks % side for blocks, side in zip(grid, cluster, strict=True)):
+        if any(ctas % side for ctas, side in zip(grid, cluster, strict=True)):
             raise ValueError(f"cluster={cluster} does not divide grid={grid}; round the grid up")
         if math.prod(cluster) > 16:
-            raise ValueError(f"cluster={cluster} has more than the 16 blocks that a card allows")
+            raise ValueError(f"cluster={cluster} has more than the 16 CTAs that a card allows")
 
     def launch(
         self,
@@ -67,10 +67,10 @@ class Kernel:
         allow_scale_reuse: bool = False,
     ) -> None:
         """`arguments` are the raw bytes of each parameter, and `shared_bytes` is the dynamic part."""
-        program, block = self.program, (threads, 1, 1) if isinstance(threads, int) else threads
+        program, cta_shape = self.program, (threads, 1, 1) if isinstance(threads, int) else threads
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
             raise ValueError(f"the kernel takes arguments of {sizes} bytes")
-        self._check_shapes(grid, cluster, block)
+        self._check_shapes(grid, cluster, cta_shape)
         contents = program.statics | dict(zip((p.name for p in program.parameters), arguments, strict=True))
         buffers = {name: memory.upload(np.frombuffer(raw, np.uint8)) for name, raw in contents.items()}
         (shared, static_bytes), (local, local_bytes) = _lay_out(program.shared), _lay_out(program.local)
@@ -85,7 +85,7 @@ class Kernel:
             local_bytes=-(-local_bytes // 32) * 32,
             grid=grid,
             cluster=cluster,
-            block=block,
+            cta_shape=cta_shape,
             allow_scale_reuse=allow_scale_reuse,
             rng=random.Random(seed),
             origins=[],

@@ -16,7 +16,7 @@ from nvfp4.reference.emulator.machine import Shape
 from nvfp4.reference.emulator.parser import Variable
 from nvfp4.reference.emulator.tensor_maps import TensorMap
 
-_MAX_SHARED_BYTES = 232448  # for a block, on the card that has the most
+_MAX_SHARED_BYTES = 232448  # for a CTA, on the card that has the most
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,12 +173,12 @@ def launch(
         arguments: one for each parameter. A contiguous NumPy array is a pointer, and None a null one.
             A Python number takes the parameter's type. A NumPy scalar or `bytes` is passed bit for bit.
             A `TiledArray` is a tensor map.
-        grid: the number of blocks, as x or (x, y, z).
-        block: the number of threads, likewise.
-        cluster: its size in blocks. The default is what the kernel declares, or else one block.
-        shared_bytes: dynamic shared memory for each block.
+        grid: the number of CTAs, as x or (x, y, z).
+        block: the number of threads in a CTA, as x or (x, y, z).
+        cluster: the number of CTAs in a cluster. The default is what the kernel declares, or else one.
+        shared_bytes: the bytes of dynamic shared memory for each CTA.
         entry: the kernel's name in the PTX, if the module has several.
-        seed: draws the order of blocks and warps, completion times, and places in tensor memory.
+        seed: draws the order of CTAs and warps, completion times, and places in tensor memory.
         allow_scale_reuse: assume that a `tcgen05.cp` waits for the same thread's earlier `tcgen05.mma`.
             Published kernels rely on that, but the ISA does not promise it.
 

@@ -1,4 +1,4 @@
-"""The state of a running cluster: its blocks, their warps, and the warps' registers."""
+"""The state of a running cluster: its CTAs, their warps, and the warps' registers."""
 
 import math
 import random
@@ -20,8 +20,8 @@ from nvfp4.reference.emulator.targets import Target
 from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, TensorQueue
 
 LANES = np.arange(32)
-MAX_MBARRIERS = 128  # in a block; each takes a place in the vector clocks
-RANK_SHIFT = 24  # as on the card, a shared address holds its block's rank in the cluster from this bit up
+MAX_MBARRIERS = 128  # in a CTA; each takes a place in the vector clocks
+RANK_SHIFT = 24  # as on the card, a shared address holds its CTA's rank in the cluster from this bit up
 UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
 DTYPES: dict[str, Any] = {"pred": UNSIGNED[1]} | {  # of each PTX type
     f"{letter}{bits}": np.dtype(f"{code}{bits // 8}")
@@ -49,7 +49,7 @@ class Wait(NamedTuple):
 
 
 @dataclass
-class AsyncGroup:
+class CommitGroup:
     """Asynchronous work that a warp committed together."""
 
     shared_reads: list[np.ndarray] = field(default_factory=list)
@@ -60,7 +60,7 @@ class InFlight(NamedTuple):
     """A register's value that only a move or another MMA may touch until its group has been awaited."""
 
     value: np.ndarray
-    group: AsyncGroup
+    commit_group: CommitGroup
 
 
 class Undefined(NamedTuple):
@@ -71,9 +71,9 @@ class Undefined(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """Something on its way to a block's mbarrier. Those of one `queue` arrive in order."""
+    """Something on its way to a CTA's mbarrier. Those of one `queue` arrive in order."""
 
-    block: "Block"
+    cta: "Cta"
     name: str
     complete: Callable[[], None]
     queue: object = None
@@ -99,7 +99,7 @@ class Launch(NamedTuple):
     local_bytes: int
     grid: Shape
     cluster: Shape
-    block: Shape
+    cta_shape: Shape
     allow_scale_reuse: bool
     rng: random.Random
     origins: list[str]  # the uninitialised reads so far; they are numbered from 1
@@ -111,15 +111,15 @@ class Cluster:
     def __init__(self, launch: Launch, positions: list[Shape]) -> None:
         self.launch = launch
         self.warps: list[Warp] = []
-        warps = len(positions) * -(-math.prod(launch.block) // 32)
+        warps = len(positions) * -(-math.prod(launch.cta_shape) // 32)
         self.tensor_agents = slice(warps, warps * (1 + TENSOR_AGENTS))
         self.agents = self.tensor_agents.stop + len(positions) * MAX_MBARRIERS
-        self.blocks = [Block(self, rank, position) for rank, position in enumerate(positions)]
+        self.ctas = [Cta(self, rank, position) for rank, position in enumerate(positions)]
         self.barrier: Any = None  # the round of `barrier.cluster` that is filling
         self.in_flight: list[Signal] = []
 
 
-class Block:
+class Cta:
     def __init__(self, cluster: Cluster, rank: int, position: Shape) -> None:
         self.cluster, self.rank, self.position = cluster, rank, position
         self.shared = SharedMemory(cluster.launch.shared_bytes)
@@ -127,8 +127,8 @@ class Block:
         self.mbarriers: dict[int, Any] = {}  # by shared address
         self.mbarriers_made = 0
         self.pair_request: Any = None  # a `cta_group::2` alloc or dealloc that awaits the peer's
-        self.visits: dict[Warp, tuple[int, int]] = {}  # by other blocks' warps: their time and cluster round
-        self.warps = [Warp(self, index) for index in range(-(-math.prod(cluster.launch.block) // 32))]
+        self.visits: dict[Warp, tuple[int, int]] = {}  # by other CTAs' warps: their time and cluster round
+        self.warps = [Warp(self, index) for index in range(-(-math.prod(cluster.launch.cta_shape) // 32))]
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:
@@ -140,16 +140,16 @@ class Block:
 
     def check_exit(self) -> None:
         for signal in self.cluster.in_flight:
-            if signal.block is self:
-                raise EmulationError(f"the block exits while a {signal.name} into it is in flight")
+            if signal.cta is self:
+                raise EmulationError(f"the CTA exits while a {signal.name} into it is in flight")
         if "tensor_memory" in vars(self) and (held := sum(self.tensor_memory.allocations.values())):
-            raise EmulationError(f"the block exits with {held} columns of tensor memory leaked")
+            raise EmulationError(f"the CTA exits with {held} columns of tensor memory leaked")
         for visitor, (time, arrivals) in self.visits.items():
             if not any(
                 warp.clock[visitor.agent] >= time or warp.cluster_waits > arrivals for warp in self.warps
             ):
                 raise EmulationError(
-                    f"the block has exited with no barrier since {visitor} accessed its shared memory"
+                    f"the CTA has exited with no barrier since {visitor} accessed its shared memory"
                 )
 
 
@@ -158,9 +158,9 @@ class Warp:
 
     instruction: Instruction
 
-    def __init__(self, block: Block, index: int) -> None:
-        cluster = block.cluster
-        self.block, self.index, self.launch, self.agent = block, index, cluster.launch, len(cluster.warps)
+    def __init__(self, cta: Cta, index: int) -> None:
+        cluster = cta.cluster
+        self.cta, self.index, self.launch, self.agent = cta, index, cluster.launch, len(cluster.warps)
         cluster.warps.append(self)
         self.clock = np.zeros(cluster.agents, np.int32)
         self.fenced_clock = self.clock.copy()  # as of the last release fence
@@ -171,7 +171,7 @@ class Warp:
         self.cluster_arrivals = self.cluster_waits = 0
         self.lane_barriers: dict[int, np.ndarray] = {}  # by member mask, the lanes at `bar.warp.sync`
 
-        self.active, self.whole = 32 * index + LANES < math.prod(self.launch.block), False
+        self.active, self.whole = 32 * index + LANES < math.prod(self.launch.cta_shape), False
         self.paths = [Path(0, self.active)]
         self.registers: dict[str, np.ndarray | InFlight] = {}
         self.undefined: dict[str, Undefined] = {}
@@ -179,14 +179,14 @@ class Warp:
         self._local = self.launch.memory.allocate(32 * self.launch.local_bytes)
 
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
-        self.open_group, self.committed_groups = AsyncGroup(), deque[AsyncGroup]()  # of wgmma
-        self.open_stores, self.committed_stores = AsyncGroup(), deque[AsyncGroup]()  # of bulk stores
+        self.open_wgmmas, self.committed_wgmmas = CommitGroup(), deque[CommitGroup]()  # of wgmma
+        self.open_stores, self.committed_stores = CommitGroup(), deque[CommitGroup]()  # of bulk stores
         self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # cp.async: lane, group, offsets
-        self.copy_groups = np.zeros(32, np.int64)  # how many each lane has committed
+        self.copy_commits = np.zeros(32, np.int64)  # how many each lane has committed
         self.tensor = TensorQueue(cluster.tensor_agents.start + TENSOR_AGENTS * self.agent, cluster.agents)
 
     def __str__(self) -> str:
-        return f"warp {self.index} of block {self.block.position}"
+        return f"warp {self.index} of CTA {self.cta.position}"
 
     @property
     def time(self) -> int:
@@ -198,7 +198,7 @@ class Warp:
 
     def owner_of(self, agent: int) -> "Warp | None":
         """Returns the warp of this cluster that an agent belongs to, or None if the agent is an mbarrier."""
-        cluster = self.block.cluster
+        cluster = self.cta.cluster
         if agent >= cluster.tensor_agents.stop:
             return None
         first = cluster.tensor_agents.start
@@ -223,24 +223,24 @@ class Warp:
         return int(self.active.argmax())
 
     def _special(self, name: str) -> Any:
-        launch, block, (stem, _, axis) = self.launch, self.block, name.partition(".")
+        launch, cta, (stem, _, axis) = self.launch, self.cta, name.partition(".")
         if name in launch.symbols:
             return launch.symbols[name]
-        threads, (width, height, _) = 32 * self.index + LANES, launch.block
+        threads, (width, height, _) = 32 * self.index + LANES, launch.cta_shape
         by_axis: dict[str, Any] = {
             "%tid": (threads % width, threads // width % height, threads // (width * height)),
-            "%ntid": launch.block,
-            "%ctaid": block.position,
+            "%ntid": launch.cta_shape,
+            "%ctaid": cta.position,
             "%nctaid": launch.grid,
-            "%cluster_ctaid": np.mod(block.position, launch.cluster),
+            "%cluster_ctaid": np.mod(cta.position, launch.cluster),
             "%cluster_nctaid": launch.cluster,
-            "%clusterid": np.floor_divide(block.position, launch.cluster),
+            "%clusterid": np.floor_divide(cta.position, launch.cluster),
             "%nclusterid": np.floor_divide(launch.grid, launch.cluster),
         }
         if stem in by_axis and axis in ("x", "y", "z"):
             return by_axis[stem]["xyz".index(axis)]
         if name in launch.shared:
-            return launch.shared[name] + (block.rank << RANK_SHIFT)
+            return launch.shared[name] + (cta.rank << RANK_SHIFT)
         if name in launch.local:
             return self._local.pointer + launch.local_bytes * LANES + launch.local[name]
         others = {
@@ -248,8 +248,8 @@ class Warp:
             "%laneid": LANES,
             "%warpid": self.index,
             "%lanemask_lt": (1 << LANES) - 1,
-            "%cluster_ctarank": block.rank,
-            "%cluster_nctarank": len(block.cluster.blocks),
+            "%cluster_ctarank": cta.rank,
+            "%cluster_nctarank": len(cta.cluster.ctas),
             "%dynamic_smem_size": launch.dynamic_bytes,
         }
         if name not in others:
@@ -274,7 +274,7 @@ class Warp:
             if value is None:
                 value = _constant(_POISON, bits)
             elif type(value) is InFlight:
-                if not value.group.done:
+                if not value.commit_group.done:
                     raise EmulationError(f"{name.split('#')[0]} is read before its wgmma was awaited")
                 value = value.value
             return value if bits == width else value.astype(UNSIGNED[width])

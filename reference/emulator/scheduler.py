@@ -121,5 +121,5 @@ class Scheduler:
             path.pc = outcome
         else:
             warp.paths = [other for other in warp.paths if other is not path]
-            if warp.block.exited:
-                warp.block.check_exit()
+            if warp.cta.exited:
+                warp.cta.check_exit()

@@ -1,4 +1,4 @@
-"""A block's shared memory, which checks bounds, ordering and proxies on every access."""
+"""A CTA's shared memory, which checks bounds, ordering and proxies on every access."""
 
 from typing import NoReturn
 

@@ -1,4 +1,4 @@
-"""A block's tensor memory, and the order of the tcgen05 operations on it (PTX ISA 9.7.16.6).
+"""A CTA's tensor memory, and the order of the tcgen05 operations on it (PTX ISA 9.7.16.6).
 
 An operation takes effect as it is issued. That cannot be observed, since touching what it reads or writes
 before it is known to be complete is an error.
@@ -127,7 +127,7 @@ class TensorMemory:
             held = ", ".join(f"{first} to {first + size - 1}" for first, size in self.allocations.items())
             raise EmulationError(
                 f"out of bounds: columns {start} to {stop - 1} of tensor memory are outside an allocation"
-                f" (the block holds {held or 'none'})"
+                f" (the CTA holds {held or 'none'})"
             )
 
     def _check_written(self, access: Access, region: Region, verb: str) -> None:

@@ -40,7 +40,9 @@ def _changed_bits(
         for register in sources:
             old, mask = warp.latest(register), masks[register.name]
             new, held = old | mask if register.name in raised else old & ~mask, saved[register.name]
-            warp.registers[register.name] = InFlight(new, held.group) if isinstance(held, InFlight) else new
+            warp.registers[register.name] = (
+                InFlight(new, held.commit_group) if isinstance(held, InFlight) else new
+            )
         operation.run(warp, *instruction.operands)
         outcomes.append([warp.latest(register) for register in instruction.results])
     return [

@@ -1,4 +1,4 @@
-"""Block and cluster barriers, and fences."""
+"""CTA and cluster barriers, and fences."""
 
 from typing import Any
 
@@ -31,16 +31,16 @@ class Round:
 
 
 @instruction("bar(rier)?(.cta)?.<op=sync|arrive>(.aligned)?", convergent=True, flow=Flow.OWN)
-def block_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
-    block, index = warp.block, warp.uniform(number, "u32")
+def cta_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
+    cta, index = warp.cta, warp.uniform(number, "u32")
     threads = None if count is None else warp.uniform(count, "u32")
-    if index not in block.barriers or block.barriers[index].is_over():
-        block.barriers[index] = Round(block.warps, threads)
-    if index > 15 or (threads or 0) % 32 or block.barriers[index].threads != threads:
+    if index not in cta.barriers or cta.barriers[index].is_over():
+        cta.barriers[index] = Round(cta.warps, threads)
+    if index > 15 or (threads or 0) % 32 or cta.barriers[index].threads != threads:
         raise EmulationError(
             f"barrier {index} needs a number below 16, and one count that is a multiple of 32"
         )
-    current = block.barriers[index]
+    current = cta.barriers[index]
     current.arrive(warp, warp.release())
     if op == "arrive":
         return None
@@ -51,7 +51,7 @@ def block_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wai
     "barrier.cluster.arrive<order=(?:.release|.relaxed)?>(.aligned)?", convergent=True, needs=since(90)
 )
 def cluster_arrive(warp: Warp, order: str) -> None:
-    cluster = warp.block.cluster
+    cluster = warp.cta.cluster
     if warp.cluster_round is not None:
         raise EmulationError("the warp arrives at the cluster barrier twice without waiting")
     if cluster.barrier is None or cluster.barrier.is_over():

@@ -11,7 +11,7 @@ from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.mbarriers import Mbarrier, find_mbarrier, mbarrier_at
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.instructions.spaces import (
-    block_of_rank,
+    cta_of_rank,
     effective_address,
     locate_shared,
     own_offsets,
@@ -19,7 +19,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     uniform_address,
     write_global,
 )
-from nvfp4.reference.emulator.machine import AsyncGroup, Block, Signal, Warp
+from nvfp4.reference.emulator.machine import CommitGroup, Cta, Signal, Warp
 from nvfp4.reference.emulator.parser import Address, Register
 from nvfp4.reference.emulator.targets import TCGEN05, Target, since
 from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle, with_gaps
@@ -53,31 +53,33 @@ def copy(
             raise EmulationError(f"a source size of {sizes.max()} exceeds the copy's {nbytes} bytes")
         wanted = np.arange(nbytes) < sizes[:, None]
         data = read_global(warp, byte_addresses(starts, nbytes)[wanted]).placed(wanted.shape, wanted)
-    warp.block.shared.begin_async_write(warp, offsets, data, warp.agent)
+    warp.cta.shared.begin_async_write(warp, offsets, data, warp.agent)
     lanes = np.flatnonzero(warp.active)
-    warp.copies.append((lanes, warp.copy_groups[lanes], offsets))
+    warp.copies.append((lanes, warp.copy_commits[lanes], offsets))
 
 
 @instruction("cp.async.commit_group", needs=since(80))
 def commit_copies(warp: Warp) -> None:
-    warp.copy_groups += warp.active
+    warp.copy_commits += warp.active
 
 
 @instruction("cp.async.wait_group", needs=since(80))
 def wait_for_copies(warp: Warp, may_remain: int) -> None:
     """Each lane has groups of its own. They end only here, as late as hardware could leave them."""
     first_open, pending, warp.copies = (
-        np.where(warp.active, warp.copy_groups - may_remain, 0),
+        np.where(warp.active, warp.copy_commits - may_remain, 0),
         warp.copies,
         [],
     )
-    for lanes, groups, offsets in pending:
-        over = groups < first_open[lanes]
+    for lanes, commit_groups, offsets in pending:
+        over = commit_groups < first_open[lanes]
         if count := np.count_nonzero(over):
-            warp.block.shared.end_async_write(offsets[over], warp.time)
+            warp.cta.shared.end_async_write(offsets[over], warp.time)
         if count < len(lanes):
             warp.copies.append(
-                (lanes[~over], groups[~over], offsets[~over]) if count else (lanes, groups, offsets)
+                (lanes[~over], commit_groups[~over], offsets[~over])
+                if count
+                else (lanes, commit_groups, offsets)
             )
 
 
@@ -93,9 +95,9 @@ def _aligned(value: int, unit: int, what: str) -> int:
     return value
 
 
-def _shared_start(warp: Warp, operand: Address, space: str, unit: int) -> tuple[Block, int]:
-    ((block, _, offsets),) = locate_shared(warp, effective_address(warp, operand, 32), space)
-    return block, _aligned(int(offsets[0]), unit, "this copy's shared address")
+def _shared_start(warp: Warp, operand: Address, space: str, unit: int) -> tuple[Cta, int]:
+    ((cta, _, offsets),) = locate_shared(warp, effective_address(warp, operand, 32), space)
+    return cta, _aligned(int(offsets[0]), unit, "this copy's shared address")
 
 
 def _linear(warp: Warp, operand: Address, size: Any) -> np.ndarray:
@@ -123,14 +125,14 @@ def _check_padded_load(target: Target, space: str) -> None:
         raise EmulationError(f"{target} copies padded nibbles only to a .shared::cta destination")
 
 
-def _land(block: Block, offsets: np.ndarray, barrier: Mbarrier, nbytes: int) -> None:
-    block.shared.end_async_write(offsets, barrier.phase + 1)
+def _land(cta: Cta, offsets: np.ndarray, barrier: Mbarrier, nbytes: int) -> None:
+    cta.shared.end_async_write(offsets, barrier.phase + 1)
     barrier.credit(nbytes)
 
 
 def _send(
     warp: Warp,
-    block: Block,
+    cta: Cta,
     offsets: np.ndarray,
     data: Data,
     nbytes: int,
@@ -139,28 +141,25 @@ def _send(
     mask: Any,
     pair: bool,
 ) -> None:
-    """To `block`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer block.
+    """To `cta`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer CTA.
 
     It counts the `nbytes` that were read, and so not the gaps between padded nibbles.
     """
     named = find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster" if pair else space)
-    deliveries = [(block, named)]
+    deliveries = [(cta, named)]
     if mask is not None:
         bits = warp.uniform(mask, "u16")
         ranks = [
-            (rank, rank & ~1 | named.block.rank & 1 if pair else rank)
-            for rank in range(16)
-            if bits >> rank & 1
+            (rank, rank & ~1 | named.cta.rank & 1 if pair else rank) for rank in range(16) if bits >> rank & 1
         ]
         deliveries = [
-            (block_of_rank(warp, rank), mbarrier_at(warp, block_of_rank(warp, signalled), named.address))
+            (cta_of_rank(warp, rank), mbarrier_at(warp, cta_of_rank(warp, signalled), named.address))
             for rank, signalled in ranks
         ]
     for receiver, barrier in deliveries:
-        if receiver.rank >> pair != barrier.block.rank >> pair:
+        if receiver.rank >> pair != barrier.cta.rank >> pair:
             raise EmulationError(
-                f"a copy into block {receiver.position}"
-                f" cannot signal an mbarrier of block {barrier.block.position}"
+                f"a copy into CTA {receiver.position} cannot signal an mbarrier of CTA {barrier.cta.position}"
             )
         receiver.shared.begin_async_write(warp, offsets, data, barrier.agent)
         receiver.cluster.in_flight.append(
@@ -182,18 +181,20 @@ def load_bytes(
     lanes = warp.active
     for lane in np.flatnonzero(lanes):  # each starts a copy of its own
         warp.active = np.arange(32) == lane
-        (block, start), addresses = _shared_start(warp, target, space, 16), _linear(warp, source, size)
+        (cta, start), addresses = _shared_start(warp, target, space, 16), _linear(warp, source, size)
         offsets, mask = start + np.arange(len(addresses)), options[0] if multicast else None
-        _send(warp, block, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
+        _send(warp, cta, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
     warp.active = lanes
 
 
 @instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}{_HINT}", needs=since(90))
 @instruction(
-    f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}.cta_group::<group=[12]>{_HINT}", needs=TCGEN05
+    f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}.cta_group::<cta_group=[12]>{_HINT}",
+    needs=TCGEN05,
 )
 @instruction(
-    f"cp.async.bulk.tensor.<rank=[1-5]>d.cta_group::<group=[12]>.{_LOAD}{_MULTICAST}{_HINT}", needs=TCGEN05
+    f"cp.async.bulk.tensor.<rank=[1-5]>d.cta_group::<cta_group=[12]>.{_LOAD}{_MULTICAST}{_HINT}",
+    needs=TCGEN05,
 )
 def load_box(
     warp: Warp,
@@ -204,11 +205,11 @@ def load_box(
     rank: str,
     space: str,
     multicast: str,
-    group: str = "1",
+    cta_group: str = "1",
 ) -> None:
     """What lies beyond the tensor arrives as zeros."""
     warp.only_lane()
-    block, start = _shared_start(warp, target, space, 128)
+    cta, start = _shared_start(warp, target, space, 128)
     addresses, inside, tensor = _box(warp, source, rank)
     data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
     if tensor.padded_nibbles:
@@ -216,12 +217,12 @@ def load_box(
         data = with_gaps(data)
     offsets = swizzle(start + np.arange(len(data.bytes)), tensor.swizzle_bytes)
     mask = options[0] if multicast else None
-    _send(warp, block, offsets, data, len(inside), signal, space, mask, group == "2")
+    _send(warp, cta, offsets, data, len(inside), signal, space, mask, cta_group == "2")
 
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
     warp.open_stores.shared_reads.append(offsets)
-    return warp.block.shared.begin_async_read(warp, offsets, _BULK_STORE)
+    return warp.cta.shared.begin_async_read(warp, offsets, _BULK_STORE)
 
 
 @instruction(f"cp.async.bulk.{_STORE}", needs=since(90))
@@ -245,11 +246,11 @@ def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, 
 @instruction("cp.async.bulk.commit_group", needs=since(90))
 def commit_stores(warp: Warp) -> None:
     warp.committed_stores.append(warp.open_stores)
-    warp.open_stores = AsyncGroup()
+    warp.open_stores = CommitGroup()
 
 
 @instruction("cp.async.bulk.wait_group(.read)?", needs=since(90))
 def wait_for_stores(warp: Warp, may_remain: int) -> None:
     while len(warp.committed_stores) > may_remain:
         for offsets in warp.committed_stores.popleft().shared_reads:
-            warp.block.shared.end_async_read(warp, offsets, _BULK_STORE)
+            warp.cta.shared.end_async_read(warp, offsets, _BULK_STORE)

@@ -16,7 +16,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     own_offsets,
     uniform_address,
 )
-from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Block, Wait, Warp
+from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Cta, Wait, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import since
 
@@ -29,10 +29,10 @@ _LIMIT = 1 << 20  # of arrivals, and of bytes outstanding
 class Mbarrier:
     """As an agent, its time is the number of phases that have ended."""
 
-    def __init__(self, block: Block, address: int, count: int, agent: int) -> None:
-        self.block, self.address, self.agent, self._count = block, address, agent, count
+    def __init__(self, cta: Cta, address: int, count: int, agent: int) -> None:
+        self.cta, self.address, self.agent, self._count = cta, address, agent, count
         self.phase, self._arrivals, self._bytes = 0, count, 0
-        self._gathering = np.zeros(block.cluster.agents, np.int32)
+        self._gathering = np.zeros(cta.cluster.agents, np.int32)
         self.clock = self._gathering.copy()
 
     def __str__(self) -> str:
@@ -57,19 +57,17 @@ class Mbarrier:
             self.clock = self._gathering.copy()
 
 
-def mbarrier_at(warp: Warp, block: Block, offset: int) -> Mbarrier:
+def mbarrier_at(warp: Warp, cta: Cta, offset: int) -> Mbarrier:
     """It must be initialised, and known to be."""
-    block.shared.read(warp, byte_addresses(np.array([offset]), 8))
-    if offset not in block.mbarriers:
-        raise EmulationError(
-            f"there is no mbarrier at {offset} in block {block.position}: it is uninitialised"
-        )
-    return block.mbarriers[offset]
+    cta.shared.read(warp, byte_addresses(np.array([offset]), 8))
+    if offset not in cta.mbarriers:
+        raise EmulationError(f"there is no mbarrier at {offset} in CTA {cta.position}: it is uninitialised")
+    return cta.mbarriers[offset]
 
 
 def find_mbarrier(warp: Warp, address: int, space: str | None) -> Mbarrier:
-    ((block, _, offsets),) = locate_shared(warp, np.array([address]), space)
-    return mbarrier_at(warp, block, int(offsets[0]))
+    ((cta, _, offsets),) = locate_shared(warp, np.array([address]), space)
+    return mbarrier_at(warp, cta, int(offsets[0]))
 
 
 def _each_lane(warp: Warp, target: Address, amount: Any, space: str | None) -> Iterator[tuple[Mbarrier, int]]:
@@ -80,23 +78,23 @@ def _each_lane(warp: Warp, target: Address, amount: Any, space: str | None) -> I
 
 @instruction(f"mbarrier.init{_OWN}", needs=since(80))
 def initialise(warp: Warp, target: Address, count: Any) -> None:
-    block, offsets = warp.block, own_offsets(warp, target)
-    block.shared.write(warp, byte_addresses(offsets, 8), Data(np.zeros(8, np.uint8)))
+    cta, offsets = warp.cta, own_offsets(warp, target)
+    cta.shared.write(warp, byte_addresses(offsets, 8), Data(np.zeros(8, np.uint8)))
     for offset, arrivals in zip(offsets.tolist(), warp.get(count, "u32")[warp.active].tolist(), strict=True):
-        if offset in block.mbarriers or block.mbarriers_made == MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
+        if offset in cta.mbarriers or cta.mbarriers_made == MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
             raise EmulationError(
                 f"an mbarrier is initialised once, with a positive count, up to {MAX_MBARRIERS}"
             )
-        agent = block.cluster.tensor_agents.stop + block.rank * MAX_MBARRIERS + block.mbarriers_made
-        block.mbarriers[offset] = Mbarrier(block, offset, arrivals, agent)
-        block.mbarriers_made += 1
+        agent = cta.cluster.tensor_agents.stop + cta.rank * MAX_MBARRIERS + cta.mbarriers_made
+        cta.mbarriers[offset] = Mbarrier(cta, offset, arrivals, agent)
+        cta.mbarriers_made += 1
 
 
 @instruction(f"mbarrier.inval{_OWN}", needs=since(80))
 def invalidate(warp: Warp, target: Address) -> None:
     for barrier, _ in _each_lane(warp, target, 0, "shared"):
-        warp.block.shared.write(warp, barrier.address + np.arange(8), Data(np.zeros(8, np.uint8)))
-        warp.block.mbarriers.pop(barrier.address, None)
+        warp.cta.shared.write(warp, barrier.address + np.arange(8), Data(np.zeros(8, np.uint8)))
+        warp.cta.mbarriers.pop(barrier.address, None)
 
 
 @instruction(
@@ -109,10 +107,10 @@ def arrive(
     """Its state is the phase that it arrived in."""
     arrivals, phases = list(_each_lane(warp, target, amount, space)), np.zeros(32, np.uint64)
     for barrier, _ in arrivals:
-        if barrier.block is not warp.block and state is not None:
-            raise EmulationError("an arrival on another block's mbarrier must discard its state")
+        if barrier.cta is not warp.cta and state is not None:
+            raise EmulationError("an arrival on another CTA's mbarrier must discard its state")
         if order != ".relaxed":
-            note_visit(warp, barrier.block)
+            note_visit(warp, barrier.cta)
     clock = warp.fenced_clock if order == ".relaxed" else warp.release()
     for lane, (barrier, number) in zip(np.flatnonzero(warp.active), arrivals, strict=True):
         phases[lane] = barrier.phase

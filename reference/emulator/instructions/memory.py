@@ -49,9 +49,9 @@ def _vector(operand: Any) -> list[Any]:
 
 def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) -> Data:
     addresses, parts = effective_address(warp, source, 32), []
-    for block, chosen, offsets in locate_shared(warp, addresses, space):
-        note_visit(warp, block)
-        parts.append((chosen, block.shared.read(warp, byte_addresses(offsets, nbytes))))
+    for cta, chosen, offsets in locate_shared(warp, addresses, space):
+        note_visit(warp, cta)
+        parts.append((chosen, cta.shared.read(warp, byte_addresses(offsets, nbytes))))
     if len(parts) == 1:
         return parts[0][1]
     values, marks = np.empty((len(addresses), nbytes), np.uint8), np.empty((len(addresses), nbytes), np.int32)
@@ -84,9 +84,9 @@ def store(
     if not is_shared(warp, target, space):
         write_global(warp, byte_addresses(effective_address(warp, target, 64), nbytes), data)
         return
-    for block, chosen, offsets in locate_shared(warp, effective_address(warp, target, 32), space):
-        note_visit(warp, block)
-        block.shared.write(warp, byte_addresses(offsets, nbytes), data[chosen])
+    for cta, chosen, offsets in locate_shared(warp, effective_address(warp, target, 32), space):
+        note_visit(warp, cta)
+        cta.shared.write(warp, byte_addresses(offsets, nbytes), data[chosen])
 
 
 def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
@@ -106,9 +106,7 @@ def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.
 
 @instruction(f"ldmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(75))
 def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
-    warp.scatter(
-        _vector(d), warp.block.shared.read(warp, _matrix_offsets(warp, rows, len(_vector(d)), trans))
-    )
+    warp.scatter(_vector(d), warp.cta.shared.read(warp, _matrix_offsets(warp, rows, len(_vector(d)), trans)))
 
 
 @instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=PADDED_LDMATRIX)
@@ -116,7 +114,7 @@ def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
     """Each code lands in bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
     registers = _vector(d)
     offsets = _matrix_rows(warp, rows, len(registers))[padded_matrix_coordinates(len(registers))]
-    warp.scatter(registers, warp.block.shared.read(warp, offsets).nibbles())
+    warp.scatter(registers, warp.cta.shared.read(warp, offsets).nibbles())
     for register in registers:
         if register is not None and (found := warp.undefined.get(register.name)):
             warp.mark(register, found.mask & 0x0F0F_0F0F, found.origin)
@@ -125,7 +123,7 @@ def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
 @instruction(f"stmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(90))
 def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
     offsets = _matrix_offsets(warp, rows, len(_vector(a)), trans)
-    warp.block.shared.write(warp, offsets, warp.gather(_vector(a), 32))
+    warp.cta.shared.write(warp, offsets, warp.gather(_vector(a), 32))
 
 
 @instruction(f"atom{_ATOMIC}", flow=Flow.OWN)
@@ -133,7 +131,7 @@ def atomic(
     warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
 ) -> None:
     """Relaxed, so it orders nothing else."""
-    dtype, shared = DTYPES[kind], warp.block.shared if is_shared(warp, target, space) else None
+    dtype, shared = DTYPES[kind], warp.cta.shared if is_shared(warp, target, space) else None
     for operand in operands:
         warp.require_defined(operand, "is an operand of an atomic")
     if shared and space == "shared::cluster":

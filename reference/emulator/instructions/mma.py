@@ -36,12 +36,12 @@ def _operands(warp: Warp, d: list[Any], a: list[Any], b: list[Any], c: list[Any]
     if [len(d), len(a), len(b), len(c)] != [4, 4, 2, 4]:
         raise EmulationError("d, a, b and c need 4, 4, 2 and 4 registers")
     words = np.array([warp.bits(operand, 32) for operand in a + b + c])
-    sums = words[6:].take(_C)[..., None].view(np.uint8)
-    return [words[:4].view(np.uint8).take(_A), words[4:6].view(np.uint8).take(_B), sums]
+    acc = words[6:].take(_C)[..., None].view(np.uint8)
+    return [words[:4].view(np.uint8).take(_A), words[4:6].view(np.uint8).take(_B), acc]
 
 
-def _set(warp: Warp, d: list[Any], sums: np.ndarray) -> None:
-    for register, values in zip(d, sums.view(np.uint32).take(_D), strict=True):
+def _set(warp: Warp, d: list[Any], acc: np.ndarray) -> None:
+    for register, values in zip(d, acc.view(np.uint32).take(_D), strict=True):
         warp.set(register, values)
 
 
@@ -109,10 +109,10 @@ def multiply_containers(
     """`scaling` is a word and its selectors for A, then for B."""
     if len(scaling) != (expected := 4 * ("block_scale" in warp.instruction.opcode)):
         raise EmulationError(f"this instruction takes {expected} operands after c, not {len(scaling)}")
-    left, right, sums = _operands(warp, d, a, b, c)
+    left, right, acc = _operands(warp, d, a, b, c)
     scales = [_scales(warp, scaling[i], scaling[i + 1], "AB"[i // 2], 1) for i in range(0, expected, 2)]
     left, right = _codes(left, a_type, "A"), _codes(right, b_type, "B")
-    _set(warp, d, multiply_bytes(left, right, sums, *scales, types=(a_type, b_type)))
+    _set(warp, d, multiply_bytes(left, right, acc, *scales, types=(a_type, b_type)))
 
 
 def _register(handler: Handler, k: int, kind: str, types: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import instruction
-from nvfp4.reference.emulator.machine import RANK_SHIFT, Block, Warp
+from nvfp4.reference.emulator.machine import RANK_SHIFT, Cta, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import since
 
@@ -39,46 +39,42 @@ def is_shared(warp: Warp, operand: Address, space: str | None) -> bool:
     return bool(inside[0])
 
 
-def block_of_rank(warp: Warp, rank: int) -> Block:
-    blocks = warp.block.cluster.blocks
-    if rank >= len(blocks):
-        raise EmulationError(f"out of bounds: the cluster has no block of rank {rank}")
-    block = blocks[rank]
-    if block is not warp.block:
-        if block.exited:
-            raise EmulationError(f"block {block.position} has exited, and its shared memory with it")
-        if not warp.cluster_waits and not any(warp.clock[other.agent] for other in block.warps):
-            raise EmulationError(f"block {block.position} is accessed with no barrier since it started")
-    return block
+def cta_of_rank(warp: Warp, rank: int) -> Cta:
+    ctas = warp.cta.cluster.ctas
+    if rank >= len(ctas):
+        raise EmulationError(f"out of bounds: the cluster has no CTA of rank {rank}")
+    cta = ctas[rank]
+    if cta is not warp.cta:
+        if cta.exited:
+            raise EmulationError(f"CTA {cta.position} has exited, and its shared memory with it")
+        if not warp.cluster_waits and not any(warp.clock[other.agent] for other in cta.warps):
+            raise EmulationError(f"CTA {cta.position} is accessed with no barrier since it started")
+    return cta
 
 
-def locate_shared(
-    warp: Warp, addresses: np.ndarray, space: str | None
-) -> list[tuple[Block, Any, np.ndarray]]:
-    """For each block that is addressed: it, which of the addresses, and their offsets."""
-    ranks, offsets, own = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1, warp.block
+def locate_shared(warp: Warp, addresses: np.ndarray, space: str | None) -> list[tuple[Cta, Any, np.ndarray]]:
+    """For each CTA that is addressed: it, which of the addresses, and their offsets."""
+    ranks, offsets, own = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1, warp.cta
     if not np.count_nonzero(ranks != own.rank):
         return [(own, ..., offsets)]
     if space and "cluster" not in space:
         if np.count_nonzero(foreign := (ranks != 0) & (ranks != own.rank)):  # a bare offset will do
             raise EmulationError(
-                f"out of bounds: {addresses[foreign][0]:#x} is not in this block's shared memory"
+                f"out of bounds: {addresses[foreign][0]:#x} is not in this CTA's shared memory"
             )
         return [(own, ..., offsets)]
-    return [
-        (block_of_rank(warp, rank), ranks == rank, offsets[ranks == rank]) for rank in set(ranks.tolist())
-    ]
+    return [(cta_of_rank(warp, rank), ranks == rank, offsets[ranks == rank]) for rank in set(ranks.tolist())]
 
 
 def own_offsets(warp: Warp, operand: Address) -> np.ndarray:
-    """For an instruction that reaches only its own block's shared memory."""
+    """For an instruction that reaches only its own CTA's shared memory."""
     return locate_shared(warp, effective_address(warp, operand, 32), "shared::cta")[0][2]
 
 
-def note_visit(warp: Warp, block: Block) -> None:
-    """The block must not exit until it knows that this access is over."""
-    if block is not warp.block:
-        block.visits[warp] = warp.time, warp.cluster_arrivals
+def note_visit(warp: Warp, cta: Cta) -> None:
+    """The CTA must not exit until it knows that this access is over."""
+    if cta is not warp.cta:
+        cta.visits[warp] = warp.time, warp.cluster_arrivals
 
 
 def read_global(warp: Warp, addresses: np.ndarray) -> Data:
@@ -102,8 +98,8 @@ def convert_shared(warp: Warp, d: Any, a: Any, narrows: str) -> None:
 
 
 @instruction("mapa(.shared::cluster)?.u<width=32|64>", needs=since(90))
-def map_to_block(warp: Warp, d: Any, address: Any, rank: Any, width: str) -> None:
+def map_to_cta(warp: Warp, d: Any, address: Any, rank: Any, width: str) -> None:
     ranks = warp.bits(rank, 32).astype(np.uint64)
-    if (highest := ranks[warp.active].max()) >= len(warp.block.cluster.blocks):
-        raise EmulationError(f"the cluster has no block of rank {highest}")
+    if (highest := ranks[warp.active].max()) >= len(warp.cta.cluster.ctas):
+        raise EmulationError(f"the cluster has no CTA of rank {highest}")
     warp.set(d, warp.bits(address, int(width)) & ~np.uint64(0xFF << RANK_SHIFT) | ranks << RANK_SHIFT)

@@ -13,12 +13,12 @@ from nvfp4.reference.emulator.fragments import Coordinates, tensor_memory_coordi
 from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import own_offsets, uniform_address
-from nvfp4.reference.emulator.machine import Block, Wait, Warp
+from nvfp4.reference.emulator.machine import Cta, Wait, Warp
 from nvfp4.reference.emulator.parser import Address, Instruction
 from nvfp4.reference.emulator.targets import TCGEN05
 from nvfp4.reference.emulator.tensor_memory import Region
 
-GROUP = "cta_group::<group=[12]>"
+CTA_GROUP = "cta_group::<cta_group=[12]>"
 _SHAPE = "sync.aligned.<shape=32x32b|16x64b|16x128b|16x256b>.x<repeats=1|2|4|8|16|32|64|128>.b32"
 
 
@@ -30,22 +30,22 @@ def check_one_cta_group(code: list[Instruction]) -> None:
         )
 
 
-def group_blocks(warp: Warp, group: str) -> list[Block]:
-    """The warp's block, or the pair that it is in, even rank first."""
-    if group == "1":
-        return [warp.block]
-    blocks, even = warp.block.cluster.blocks, warp.block.rank & ~1
-    if len(blocks) % 2:
-        raise EmulationError(f"cta_group::2 needs a cluster of an even number of blocks, not {len(blocks)}")
-    for block in blocks[even : even + 2]:
-        if block.exited:
-            raise EmulationError(f"the peer, block {block.position}, has exited")
-    return blocks[even : even + 2]
+def cta_group_members(warp: Warp, cta_group: str) -> list[Cta]:
+    """The warp's CTA, or the pair that it is in, even rank first."""
+    if cta_group == "1":
+        return [warp.cta]
+    ctas, even = warp.cta.cluster.ctas, warp.cta.rank & ~1
+    if len(ctas) % 2:
+        raise EmulationError(f"cta_group::2 needs a cluster of an even number of CTAs, not {len(ctas)}")
+    for cta in ctas[even : even + 2]:
+        if cta.exited:
+            raise EmulationError(f"the peer, CTA {cta.position}, has exited")
+    return ctas[even : even + 2]
 
 
 @dataclass
 class _Request:
-    """An alloc or dealloc, which one warp from each block of the group makes together."""
+    """An alloc or dealloc, which one warp from each CTA of the cta_group makes together."""
 
     what: str
     missing: int  # warps
@@ -53,19 +53,19 @@ class _Request:
 
 
 def _collectively(
-    warp: Warp, group: str, what: str, attempt: Callable[[], int | None], then: Callable[[int], None]
+    warp: Warp, cta_group: str, what: str, attempt: Callable[[], int | None], then: Callable[[int], None]
 ) -> Wait:
-    """`attempt` acts on all the blocks, and returns the first column, or None if it has to wait."""
-    blocks = group_blocks(warp, group)
-    peer = blocks[0] if warp.block is blocks[-1] else blocks[-1]
-    if warp.block.pair_request is not None:
-        raise EmulationError("only one warp of a block may alloc or dealloc for the pair at a time")
-    request, peer.pair_request = peer.pair_request or _Request(what, len(blocks)), None
+    """`attempt` acts on all the CTAs, and returns the first column, or None if it has to wait."""
+    ctas = cta_group_members(warp, cta_group)
+    peer = ctas[0] if warp.cta is ctas[-1] else ctas[-1]
+    if warp.cta.pair_request is not None:
+        raise EmulationError("only one warp of a CTA may alloc or dealloc for the pair at a time")
+    request, peer.pair_request = peer.pair_request or _Request(what, len(ctas)), None
     if request.what != what:
-        raise EmulationError(f"this block wants {what}, but its peer wants {request.what}")
+        raise EmulationError(f"this CTA wants {what}, but its peer wants {request.what}")
     request.missing -= 1
     if request.missing:
-        warp.block.pair_request = request
+        warp.cta.pair_request = request
 
     def ready() -> bool:
         if not request.missing and request.column is None:
@@ -78,18 +78,18 @@ def _collectively(
     return Wait(reason, ready, lambda: then(request.column or 0))
 
 
-@instruction(f"tcgen05.alloc.{GROUP}.sync.aligned(.shared::cta)?.b32", convergent=True, needs=TCGEN05)
-def allocate(warp: Warp, slot: Address, columns: Any, group: str) -> Wait:
+@instruction(f"tcgen05.alloc.{CTA_GROUP}.sync.aligned(.shared::cta)?.b32", convergent=True, needs=TCGEN05)
+def allocate(warp: Warp, slot: Address, columns: Any, cta_group: str) -> Wait:
     warp.require_all_lanes()
     uniform_address(warp, slot)
-    count, own, offsets = warp.uniform(columns, "u32"), warp.block.tensor_memory, own_offsets(warp, slot)[:1]
+    count, own, offsets = warp.uniform(columns, "u32"), warp.cta.tensor_memory, own_offsets(warp, slot)[:1]
     if count not in (32, 64, 128, 256, 512):
         raise EmulationError(f"an allocation is a power of two from 32 to 512 columns, not {count}")
     if own.relinquished:
-        raise EmulationError("the block allocates tensor memory after tcgen05.relinquish_alloc_permit")
+        raise EmulationError("the CTA allocates tensor memory after tcgen05.relinquish_alloc_permit")
     if count > own.last_request:
         raise EmulationError(f"an allocation of {count} columns follows a smaller one, of {own.last_request}")
-    own.last_request, memories = count, [block.tensor_memory for block in group_blocks(warp, group)]
+    own.last_request, memories = count, [cta.tensor_memory for cta in cta_group_members(warp, cta_group)]
 
     def attempt() -> int | None:
         if not (places := own.free_places(count)):
@@ -101,18 +101,18 @@ def allocate(warp: Warp, slot: Address, columns: Any, group: str) -> Wait:
 
     def publish(first: int) -> None:
         word = np.array([first], np.uint32).view(np.uint8)
-        warp.block.shared.write(warp, byte_addresses(offsets, 4), Data(word))
+        warp.cta.shared.write(warp, byte_addresses(offsets, 4), Data(word))
 
-    return _collectively(warp, group, f"an alloc of {count} columns", attempt, publish)
+    return _collectively(warp, cta_group, f"an alloc of {count} columns", attempt, publish)
 
 
-@instruction(f"tcgen05.dealloc.{GROUP}.sync.aligned.b32", convergent=True, flow=Flow.OWN, needs=TCGEN05)
-def deallocate(warp: Warp, address: Any, columns: Any, group: str) -> Wait:
+@instruction(f"tcgen05.dealloc.{CTA_GROUP}.sync.aligned.b32", convergent=True, flow=Flow.OWN, needs=TCGEN05)
+def deallocate(warp: Warp, address: Any, columns: Any, cta_group: str) -> Wait:
     warp.require_all_lanes()
     first, count = warp.uniform(address, "u32"), warp.uniform(columns, "u32")
-    if warp.block.tensor_memory.allocations.get(first) != count:
-        raise EmulationError(f"the block has no allocation of {count} columns at {first:#x}")
-    memories = [block.tensor_memory for block in group_blocks(warp, group)]
+    if warp.cta.tensor_memory.allocations.get(first) != count:
+        raise EmulationError(f"the CTA has no allocation of {count} columns at {first:#x}")
+    memories = [cta.tensor_memory for cta in cta_group_members(warp, cta_group)]
     for memory in memories:
         memory.check_unused(warp, first, count)
 
@@ -122,13 +122,13 @@ def deallocate(warp: Warp, address: Any, columns: Any, group: str) -> Wait:
             memory.free(first)
         return first
 
-    return _collectively(warp, group, f"a dealloc of {count} columns at {first}", attempt, lambda _: None)
+    return _collectively(warp, cta_group, f"a dealloc of {count} columns at {first}", attempt, lambda _: None)
 
 
 @instruction("tcgen05.relinquish_alloc_permit.cta_group::[12].sync.aligned", convergent=True, needs=TCGEN05)
 def relinquish(warp: Warp) -> None:
     warp.require_all_lanes()
-    warp.block.tensor_memory.relinquished = True
+    warp.cta.tensor_memory.relinquished = True
 
 
 def _reach(
@@ -154,7 +154,7 @@ def load(warp: Warp, d: Any, source: Address, shape: str, repeats: str) -> None:
     registers = d if isinstance(d, list) else [d]
     region, cells = _reach(warp, source, shape, repeats, len(registers))
     access = warp.tensor.begin(warp, warp.tensor.loads)
-    warp.scatter(registers, warp.block.tensor_memory.read(access, region)[cells])
+    warp.scatter(registers, warp.cta.tensor_memory.read(access, region)[cells])
 
 
 @instruction(f"tcgen05.st.{_SHAPE}", convergent=True, flow=Flow.OWN, needs=TCGEN05)
@@ -162,7 +162,7 @@ def store(warp: Warp, target: Address, a: Any, shape: str, repeats: str) -> None
     operands = a if isinstance(a, list) else [a]
     region, cells = _reach(warp, target, shape, repeats, len(operands))
     data = warp.gather(operands, 32).placed((*(side.stop - side.start for side in region), 4), cells)
-    warp.block.tensor_memory.write(warp.tensor.begin(warp, warp.tensor.stores), region, data)
+    warp.cta.tensor_memory.write(warp.tensor.begin(warp, warp.tensor.stores), region, data)
 
 
 @instruction("tcgen05.wait::<what=ld|st>.sync.aligned", convergent=True, needs=TCGEN05)
@@ -176,7 +176,7 @@ def wait(warp: Warp, what: str) -> None:
 @instruction("tcgen05.fence::before_thread_sync", needs=TCGEN05)
 def fence_before(warp: Warp) -> None:
     """Lets the next barrier, even a relaxed one, carry what this warp has awaited or queued."""
-    agents = warp.block.cluster.tensor_agents
+    agents = warp.cta.cluster.tensor_agents
     warp.fenced_clock[agents] = np.maximum(warp.clock[agents], warp.tensor.clock[agents])
     warp.clock[agents] = warp.fenced_clock[agents]
 

@@ -11,14 +11,14 @@ from nvfp4.reference.emulator.descriptors import operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import AsyncGroup, InFlight, Warp
+from nvfp4.reference.emulator.machine import CommitGroup, InFlight, Warp
 from nvfp4.reference.emulator.targets import WGMMA
 from nvfp4.reference.emulator.tensor_cores import multiply_halves
 
 
 def _read(warp: Warp, offsets: np.ndarray) -> Data:
-    warp.open_group.shared_reads.append(offsets)
-    return warp.block.shared.begin_async_read(warp, offsets, "wgmma")
+    warp.open_wgmmas.shared_reads.append(offsets)
+    return warp.cta.shared.begin_async_read(warp, offsets, "wgmma")
 
 
 @instruction(
@@ -36,16 +36,16 @@ def multiply(
     if stale := warp.unfenced.intersection(register.name for register in d + a):
         raise EmulationError(f"{min(stale).split('#')[0]} was written with no wgmma.fence after")
     n = int(columns)
-    left, sums = warp.gather(a, 32).placed((16, 32), a_coordinates()), Data(np.zeros((16, n, 4), np.uint8))
+    left, acc = warp.gather(a, 32).placed((16, 32), a_coordinates()), Data(np.zeros((16, n, 4), np.uint8))
     if warp.uniform(accumulate, "pred"):
         old = np.stack([warp.latest(register) for register in d], 1)[..., None].view(np.uint8)
-        sums = Data(old, warp.marks(d, 32)).placed((16, n, 4), d_coordinates(n))
+        acc = Data(old, warp.marks(d, 32)).placed((16, n, 4), d_coordinates(n))
     right = _read(warp, operand_addresses(warp.uniform(descriptor, "u64"), n))
 
     product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
-    result = trace_product(product, [left, right, sums])[d_coordinates(n)]
+    result = trace_product(product, [left, right, acc])[d_coordinates(n)]
     for register, values in zip(d, result.bytes.view(np.uint32)[..., 0].T.copy(), strict=True):
-        warp.set_in_flight(register, InFlight(values, warp.open_group))
+        warp.set_in_flight(register, InFlight(values, warp.open_wgmmas))
     warp.mark_vector(d, result)
 
 
@@ -56,15 +56,15 @@ def fence(warp: Warp) -> None:
 
 @instruction("wgmma.commit_group.sync.aligned", convergent=True, needs=WGMMA)
 def commit(warp: Warp) -> None:
-    warp.committed_groups.append(warp.open_group)
-    warp.open_group = AsyncGroup()
+    warp.committed_wgmmas.append(warp.open_wgmmas)
+    warp.open_wgmmas = CommitGroup()
 
 
 @instruction("wgmma.wait_group.sync.aligned", convergent=True, needs=WGMMA)
 def wait(warp: Warp, may_remain: int) -> None:
     """A group ends only here, which is as late as hardware could leave it."""
-    while len(warp.committed_groups) > may_remain:
-        group = warp.committed_groups.popleft()
-        group.done = True
-        for offsets in group.shared_reads:
-            warp.block.shared.end_async_read(warp, offsets, "wgmma")
+    while len(warp.committed_wgmmas) > may_remain:
+        commit_group = warp.committed_wgmmas.popleft()
+        commit_group.done = True
+        for offsets in commit_group.shared_reads:
+            warp.cta.shared.end_async_read(warp, offsets, "wgmma")

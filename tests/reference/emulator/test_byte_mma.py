@@ -26,7 +26,7 @@ def multiply_plain(a, b, c):
 def multiply_scaled(a, b, c, selectors=(0, 0, 0, 0)):
     """The bytes that the selectors do not name hold NaN."""
     byte_a, thread_a, byte_b, thread_b = selectors
-    words = np.full((2, 8, 4, 4), 0xFF, np.uint8)  # side, group, thread, byte
+    words = np.full((2, 8, 4, 4), 0xFF, np.uint8)  # side, quad, thread, byte
     words[0, :, 2 * thread_a : 2 * thread_a + 2, byte_a] = a.scales.reshape(2, 8).T
     words[1, :, thread_b, byte_b] = b.scales[:, 0]
     scaling = f"r10, {{{byte_a}, {thread_a}}}, r11, {{{byte_b}, {thread_b}}}"

@@ -21,13 +21,13 @@ class ByteCase(Case):
         super().__init__(kind=kind, **options)
 
     def make_operands(self, rng):
-        sides = zip(self.types, (128 * self.group, self.n), strict=True)
+        sides = zip(self.types, (128 * self.cta_group, self.n), strict=True)
         return [random_bytes(rng, kind, rows, 128, self.kind != PLAIN) for kind, rows in sides]
 
     def make_steps(self, a_descriptors, b_descriptors):
-        g, scaled = f"cta_group::{self.group}", self.kind != PLAIN
+        g, scaled = f"cta_group::{self.cta_group}", self.kind != PLAIN
         self.instruction = TYPE_CODES[self.a.kind] << 7 | TYPE_CODES[self.b.kind] << 10
-        self.instruction |= self.n >> 3 << 17 | 8 * self.group << 24 | (1 << 23 if scaled else 1 << 4)
+        self.instruction |= self.n >> 3 << 17 | 8 * self.cta_group << 24 | (1 << 23 if scaled else 1 << 4)
         copies = [(256, SFA), *((272 + 4 * t, SFB + 512 * t) for t in range(-(-self.n // 128)))]
         steps = [
             f"tcgen05.cp.{g}.32x128b.warpx4 [r0+{column}], {SCALE_DESCRIPTOR + start // 16:#x};"
@@ -49,9 +49,9 @@ class ByteCase(Case):
 @pytest.mark.parametrize(
     "shape",
     [
-        *({"width": width, "group": group} for width in SWIZZLE_BITS for group in (1, 2)),
+        *({"width": width, "cta_group": cta_group} for width in SWIZZLE_BITS for cta_group in (1, 2)),
         *({"types": types, "n": 8} for types in itertools.product(TYPE_CODES, repeat=2)),
-        {"types": ("e2m1", "e2m1"), "n": 144, "group": 2},
+        {"types": ("e2m1", "e2m1"), "n": 144, "cta_group": 2},
     ],
     ids=str,
 )
@@ -121,7 +121,7 @@ def test_faults_in_the_instruction_descriptor(kind, bits, message):
 
 
 def test_a_pair_takes_n_in_steps_of_16():
-    case = ByteCase(PLAIN, group=2)
+    case = ByteCase(PLAIN, cta_group=2)
     old, new = f"{case.instruction:#x}", f"{case.instruction + (1 << 17):#x}"
     assert_fault(case.body, old, new, "steps of 16, not 24", seeds=1, **case.options)
 

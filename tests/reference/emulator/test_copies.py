@@ -5,8 +5,8 @@ import pytest
 
 from tests.reference.emulator.snippets import assert_fault, run
 
-# Two warps each copy 128 bytes in two groups, and read the other's first group.
-GROUPS = """shl.b32 r0, tid, 2; xor.b32 r1, r0, 128;
+# Two warps each copy 128 bytes in two commit groups, and read the other's first one.
+COMMIT_GROUPS = """shl.b32 r0, tid, 2; xor.b32 r1, r0, 128;
 cp.async.ca.shared.global [r0], [mine], 4; cp.async.commit_group;
 cp.async.ca.shared.global.L2::128B [r0+256], [mine+256], 4; cp.async.commit_group;
 cp.async.wait_group 1; bar.sync 0; ld.shared.b32 r2, [r1]; cp.async.wait_all; ld.shared.b32 r3, [r0+256];
@@ -24,7 +24,7 @@ STORE = """shl.b32 r0, tid, 2; st.shared.b32 [r0], 7; fence.proxy.async; bar.syn
 @first cp.async.bulk.commit_group; @first cp.async.bulk.wait_group.read 0;
 bar.sync 0; st.shared.b32 [r0], 0;"""
 
-# Each block writes to the other's shared memory, and arrives on its mbarrier.
+# Each CTA writes to the other's shared memory, and arrives on its mbarrier.
 REMOTE = """@first mbarrier.init.shared.b64 [1024], 64; @first fence.mbarrier_init.release.cluster;
 barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.acquire.aligned;
 mov.u32 r3, %cluster_ctarank; xor.b32 r3, r3, 1; mov.u32 r0, smem; mapa.shared::cluster.u32 r0, r0, r3;
@@ -33,7 +33,7 @@ mbarrier.arrive.release.cluster.shared::cluster.b64 _, [r0+1024];
 mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [1024], 0;
 shl.b32 r1, tid, 2; ld.shared.b32 r2, [r1]; add.u32 r2, r2, 1; st.global.b32 [mine], r2;"""
 
-# Block 0 sends one box to both.
+# CTA 0 sends one box to both.
 MULTICAST = """@first mbarrier.init.shared.b64 [1024], 1;
 @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 16;
 barrier.cluster.arrive; barrier.cluster.wait; setp.eq.and.u32 q, rank, 0, first;
@@ -41,7 +41,7 @@ barrier.cluster.arrive; barrier.cluster.wait; setp.eq.and.u32 q, rank, 0, first;
 [0], [tensor, {100}], [1024], 3;
 mbarrier.try_wait.parity.shared.b64 p, [1024], 0; ld.shared.b32 r0, [4]; st.global.b32 [mine], r0;"""
 
-# Each block loads a box, and both signal the even block, whose address is theirs with bit 24 clear.
+# Each CTA loads a box, and both signal the even CTA, whose address is theirs with bit 24 clear.
 PAIR = """@first mbarrier.init.shared.b64 [1024], 1;
 @first mbarrier.arrive.expect_tx.shared.b64 _, [1024], 32;
 barrier.cluster.arrive; barrier.cluster.wait; mov.u32 r0, smem; and.b32 r1, r0, 0xFEFFFFFF;
@@ -52,7 +52,7 @@ barrier.cluster.arrive; barrier.cluster.wait; ld.shared.b32 r0, [8]; st.global.b
 
 TID = np.arange(64)
 CASES = {
-    GROUPS: ({"target": "sm_80"}, (TID ^ 32) + TID + 64),
+    COMMIT_GROUPS: ({"target": "sm_80"}, (TID ^ 32) + TID + 64),
     BULK: ({"target": "sm_120a"}, TID + 64),
     STORE: ({}, 7),
     REMOTE: ({"cluster": 2}, TID + 1),
@@ -70,25 +70,25 @@ def test_the_correct_forms_run(seed):
 @pytest.mark.parametrize(
     ("body", "old", "new", "message"),
     [
-        (GROUPS, "wait_group 1", "wait_group 2", "read before its copy was awaited"),
-        (GROUPS, "cp.async.wait_all;", "", "read before its copy was awaited"),
+        (COMMIT_GROUPS, "wait_group 1", "wait_group 2", "read before its copy was awaited"),
+        (COMMIT_GROUPS, "cp.async.wait_all;", "", "read before its copy was awaited"),
         (
-            GROUPS,
+            COMMIT_GROUPS,
             "[mine], 4; cp.async.commit_group",
             "[mine], 4; @first cp.async.commit_group",
             "copy was awaited",
         ),
         (
-            GROUPS,
+            COMMIT_GROUPS,
             "cp.async.wait_group 1; bar.sync 0;",
             "bar.sync 0; cp.async.wait_group 1;",
             "no barrier|awaited",
         ),
-        (GROUPS, "[r0+256], [mine", "[r0], [mine", "overwritten before its copy was awaited"),
-        (GROUPS, "[mine+256]", "[mine+258]", "misaligned 4-byte"),
-        (GROUPS, "[mine+256]", "[mine+260]", "out of bounds"),
-        (GROUPS, "[mine], 4", "[mine], 4, 5", "source size of 5"),
-        (GROUPS, "async.ca", "async.cg", "cannot copy 4 bytes"),
+        (COMMIT_GROUPS, "[r0+256], [mine", "[r0], [mine", "overwritten before its copy was awaited"),
+        (COMMIT_GROUPS, "[mine+256]", "[mine+258]", "misaligned 4-byte"),
+        (COMMIT_GROUPS, "[mine+256]", "[mine+260]", "out of bounds"),
+        (COMMIT_GROUPS, "[mine], 4", "[mine], 4, 5", "source size of 5"),
+        (COMMIT_GROUPS, "async.ca", "async.cg", "cannot copy 4 bytes"),
         (BULK, "[16], [base", "[8], [base", "misaligned: this copy's shared address"),
         (BULK, "base+256", "base+248", "misaligned: a bulk copy's global address"),
         (BULK, "], 256, [", "], 248, [", "misaligned: a bulk copy's size"),
@@ -108,12 +108,12 @@ def test_the_correct_forms_run(seed):
             REMOTE,
             "st.shared::cluster",
             "st.shared",
-            "not in this block's shared memory|uninitialised|no barrier",
+            "not in this CTA's shared memory|uninitialised|no barrier",
         ),
         (REMOTE, "[mine], r2;", "[mine], r2; ld.shared::cluster.b32 r2, [r0+1024];", "has exited"),
         (REMOTE, "barrier.cluster.wait.acquire.aligned;", "", "no barrier since it started"),
-        (MULTICAST, "[1024], 3", "[1024], 1", r"deadlock:\n  warp 0 of block \(1, 0, 0\)"),
-        (PAIR, ".cta_group::2", "", "cannot signal an mbarrier of block"),
+        (MULTICAST, "[1024], 3", "[1024], 1", r"deadlock:\n  warp 0 of CTA \(1, 0, 0\)"),
+        (PAIR, ".cta_group::2", "", "cannot signal an mbarrier of CTA"),
     ],
     ids=lambda text: text[:24],
 )
@@ -147,6 +147,6 @@ def test_a_predicate_may_stand_for_the_source_size():
     assert run(body)[:3].tolist() == [0, 2, 3]
 
 
-def test_a_shared_address_holds_its_block_s_rank():
+def test_a_shared_address_holds_its_cta_s_rank():
     body = "mov.u32 r0, smem; mad.wide.u32 w0, rank, 4, base; st.global.b32 [w0], r0;"
     assert run(body, cluster=3)[:3].tolist() == [0, 1 << 24, 2 << 24]

@@ -81,7 +81,7 @@ def test_the_correct_forms_run(seed):
         (CLUSTER, "fence.acq_rel.cluster;", "", "read with no barrier"),
         (CLUSTER, "barrier.cluster.arrive; barrier.cluster.wait;", "", "has exited"),
         (CLUSTER, "barrier.cluster.wait;\nxor", "barrier.cluster.arrive; xor", "twice without waiting"),
-        (CLUSTER, "rank, 1", "rank, 2", "no block of rank"),
+        (CLUSTER, "rank, 1", "rank, 2", "no CTA of rank"),
     ],
 )
 def test_faults_are_reported_under_every_schedule(body, old, new, message):

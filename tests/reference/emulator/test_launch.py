@@ -107,7 +107,7 @@ def test_bad_arguments(index, value, error, message):
         ({"block": 32.0}, TypeError, "must be an integer"),
         ({"block": (32, 3)}, ValueError, "at most 64"),
         ({"cluster": 2}, ValueError, "does not divide"),
-        ({"cluster": 32, "grid": 32}, ValueError, "16 blocks"),
+        ({"cluster": 32, "grid": 32}, ValueError, "16 CTAs"),
         ({"shared_bytes": -1}, ValueError, "shared_bytes=-1"),
     ],
 )
@@ -181,7 +181,7 @@ def compiled():
 
 
 @needs_toolchain
-def test_compiled_cuda_with_three_dimensional_blocks(compiled):
+def test_compiled_cuda_with_three_dimensional_ctas(compiled):
     out = np.zeros((4, 6, 10), np.int32)
     launch(compiled, [out], grid=(2, 2), block=(5, 3, 4), entry="coordinates")
     z, y, x = np.indices(out.shape)

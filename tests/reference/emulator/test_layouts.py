@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nvfp4.reference.emulator import EmulationError, fragments
-from nvfp4.reference.emulator.descriptors import Product, operand_addresses
+from nvfp4.reference.emulator.descriptors import InstructionDescriptor, operand_addresses
 from nvfp4.reference.emulator.kernel import Kernel
 from tests.reference.emulator.snippets import module
 from tests.reference.emulator.test_tcgen05 import AFTER, BEFORE, WAIT_FULL, Case
@@ -129,7 +129,9 @@ def test_instruction_descriptors(descriptors):
         kind, block = entry["kind"], {"ue4m3": 16, "ue8m0": 32, None: 0}[entry["scale"]]
         shape = entry["M"], entry["N"], 64 if kind == "mxf4nvf4" else 32, (entry["a"], entry["b"])
         expected = *shape, entry["scale"], entry["sfa_id"], entry["sfb_id"], False
-        assert Product.decode(int(entry["value"], 16), kind, block, entry["M"] // 128) == expected
+        assert (
+            InstructionDescriptor.decode(int(entry["value"], 16), kind, block, entry["M"] // 128) == expected
+        )
 
 
 def test_targets_are_those_that_ptxas_accepted(golden):

@@ -15,7 +15,7 @@ HALVES = {"bf16": "bfloat16", "f16": "float16"}
 
 
 def multiply(instruction, a, b, c, *scale_words, target):
-    """`a` and `b` have 32 bytes a row: 8 words, as (register, thread). Rows are (register, group)."""
+    """`a` and `b` have 32 bytes a row: 8 words, as (register, thread). Rows are (register, quad)."""
     a, b, c = (np.ascontiguousarray(matrix).view(np.uint32) for matrix in (a, b, c))
     registers = [
         a.reshape(2, 8, 2, 4).transpose(2, 0, 1, 3),
@@ -38,7 +38,7 @@ def multiply_halves(kind, a, b, c, target):
 def multiply_scaled(a, b, c, threads=(0, 0), byte=0, opcode=None):
     """The lanes that the selectors do not name hold NaN."""
     count, (thread_a, thread_b) = a.scales.shape[1], threads
-    words = np.full((2, 8, 4, 4), 0xFF, np.uint8)  # side, group, thread, byte
+    words = np.full((2, 8, 4, 4), 0xFF, np.uint8)  # side, quad, thread, byte
     a_scales = a.scales.view(np.uint8).reshape(2, 8, count).swapaxes(0, 1)
     words[0, :, 2 * thread_a : 2 * thread_a + 2, byte : byte + count] = a_scales
     words[1, :, thread_b, byte : byte + count] = b.scales.view(np.uint8)

@@ -1,4 +1,4 @@
-"""One small tcgen05 kernel, for a block and for a pair: its products, and a fault for each of its lines."""
+"""One small tcgen05 kernel, for a CTA and for a pair: its products, and a fault for each of its lines."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tests.reference.emulator.snippets import assert_fault, run, run_on_register
 # Shared memory: A, B, A's scales, B's scales, two mbarriers and the allocation's address.
 A, B, SFA, SFB, IMAGE = 0, 16384, 49152, 50176, 52224
 FULL, DONE, SLOT = IMAGE, IMAGE + 8, IMAGE + 16
-OUTPUT = 2 * IMAGE  # in global memory, after an image for each block
+OUTPUT = 2 * IMAGE  # in global memory, after an image for each CTA
 SCALE_DESCRIPTOR = 0x4008_0000_0000
 SWIZZLE_BITS = {0: 0, 32: 6, 64: 4, 128: 2}
 
@@ -41,13 +41,13 @@ def scale_tiles(scales):
 class Case:
     """D = A B^T with K = 128. r0 is the allocation: D at column 0, A's scales at 256 and B's at 272."""
 
-    def __init__(self, n=16, group=1, width=128, block=16, kind=None, operands=None):
-        self.n, self.group, self.block = n, group, block
+    def __init__(self, n=16, cta_group=1, width=128, block=16, kind=None, operands=None):
+        self.n, self.cta_group, self.block = n, cta_group, block
         self.kind = kind or f"mxf4nvf4.block_scale.block{block}"
         self.a, self.b = operands or self.make_operands(np.random.default_rng(n))
-        self.words = np.zeros(OUTPUT + 4 * 128 * group * n, np.uint8)
-        for rank in range(group):
-            rows, half = slice(128 * rank, 128 * rank + 128), n // group
+        self.words = np.zeros(OUTPUT + 4 * 128 * cta_group * n, np.uint8)
+        for rank in range(cta_group):
+            rows, half = slice(128 * rank, 128 * rank + 128), n // cta_group
             (a, a_descriptors), (b, b_descriptors) = (
                 tile(self.a.packed[rows], width),
                 tile(self.b.packed[half * rank : half * rank + half], width),
@@ -56,10 +56,10 @@ class Case:
             for start, part in parts.items():
                 self.words[IMAGE * rank + start :][: len(part)] = part
 
-        g, steps = f"cta_group::{group}", self.make_steps(a_descriptors, b_descriptors)
+        g, steps = f"cta_group::{cta_group}", self.make_steps(a_descriptors, b_descriptors)
         self.steps, signal = (
             steps,
-            f".b64 [r7+{DONE}]" if group == 1 else f".multicast::cluster.b64 [r7+{DONE}], 3",
+            f".b64 [r7+{DONE}]" if cta_group == 1 else f".multicast::cluster.b64 [r7+{DONE}], 3",
         )
         self.commit = f"tcgen05.commit.{g}.mbarrier::arrive::one.shared::cluster{signal};"
         self.dealloc = f"@q tcgen05.dealloc.{g}.sync.aligned.b32 r0, 512;"
@@ -72,7 +72,7 @@ class Case:
         @first mbarrier.arrive.expect_tx.shared.b64 _, [{FULL}], {IMAGE};
         @first cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [0], [w0], {IMAGE}, [{FULL}];
         {WAIT_FULL} {SYNC}
-        and.b32 r1, rank, {group - 1}; or.b32 r1, r1, tid; setp.ne.u32 p, r1, 0; @p bra read;
+        and.b32 r1, rank, {cta_group - 1}; or.b32 r1, r1, tid; setp.ne.u32 p, r1, 0; @p bra read;
         {newline.join(steps)}
         {self.commit}
         read: {WAIT_DONE} {AFTER}
@@ -83,16 +83,16 @@ class Case:
         add.u32 r1, r1, 8; add.u64 w1, w1, 32; add.u32 r2, r2, 8; setp.lt.u32 p, r2, {n}; @p bra next;
         {BEFORE} {SYNC} {self.dealloc}"""
         self.options = dict(
-            words=self.words, threads=128, cluster=group, target="sm_100a", shared_bytes=SLOT + 8
+            words=self.words, threads=128, cluster=cta_group, target="sm_100a", shared_bytes=SLOT + 8
         )
 
     def make_operands(self, rng):
-        return [random_scaled(rng, rows, 128, self.block) for rows in (128 * self.group, self.n)]
+        return [random_scaled(rng, rows, 128, self.block) for rows in (128 * self.cta_group, self.n)]
 
     def make_steps(self, a_descriptors, b_descriptors):
-        n, group, block = self.n, self.group, self.block
-        g, tiles, steps = f"cta_group::{group}", -(-n // 128), []
-        self.instruction = 0x480 | n >> 3 << 17 | (block == 32) << 23 | 8 * group << 24
+        n, cta_group, block = self.n, self.cta_group, self.block
+        g, tiles, steps = f"cta_group::{cta_group}", -(-n // 128), []
+        self.instruction = 0x480 | n >> 3 << 17 | (block == 32) << 23 | 8 * cta_group << 24
         for step in range(2):
             held, byte = (step, 0) if block == 16 else (0, 2 * step)  # four scales of 32 last two steps
             copies = [(256 + 4 * step, SFA + 512 * step)]
@@ -121,14 +121,18 @@ class Case:
 @pytest.mark.parametrize(
     "shape",
     [
-        *({"width": width, "group": group, "n": 48} for width in SWIZZLE_BITS for group in (1, 2)),
+        *(
+            {"width": width, "cta_group": cta_group, "n": 48}
+            for width in SWIZZLE_BITS
+            for cta_group in (1, 2)
+        ),
         {"n": 8, "kind": "mxf4nvf4.block_scale.scale_vec::4X"},
         {"n": 256},
-        {"n": 256, "group": 2},
+        {"n": 256, "cta_group": 2},
         {"block": 32, "n": 136},
         {"block": 32, "kind": "mxf4.block_scale"},
         {"block": 32, "kind": "mxf4.block_scale.scale_vec::2X", "width": 32},
-        {"block": 32, "kind": "mxf4.block_scale.block32", "width": 64, "group": 2},
+        {"block": 32, "kind": "mxf4.block_scale.block32", "width": 64, "cta_group": 2},
     ],
     ids=str,
 )
@@ -163,7 +167,7 @@ def test_mxf4_products_of_mma_sim(golden):
         assert np.array_equal(case.product(body).diagonal(), vectors["d"][cases])
 
 
-ONE, TWO = Case(), Case(group=2)
+ONE, TWO = Case(), Case(cta_group=2)
 MMA_0, MMA_1 = ONE.steps[2], ONE.steps[5]
 
 
@@ -222,7 +226,7 @@ def flipped(bits, message):
         (ONE.alloc, ONE.alloc.replace("512", "32") + ONE.alloc, "follows a smaller one"),
         ("@q tcgen05.alloc", "@first tcgen05.alloc", "every lane"),
         ("commit.cta_group::1", "commit.cta_group::2", "must not mix"),
-        ("cta_group::1", "cta_group::2", "even number of blocks"),
+        ("cta_group::1", "cta_group::2", "even number of CTAs"),
         ("setp.ne.u32 p, r1, 0", "setp.gt.u32 p, r1, 31", "32 lanes each start"),
         (
             ONE.commit,
@@ -244,7 +248,7 @@ def flipped(bits, message):
     ],
     ids=lambda text: text[:24],
 )
-def test_faults_in_one_block(old, new, message):
+def test_faults_in_one_cta(old, new, message):
     assert_fault(ONE.body, old, new, message, seeds=3, **ONE.options)
 
 
@@ -252,8 +256,8 @@ def test_faults_in_one_block(old, new, message):
     ("old", "new", "message"),
     [
         (f"{WAIT_FULL} {SYNC}", f"{SYNC} {WAIT_FULL}", "before its copy was awaited|uninitialised"),
-        (f"{DONE}], 3", f"{DONE}], 1", r"deadlock:(\n.*)*block \(1, 0, 0\) waits for parity 0"),
-        (f"{DONE}], 3", f"{DONE}], 7", "no block of rank 2"),
+        (f"{DONE}], 3", f"{DONE}], 1", r"deadlock:(\n.*)*CTA \(1, 0, 0\) waits for parity 0"),
+        (f"{DONE}], 3", f"{DONE}], 7", "no CTA of rank 2"),
         (f"{BEFORE} {SYNC}", f"{BEFORE} bar.sync 0;", "freed"),
         ("and.b32 r1, rank, 1;", "xor.b32 r1, rank, 1;", "even rank"),
         (f"{TWO.instruction:#x}", f"{ONE.instruction:#x}", "not modelled.* M = 128 across a pair"),
@@ -270,10 +274,10 @@ def test_faults_in_a_pair(old, new, message):
     assert_fault(TWO.body, old, new, message, seeds=3, **TWO.options)
 
 
-def test_both_blocks_of_a_pair_need_all_of_b_s_scales():
-    case = Case(group=2)
+def test_both_ctas_of_a_pair_need_all_of_b_s_scales():
+    case = Case(cta_group=2)
     case.words[IMAGE + SFB + 16 * 3] ^= 1
-    with pytest.raises(EmulationError, match=r"B's scales for row 3 are unequal.* block \(1, 0, 0\)"):
+    with pytest.raises(EmulationError, match=r"B's scales for row 3 are unequal.* CTA \(1, 0, 0\)"):
         case.product()
 
 
@@ -304,7 +308,7 @@ def test_the_next_tile_waits_until_the_accumulator_has_been_read():
         assert_fault(body, old, new, message, **ONE.options)
 
 
-def test_a_thread_s_commits_arrive_in_order_and_before_its_block_exits():
+def test_a_thread_s_commits_arrive_in_order_and_before_its_cta_exits():
     commit = "@first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}];"
     body = f"""@first mbarrier.init.shared.b64 [0], 1; @first mbarrier.init.shared.b64 [8], 1;
     {commit.format(0)} {commit.format(8)} mbarrier.try_wait.parity.shared.b64 p, [8], 0;"""
@@ -365,6 +369,6 @@ def test_16x256b_is_the_layout_of_an_mma_accumulator(repeats):
     tcgen05.ld.sync.aligned.16x256b.x{repeats}.b32 {vector(0, count)}, [r150+0x100000];
     {WAIT_LOAD} {FREE.format(128)}"""
     found = run_on_registers(body, cells.T, range(count), target="sm_100a")
-    # Rows as (half, group) and columns as (repeat, thread, pair); registers as (repeat, half, pair).
+    # Rows as (half, quad) and columns as (repeat, thread, pair); registers as (repeat, half, pair).
     expected = cells[16:].reshape(2, 8, repeats, 4, 2).transpose(2, 0, 4, 1, 3).reshape(count, 32)
     assert np.array_equal(found, expected)

@@ -13,7 +13,7 @@ from tests.reference.emulator.test_tcgen05 import ONE, SFA, SLOT, WAIT_FULL
 # r1 is uninitialised. So is the high half of r2, whose low half is 5.
 LOAD = "st.shared.b16 [4], 5; ld.shared.b32 r1, [0];\nld.shared.b32 r2, [4];\n"
 STORE = "st.global.b32 [mine], r0;"
-FROM_R1 = r"stems from shared byte 0, read by warp 0 of block \(0, 0, 0\) at line 10, `ld.shared.b32 r1"
+FROM_R1 = r"stems from shared byte 0, read by warp 0 of CTA \(0, 0, 0\) at line 10, `ld.shared.b32 r1"
 
 
 @pytest.mark.parametrize(
