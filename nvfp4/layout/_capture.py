@@ -37,7 +37,8 @@ def _read(path: Path) -> np.ndarray:
 
 def _check_dtype(array: np.ndarray, dtype: str) -> None:
     """Integers are taken for bits. So is void, which is how .npy keeps bfloat16 and FP8."""
-    found, bits = array.dtype, bits_of(dtype)
+    found = array.dtype
+    bits = bits_of(dtype)
     if found.kind in "iu":
         fits = 8 * found.itemsize in (8, 32, bits)
     elif found.type is np.void:
@@ -162,7 +163,8 @@ class Capture:
                     "leave them out, or flatten it"
                 )
             _check_shape(array, threads, stored, order)
-        data, length = _bytes(array), threads * stored * _WORD
+        data = _bytes(array)
+        length = threads * stored * _WORD
         offset = whole(offset, "offset", _WORD, least=0)
         stride = length if stride is None else whole(stride, "slot_stride", _WORD)
         count = _slot_count(len(data), offset, stride, length, slots, f"{threads} lanes x {stored} registers")

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nvfp4.reference.arrays import ceil_div
+
 _MAX_CELLS = 1 << 22  # a layout is a table, with several integers for each cell
 _T = TypeVar("_T")
 
@@ -24,7 +26,7 @@ def whole(value: Any, argument: str, unit: int = 1, least: int = 1, most: int | 
         raise TypeError(f"{argument}={value!r} is not an integer; pass a whole number") from None
     if number < least or number % unit or (most is not None and number > most):
         kind = f"a multiple of {unit}" if unit > 1 else "a number"
-        span = f"from {-(-least // unit) * unit} {'up' if most is None else f'to {most}'}"
+        span = f"from {ceil_div(least, unit) * unit} {'up' if most is None else f'to {most}'}"
         raise ValueError(f"{argument}={number} is not allowed; pass {kind} {span}")
     return number
 

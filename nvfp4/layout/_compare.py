@@ -77,11 +77,13 @@ class Comparison:
 
 def _codes(values: np.ndarray, dtype: str, rounding: str) -> np.ndarray:
     """The bits in `dtype`. Types of 8 bits or fewer saturate, as `cvt.satfinite` does."""
-    kind, bits = DTYPES[dtype], bits_of(dtype)
+    kind = DTYPES[dtype]
+    bits = bits_of(dtype)
     unsigned = f"u{max(bits // 8, 1)}"
     if values.dtype == kind:
         return values.view(unsigned).astype(np.int64)
-    wide, largest = values.astype(np.float32), float(ml_dtypes.finfo(kind).max)
+    wide = values.astype(np.float32)
+    largest = float(ml_dtypes.finfo(kind).max)
     if dtype == "e2m1":
         narrow = encode_e2m1(wide).view(kind)
     else:
@@ -91,7 +93,10 @@ def _codes(values: np.ndarray, dtype: str, rounding: str) -> np.ndarray:
 
 
 def _differences(a: np.ndarray, b: np.ndarray, dtype: str, rounding: str, ulps: int) -> np.ndarray:
-    sign, ranks, nans, infinite = 1 << bits_of(dtype) - 1, [], [], np.zeros(a.shape, bool)
+    sign = 1 << bits_of(dtype) - 1
+    ranks = []
+    nans = []
+    infinite = np.zeros(a.shape, bool)
     with np.errstate(over="ignore", invalid="ignore"):
         for values in (a, b):
             codes = _codes(values, dtype, rounding)
@@ -104,7 +109,8 @@ def _differences(a: np.ndarray, b: np.ndarray, dtype: str, rounding: str, ulps: 
 
 
 def _hint(a: np.ndarray, b: np.ndarray, dtype: str, rounding: str, ulps: int) -> str | None:
-    turned, other = b.swapaxes(1, 2), ROUNDINGS[rounding == "nearest"]
+    turned = b.swapaxes(1, 2)
+    other = ROUNDINGS[rounding == "nearest"]
     if a.shape == turned.shape and not _differences(a, turned, dtype, rounding, ulps).any():
         return "They match if one is transposed."
     if not _differences(a, b, dtype, other, ulps).any():

@@ -43,15 +43,19 @@ class Epilogue(Layout):
 
     def __init__(self, name: str, thread: np.ndarray, subtile: np.ndarray, notes: Iterable[str] = ()) -> None:
         """`thread` and `subtile` are [gate or up, token, output]. No two subtiles have the same number."""
-        (gate, up), (token, output) = thread, cells(*thread.shape[1:])
-        step, blocks = _ranks(thread, subtile), range(0, up.shape[1], BLOCK)
-        self.threads, self._notes = int(thread.max()) + 1, tuple(notes)
+        gate, up = thread
+        token, output = cells(*thread.shape[1:])
+        step = _ranks(thread, subtile)
+        blocks = range(0, up.shape[1], BLOCK)
+        self.threads = int(thread.max()) + 1
+        self._notes = tuple(notes)
         self.values_per_subtile = int(np.bincount((step * self.threads + thread).ravel()).max())
         self.pairs_in_thread = bool((gate == up).all())
         self.contiguous = _shortest_run(up) if self.pairs_in_thread else 0
         self.sixteen_contiguous = self.contiguous >= BLOCK
         self.subtiles_per_microblock = max(len(np.unique(subtile[1, 0, i : i + BLOCK])) for i in blocks)
-        self._threads, self._spill = thread, up.shape[1] % BLOCK
+        self._threads = thread
+        self._spill = up.shape[1] % BLOCK
         self._strays = (thread != up[token, output // BLOCK * BLOCK]).any(0)  # not with their block's first
         self.whole_microblock = not self._strays.any() and not self._spill
         places = {"thread": up, "warp": up // WARP, "lane": up % WARP, "subtile": step[1]}

@@ -34,7 +34,8 @@ def _stride(inches: float, least: float) -> int:
 
 
 def _ticks(axes: Any, page: Page, rows: range) -> None:
-    (width, height), per_unit = page.cell, page.steps[1]
+    width, height = page.cell
+    per_unit = page.steps[1]
     shortest = min((run.stop - run.start for run in page.runs), default=1) if per_unit == 1 else 1
     shortest = shortest if shortest < len(page.columns) else 1
     stride = per_unit * max(_stride(width * per_unit, _TICK_INCHES[0]), shortest)
@@ -78,7 +79,8 @@ def _highlight(axes: Any, runs: list[Run], marked: np.ndarray) -> None:
 def _panel(axes: Any, page: Page, top: int, count: int) -> None:
     part = slice(top, top + count)
     runs = [run._replace(row=run.row - top) for run in page.runs if top <= run.row < top + count]
-    colors, marked = _COLORS[page.hues[part]], None if page.marked is None else page.marked[part]
+    colors = _COLORS[page.hues[part]]
+    marked = None if page.marked is None else page.marked[part]
     if marked is not None:
         colors[~marked] += _FADE * (1 - colors[~marked])
     axes.grid(False)
@@ -108,7 +110,8 @@ def render(page: Page) -> Figure:
         axes = figure.add_axes((x / width, y / height, panel_width / width, own / height))
         _panel(axes, page, i * count, count)
         axes.set_ylabel("" if i or page.axes[0] in page.words else page.axes[0], fontsize=9, color=_INK)
-    x, style = left / width, {"va": "top", "parse_math": False}
+    x = left / width
+    style = {"va": "top", "parse_math": False}
     figure.text(x, 1 - 0.08 / height, page.title, fontsize=11, weight="bold", color=_INK, **style)
     figure.text(x, 1 - 0.32 / height, "\n".join(notes), fontsize=8.5, color=_SOFT_INK, **style)
     title, names = page.legend

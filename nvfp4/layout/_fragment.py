@@ -9,6 +9,7 @@ import numpy as np
 from nvfp4.layout._checks import cells, one_of, whole
 from nvfp4.layout._layout import Layout
 from nvfp4.layout._table import Storage, Style
+from nvfp4.reference.arrays import ceil_div
 
 WARP = 32
 DTYPES: dict[str, Any] = {
@@ -43,10 +44,12 @@ class Fragment(Layout):
         self, name: str, axes: tuple[str, str], dtype: str, thread: np.ndarray, value: np.ndarray
     ) -> None:
         """`thread` and `value` are those of each cell."""
-        self.dtype, bits = dtype, bits_of(dtype)
+        self.dtype = dtype
+        bits = bits_of(dtype)
         thread, value = np.broadcast_arrays(thread, value)
         register, bit = np.divmod(value * bits, 32)
-        self.threads, self.registers = -(-(int(thread.max()) + 1) // WARP) * WARP, int(register.max()) + 1
+        self.threads = ceil_div(int(thread.max()) + 1, WARP) * WARP
+        self.registers = int(register.max()) + 1
         who = "thread" if self.threads > WARP else "lane"
         places = {"thread": thread, "warp": thread // WARP} if who == "thread" else {}
         places |= {"lane": thread % WARP, "register": register, "byte": bit // 8}
@@ -64,7 +67,8 @@ class Fragment(Layout):
         return self._storage.down[0], self._storage.across[0]
 
     def _describe(self, row: int, column: int) -> str:
-        place, bits = self.locate(row, column), bits_of(self.dtype)
+        place = self.locate(row, column)
+        bits = bits_of(self.dtype)
         low = 8 * place.byte + 4 * getattr(place, "nibble", 0)
         warp = f"warp {place.warp} " if self.threads > WARP else ""
         return f"{warp}lane {place.lane} register {place.register}" + f"[{low + bits - 1}:{low}]" * (

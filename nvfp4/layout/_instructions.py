@@ -34,7 +34,8 @@ def _cells(shape: Shape, atom: tuple[int, int], default: tuple[int, int] | None 
 
 def warp_holders(row: np.ndarray, column: np.ndarray, height: int, piece: int) -> Holders:
     """For fragments of `height` rows, in which a lane has `piece` neighbours. They repeat across first."""
-    halves, stretches = height // 8, (int(column.max()) + 1) // (4 * piece)
+    halves = height // 8
+    stretches = (int(column.max()) + 1) // (4 * piece)
     pieces = (row // height * stretches + column // (4 * piece)) * halves + row % height // 8
     return 4 * (row % 8) + column // piece % 4, pieces * piece + column % piece
 
@@ -48,7 +49,8 @@ def mma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> Fr
         shape: of several fragments in consecutive registers, going across and then down.
     """
     role, dtype = _operand(operand, dtype, "abcd")
-    k, height = _K_BITS // bits_of(dtype), 8 if role == "b" else 16
+    k = _K_BITS // bits_of(dtype)
+    height = 8 if role == "b" else 16
     row, column = _cells(shape, (height, 8 if role == "d" else k))
     name = "mma.sync m16n8 accumulator" if role == "d" else f"mma.sync m16n8k{k} {role.upper()}"
     holders = warp_holders(row, column, height, 2 if role == "d" else k // 8)
@@ -71,7 +73,8 @@ def wgmma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> 
 
 def wmma_gfx12(dtype: str = "float32", shape: Shape = None) -> Fragment:
     """The 16 x 16 accumulator of AMD's gfx12 WMMA, in a wave of 32. Arguments as `mma`."""
-    (row, column), dtype = _cells(shape, (16, 16)), checked_dtype(dtype)
+    row, column = _cells(shape, (16, 16))
+    dtype = checked_dtype(dtype)
     atom = row // 16 * (row.shape[1] // 16) + column // 16
     lane, value = row % 16 // 8 * 16 + column % 16, 8 * atom + row % 8
     return Fragment(f"gfx12 WMMA accumulator, {dtype}", _AXES["d"], dtype, lane, value)

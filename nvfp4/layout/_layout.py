@@ -41,7 +41,8 @@ class Layout(Table):
     @property
     def T(self) -> Self:
         """The same places, for the transposed matrix."""
-        other, storage = copy.copy(self), self._storage
+        other = copy.copy(self)
+        storage = self._storage
         plain = self.name.removesuffix(_TRANSPOSED)
         other.name = plain + _TRANSPOSED if plain == self.name else plain
         other.axes, other.shape = self.axes[::-1], self.shape[::-1]
@@ -129,5 +130,5 @@ class Layout(Table):
         return self.draw()._repr_mimebundle_(include, exclude)
 
     def __repr__(self) -> str:
-        (rows, columns), axes = self.shape, self.axes
-        return f"<{self.name}: {rows} {axes[0]} x {columns} {axes[1]} -> {', '.join(self.fields)}>"
+        rows, columns = self.shape
+        return f"<{self.name}: {rows} {self.axes[0]} x {columns} {self.axes[1]} -> {', '.join(self.fields)}>"

@@ -3,6 +3,7 @@
 from nvfp4.layout._checks import cells, one_of, whole
 from nvfp4.layout._layout import Layout
 from nvfp4.layout._table import Storage, Style
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import FORMATS
 
 PAIR = ("gate", "up")
@@ -42,7 +43,7 @@ def scale_swizzle(tile: str = "128x4", rows: int | None = None, blocks: int = 4)
     """Block scales in tiles of "128x4" (CUTLASS, cuBLAS) or "8x4" (TensorRT-LLM), padded to whole tiles."""
     height = _SCALE_TILES[one_of(tile, "tile", _SCALE_TILES)]
     row, block = cells(height if rows is None else whole(rows, "rows"), whole(blocks, "blocks"))
-    number = row // height * -(-blocks // 4) + block // 4
+    number = row // height * ceil_div(blocks, 4) + block // 4
     word = 4 * (row % 32) + row % 128 // 32 if height == 128 else row % 8
     byte = 4 * (height * number + word) + block % 4
     color = ("row", 32) if height == 128 else ("row", 1)
@@ -61,7 +62,8 @@ def gate_up(n: int = 16, group: int = 1, first: str = "gate") -> Layout:
     projection, output = cells(2, n)
     second = projection ^ (one_of(first, "first", PAIR) == "up")
     row = output // group * 2 * group + second * group + output % group
-    width, by_projection = min(2 * n, 16), ("projection", 1)
+    width = min(2 * n, 16)
+    by_projection = ("projection", 1)
     return Layout(
         f"Gate and up in groups of {group}, {first} first",
         ("projection", "output"),

@@ -61,7 +61,8 @@ class Moves:
         """The matrix, coloured by the move that each value needs. Arguments as `Layout.draw`."""
         source, target = self.source, self.target
         places = {"source": source._holders()[0], "target": target._holders()[0], "move": self._kinds}
-        key, by_move = "the thread that has the value, and the one that needs it", ("move", 1)
+        key = "the thread that has the value, and the one that needs it"
+        by_move = ("move", 1)
         style = Style("{source}\u2192{target}", by_move, by_move, key, words={"move": KINDS}, apart=("move",))
         both = Layout(f"{source.name} \u2192 {target.name}", target.axes, places, target._storage, style)
         return both.draw(highlight, **options)

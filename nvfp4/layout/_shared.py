@@ -6,8 +6,11 @@ from numpy.typing import ArrayLike
 from nvfp4.layout._checks import cells, one_of, whole
 from nvfp4.layout._layout import Layout
 from nvfp4.layout._table import Storage, Style
+from nvfp4.reference.arrays import ceil_div
 
-_BANKS, _BANK_BYTES, _CHUNK = 32, 4, 16
+_BANKS = 32
+_BANK_BYTES = 4
+_CHUNK = 16
 _LINE = _BANKS * _BANK_BYTES
 _SLAB_BYTES = {"128B": 128, "64B": 64, "32B": 32, "none": _CHUNK}
 
@@ -30,7 +33,8 @@ class SharedTile(Layout):
                 f"lane {bad[0]} reads address {addresses[bad[0]]}, which is not a multiple of width={width}; "
                 "align the cells, or pass a smaller width"
             )
-        lanes, words = _LINE // max(width, _BANK_BYTES), np.arange(-(-width // _BANK_BYTES))
+        lanes = _LINE // max(width, _BANK_BYTES)
+        words = np.arange(ceil_div(width, _BANK_BYTES))
         phases = np.split(addresses[:, None] // _BANK_BYTES + words, range(lanes, addresses.size, lanes))
         return max(int(np.bincount(np.unique(phase) % _BANKS).max()) for phase in phases)
 
@@ -49,7 +53,8 @@ def shared_memory(swizzle: str = "128B", rows: int = 8, row_bytes: int = 128, pa
     if whole(pad, "pad", least=0, most=1024) and not linear:
         raise ValueError(f"pad={pad} is only for swizzle='linear', as descriptors have none; leave it out")
     if linear:
-        address, name = row * (row_bytes + pad) + byte, f"rows {row_bytes + pad} bytes apart"
+        address = row * (row_bytes + pad) + byte
+        name = f"rows {row_bytes + pad} bytes apart"
     else:
         address = (byte // slab * rows + row) * slab + byte % slab
         address ^= address // _LINE % (slab // _CHUNK) * _CHUNK

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.layout._checks import whole
+from nvfp4.reference.arrays import ceil_div
 
 Span = tuple[int, int] | range | slice | None
 
@@ -16,8 +17,13 @@ _MAX_COLUMNS = 256
 _MAX_LABELS = 2500
 _MAX_CELLS = 1 << 18
 # In inches.
-_PAGE_WIDTH, _MAX_WIDTH, _MAX_HEIGHT = 13.0, 24.0, 24.0
-_CHARACTER, _LINE, _MARGIN, _NARROWEST = 0.072, 0.135, 0.11, 0.04
+_PAGE_WIDTH = 13.0
+_MAX_WIDTH = 24.0
+_MAX_HEIGHT = 24.0
+_CHARACTER = 0.072
+_LINE = 0.135
+_MARGIN = 0.11
+_NARROWEST = 0.04
 _PLAIN = 9.0, 6.0  # of a picture with no labels
 _ROOMY = 0.13  # a cell that shares its label can still be pointed at
 PANEL_GAP = 0.55
@@ -76,7 +82,8 @@ def _around(focus: int, size: int, count: int) -> range:
 
 
 def _cell_size(runs: list[Run]) -> tuple[float, float]:
-    width, lines = _NARROWEST, 1
+    width = _NARROWEST
+    lines = 1
     for run in runs:
         parts = run.label.split("\n")
         width = max(width, (max(map(len, parts)) * _CHARACTER + _MARGIN) / (run.stop - run.start))
@@ -128,7 +135,8 @@ class Sheet(NamedTuple):
         return down, across
 
     def _legend(self, buckets: np.ndarray) -> tuple[np.ndarray, tuple[str, dict[int, str]]]:
-        name, size, distinct = self.hue.name, self.hue.step, np.unique(buckets)
+        name, size = self.hue.name, self.hue.step
+        distinct = np.unique(buckets)
         if len(distinct) > HUES:
             title = f"{name} mod {HUES}" if size == 1 else f"({name} // {size}) mod {HUES}"
             return buckets % HUES, (title, {int(i): str(i) for i in np.unique(distinct % HUES)})
@@ -143,18 +151,21 @@ class Sheet(NamedTuple):
             raise ValueError(f"{part.shape} cells are too many to draw; pass narrower rows or columns")
         runs = self._runs(down, across) if part.size <= 8 * _MAX_LABELS else []
         width, height = _cell_size(runs)
-        panels = -(-len(down) // PANEL_ROWS)
+        panels = ceil_div(len(down), PANEL_ROWS)
         if panels * (width * len(across) + PANEL_GAP) > _PAGE_WIDTH * 1.2:
             panels = 1
         width = max(width, min(_ROOMY, _PLAIN[0] / panels / len(across)))
         notes = [f"Labels: {self.key}."] if self.key else []
         too_big = width * len(across) > _MAX_WIDTH or height * len(down) / panels > _MAX_HEIGHT
         if too_big or len(runs) > _MAX_LABELS or (not runs and (part >= 0).any()):
-            runs, panels, notes = [], 1, ["Too large for labels."]
+            runs = []
+            panels = 1
+            notes = ["Too large for labels."]
             width, height = min(_PLAIN[0] / len(across), 0.25), min(_PLAIN[1] / len(down), 0.25)
         for noun, span, count in zip(("Rows", "Columns"), (down, across), self.grid.shape, strict=True):
             notes += [f"{noun} {span[0]}-{span[-1]} of {count}."] if len(span) < count else []
-        hues, used = np.full(part.shape, -1), part >= 0
+        hues = np.full(part.shape, -1)
+        used = part >= 0
         hues[used], legend = self._legend(self.hue.values[part[used]] // self.hue.step)
         marked = None if self.marked is None else self.marked[part] & used
         if self.marked is not None and marked is not None and (hidden := self.marked.sum() - marked.sum()):

@@ -49,7 +49,8 @@ class Table:
         self.name, self.axes, self.fields = name, axes, tuple(places)
         self.copies, self.shape = len(down), down.shape[1:]
         self._places = dict(zip(places, columns, strict=True))
-        self._storage, self._style = storage._replace(down=down, across=across), style
+        self._storage = storage._replace(down=down, across=across)
+        self._style = style
 
     def _cell(self, row: ArrayLike, column: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         return indices(row, self.axes[0], self.shape[0]), indices(column, self.axes[1], self.shape[1])

@@ -7,6 +7,7 @@ from nvfp4.layout._fragment import Fragment
 from nvfp4.layout._instructions import warp_holders
 from nvfp4.layout._layout import Layout
 from nvfp4.layout._table import Storage, Style
+from nvfp4.reference.arrays import ceil_div
 
 LANES, COLUMNS = 128, 512
 LOADS = {"32x32b": (32, 1), "16x64b": (16, 2), "16x128b": (16, 4), "16x256b": (16, 8)}  # lanes, columns
@@ -30,7 +31,7 @@ def tmem_accumulator(n: int = 128) -> Layout:
 def tmem_scales(rows: int = 128, blocks: int = 4) -> Layout:
     """The block scales of A or B in tensor memory, where each is kept four times, 32 lanes apart."""
     row, block = cells(whole(rows, "rows", 8, most=256), whole(blocks, "blocks"))
-    stride = 4 * -(-rows // LANES)  # of columns, for each four blocks
+    stride = 4 * ceil_div(rows, LANES)  # of columns, for each four blocks
     whole(blocks, "blocks", most=4 * COLUMNS // stride)
     lane, column = row % 32 + 32 * np.arange(4)[:, None, None], block // 4 * stride + row // 32
     return Layout(

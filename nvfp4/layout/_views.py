@@ -15,7 +15,8 @@ Namer = Callable[[Any], str]  # of a run of entries
 def _marked(layout: Table, highlight: Any) -> np.ndarray:
     if isinstance(highlight, Mapping):
         return layout._matches(highlight)
-    mask, given = np.zeros((layout.copies, *layout.shape), bool), np.asarray(highlight)
+    mask = np.zeros((layout.copies, *layout.shape), bool)
+    given = np.asarray(highlight)
     if given.dtype == bool and given.shape == layout.shape:
         mask[:] = given
     elif given.dtype != bool and given.ndim in (1, 2) and given.shape[-1] == 2:
@@ -97,7 +98,8 @@ def _labels(layout: Table, label: Any, storage: bool) -> tuple[str, Namer, Calla
 
 
 def sheet(layout: Table, storage: bool, highlight: Any, color: Any, label: Any, title: str) -> Sheet:
-    style, places = layout._style, layout._storage
+    style = layout._style
+    places = layout._storage
     entries = np.arange(places.down.size).reshape(places.down.shape)
     marked = None if highlight is None else _marked(layout, highlight)
     if storage:

@@ -24,7 +24,8 @@ def operand_addresses(
             f"illegal descriptor {descriptor:#018x}: {rule} and the base offset must be clear"
         )
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
-    width, row, byte = _SWIZZLE_WIDTHS[descriptor >> 62], np.arange(rows)[:, None], np.arange(row_bytes)
+    width = _SWIZZLE_WIDTHS[descriptor >> 62]
+    row, byte = np.arange(rows)[:, None], np.arange(row_bytes)
     if width == 0:
         return start + row // 8 * stride + row % 8 * 16 + byte // 16 * leading + byte % 16
     if start % (8 * width) > width - row_bytes:
@@ -53,8 +54,11 @@ class InstructionDescriptor(NamedTuple):
         def field(low: int, high: int) -> int:
             return descriptor >> low & (1 << high - low + 1) - 1
 
-        m, n, k, step = 16 * field(24, 28), 8 * field(17, 22), 64 if "mxf4" in kind else 32, 8 * cta_group
-        names, reserved = _BYTE_TYPES if k == 32 else {1: "e2m1"}, _RESERVED_BITS.get(kind, (0, 1, 3, 6))
+        m, n = 16 * field(24, 28), 8 * field(17, 22)
+        k = 64 if "mxf4" in kind else 32
+        step = 8 * cta_group
+        names = _BYTE_TYPES if k == 32 else {1: "e2m1"}
+        reserved = _RESERVED_BITS.get(kind, (0, 1, 3, 6))
         types = names.get(field(7, 9), ""), names.get(field(10, 12), "")
         ids = (field(29, 30), field(4, 5)) if block_size else (0, 0)
         legal_ids = tuple(range(0, 4, k // block_size)) if block_size else (0,)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.emulator.global_memory import GlobalMemory
 from nvfp4.reference.emulator.instructions import look_up
 from nvfp4.reference.emulator.instructions.tcgen05_memory import check_one_cta_group
@@ -17,9 +18,10 @@ from nvfp4.reference.emulator.scheduler import Scheduler
 
 def _lay_out(variables: list[Variable]) -> tuple[dict[str, int], int]:
     """Each variable's offset, and the end of the last. Dynamic arrays all start there."""
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for variable in sorted(variables, key=lambda v: (0, 0) if v.nbytes else (1, -v.alignment)):
-        offsets[variable.name] = end = -(-end // variable.alignment) * variable.alignment
+        offsets[variable.name] = end = ceil_div(end, variable.alignment) * variable.alignment
         end += variable.nbytes
     return offsets, end
 
@@ -67,7 +69,8 @@ class Kernel:
         allow_scale_reuse: bool = False,
     ) -> None:
         """`arguments` are the raw bytes of each parameter, and `shared_bytes` is the dynamic part."""
-        program, cta_shape = self.program, (threads, 1, 1) if isinstance(threads, int) else threads
+        program = self.program
+        cta_shape = (threads, 1, 1) if isinstance(threads, int) else threads
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
             raise ValueError(f"the kernel takes arguments of {sizes} bytes")
         self._check_shapes(grid, cluster, cta_shape)
@@ -82,7 +85,7 @@ class Kernel:
             local=local,
             shared_bytes=static_bytes + shared_bytes,
             dynamic_bytes=shared_bytes,
-            local_bytes=-(-local_bytes // 32) * 32,
+            local_bytes=ceil_div(local_bytes, 32) * 32,
             grid=grid,
             cluster=cluster,
             cta_shape=cta_shape,

@@ -54,7 +54,8 @@ class TiledArray:
             raise ValueError(str(error)) from None
 
     def _map(self, pointer: int) -> TensorMap:
-        array, box = self.array, tuple(map(operator.index, self.box))
+        array = self.array
+        box = tuple(map(operator.index, self.box))
         padded = bool(self.padded_nibbles)
         sizes = (array.shape[-1] * (2 if padded else 1), *array.shape[-2::-1])
         return TensorMap(
@@ -113,7 +114,8 @@ class _Arguments:
         return self._buffers[-1].pointer
 
     def encode(self, value: Any, parameter: Variable, name: str) -> bytes:
-        raw, is_float = b"", parameter.kind in ("f32", "f64")
+        raw = b""
+        is_float = parameter.kind in ("f32", "f64")
         if isinstance(value, TiledArray):
             raw = bytes(value._map(self._pointer(value.array)))
             if parameter.nbytes == 8:
@@ -197,7 +199,8 @@ def launch(
         )
     if not 0 <= operator.index(shared_bytes) <= _MAX_SHARED_BYTES:
         raise ValueError(f"shared_bytes={shared_bytes} must be from 0 to {_MAX_SHARED_BYTES}")
-    kernel, encoder = _parsed(ptx, entry), _Arguments()
+    kernel = _parsed(ptx, entry)
+    encoder = _Arguments()
     program = kernel.program
     if len(arguments) != len(program.parameters):
         raise TypeError(f"{program.name} takes {len(program.parameters)} arguments, but got {len(arguments)}")

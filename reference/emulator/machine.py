@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.emulator.data import UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
@@ -111,7 +112,7 @@ class Cluster:
     def __init__(self, launch: Launch, positions: list[Shape]) -> None:
         self.launch = launch
         self.warps: list[Warp] = []
-        warps = len(positions) * -(-math.prod(launch.cta_shape) // 32)
+        warps = len(positions) * ceil_div(math.prod(launch.cta_shape), 32)
         self.tensor_agents = slice(warps, warps * (1 + TENSOR_AGENTS))
         self.agents = self.tensor_agents.stop + len(positions) * MAX_MBARRIERS
         self.ctas = [Cta(self, rank, position) for rank, position in enumerate(positions)]
@@ -128,7 +129,7 @@ class Cta:
         self.mbarriers_made = 0
         self.pair_request: Any = None  # a `cta_group::2` alloc or dealloc that awaits the peer's
         self.visits: dict[Warp, tuple[int, int]] = {}  # by other CTAs' warps: their time and cluster round
-        self.warps = [Warp(self, index) for index in range(-(-math.prod(cluster.launch.cta_shape) // 32))]
+        self.warps = [Warp(self, index) for index in range(ceil_div(math.prod(cluster.launch.cta_shape), 32))]
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:
@@ -160,7 +161,9 @@ class Warp:
 
     def __init__(self, cta: Cta, index: int) -> None:
         cluster = cta.cluster
-        self.cta, self.index, self.launch, self.agent = cta, index, cluster.launch, len(cluster.warps)
+        self.cta, self.index = cta, index
+        self.launch = cluster.launch
+        self.agent = len(cluster.warps)
         cluster.warps.append(self)
         self.clock = np.zeros(cluster.agents, np.int32)
         self.fenced_clock = self.clock.copy()  # as of the last release fence
@@ -171,7 +174,8 @@ class Warp:
         self.cluster_arrivals = self.cluster_waits = 0
         self.lane_barriers: dict[int, np.ndarray] = {}  # by member mask, the lanes at `bar.warp.sync`
 
-        self.active, self.whole = 32 * index + LANES < math.prod(self.launch.cta_shape), False
+        self.active = 32 * index + LANES < math.prod(self.launch.cta_shape)
+        self.whole = False
         self.paths = [Path(0, self.active)]
         self.registers: dict[str, np.ndarray | InFlight] = {}
         self.undefined: dict[str, Undefined] = {}
@@ -223,10 +227,12 @@ class Warp:
         return int(self.active.argmax())
 
     def _special(self, name: str) -> Any:
-        launch, cta, (stem, _, axis) = self.launch, self.cta, name.partition(".")
+        launch, cta = self.launch, self.cta
+        stem, _, axis = name.partition(".")
         if name in launch.symbols:
             return launch.symbols[name]
-        threads, (width, height, _) = 32 * self.index + LANES, launch.cta_shape
+        threads = 32 * self.index + LANES
+        width, height, _ = launch.cta_shape
         by_axis: dict[str, Any] = {
             "%tid": (threads % width, threads // width % height, threads // (width * height)),
             "%ntid": launch.cta_shape,
@@ -290,7 +296,8 @@ class Warp:
 
     def get(self, operand: Any, kind: str) -> np.ndarray:
         """An operand as a PTX type."""
-        dtype, value = DTYPES[kind], self.bits(operand, WIDTHS[kind])
+        dtype = DTYPES[kind]
+        value = self.bits(operand, WIDTHS[kind])
         return value if value.dtype is dtype else value.view(dtype)
 
     def uniform(self, operand: Any, kind: str) -> int:

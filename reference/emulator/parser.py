@@ -100,7 +100,8 @@ def _declare(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
     parts = re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(8|16|32|64)(x2)?)\s+(.*)", text, re.DOTALL)
     if parts is None:
         raise EmulationError(f"the declaration `{text}` is not modelled")
-    bits, names = int(parts[1] or 1) * (2 if parts[2] else 1), parts[3]
+    bits = int(parts[1] or 1) * (2 if parts[2] else 1)
+    names = parts[3]
     for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
         for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
             scope[name] = Register(f"{name}#{suffix}", bits)
@@ -142,7 +143,8 @@ def _find_entry(ptx: str, name: str | None) -> re.Match[str]:
 
 def _module_scope(ptx: str) -> str:
     """The text outside all braces."""
-    depth, kept = 0, []
+    depth = 0
+    kept = []
     for piece in re.split(r"([{}])", ptx):
         depth += (piece == "{") - (piece == "}")
         if depth == 0:
@@ -155,7 +157,8 @@ def _statics(ptx: str, used: set[str]) -> Iterator[tuple[str, bytes]]:
     for match in re.finditer(r"(?<![\w:])\.(global|const)\s[^;=()]*(?:=([^;]*))?;", ptx):
         for variable in _variables(match[1], match[0]):
             if variable.name in used:
-                item, words = int(variable.kind[1:]) // 8, re.findall(r"[^\s,{}]+", match[2] or "")
+                item = int(variable.kind[1:]) // 8
+                words = re.findall(r"[^\s,{}]+", match[2] or "")
                 values = [_operand(word, ChainMap()) for word in words]
                 if not all(isinstance(value, int) for value in values):
                     raise EmulationError(f"only numbers are modelled as initial values of {variable.name}")

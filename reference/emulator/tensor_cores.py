@@ -40,7 +40,8 @@ def _table(kind: str) -> Terms:
 
 
 def _look_up(patterns: np.ndarray, kind: str) -> Terms:
-    table, by_k = _table(kind), patterns.T.astype(np.intp, order="C")
+    table = _table(kind)
+    by_k = patterns.T.astype(np.intp, order="C")
     return Terms(table.values.take(by_k), table.exponents.take(by_k))
 
 
@@ -59,7 +60,8 @@ def multiply_bytes(
     """On one E4M3 or E2M1 code to a byte. `scales` is nothing, or a ue8m0 for each row of `a` and of `b`."""
     sides = [_look_up(a, types[0]), _look_up(b, types[1])]
     for index, patterns in enumerate(scales):
-        (values, exponents), scale = sides[index], _look_up(patterns, "ue8m0")
+        values, exponents = sides[index]
+        scale = _look_up(patterns, "ue8m0")
         sides[index] = Terms(values * scale.values, exponents + scale.exponents)
     return round_result(sum_products(sides[0], sides[1], _floats(c), ADDER_8BIT_BLACKWELL), "float32")
 

@@ -71,7 +71,8 @@ class TensorQueue:
 def _report(
     warp: TensorAccessor, region: Region, verb: str, conflict: Conflict, earlier: str, hint: str = ""
 ) -> NoReturn:
-    agent, time, owner = conflict.agent, conflict.time, warp.owner_of(conflict.agent)
+    agent, time = conflict.agent, conflict.time
+    owner = warp.owner_of(agent)
     assert owner is not None
     name = {owner.tensor.loads: "ld", owner.tensor.stores: "st"}.get(agent)
     if max(warp.clock[agent], warp.observed[agent]) >= time:
@@ -93,9 +94,11 @@ class TensorMemory:
         shape = (LANE_COUNT, COLUMN_COUNT)
         self._data = np.full((*shape, 4), GARBAGE, np.uint8)
         self._marks = np.full((*shape, 4), UNWRITTEN, np.int32)
-        self._log, self._kind = AccessLog(shape), np.zeros(shape, np.int32)
+        self._log = AccessLog(shape)
+        self._kind = np.zeros(shape, np.int32)
         self.allocations: dict[int, int] = {}  # first column: count
-        self.last_request, self.relinquished = COLUMN_COUNT, False
+        self.last_request = COLUMN_COUNT
+        self.relinquished = False
 
     def free_places(self, count: int) -> list[int]:
         """Multiples of the size, so that requests that never grow cannot be starved by fragments."""
@@ -133,7 +136,9 @@ class TensorMemory:
     def _check_written(self, access: Access, region: Region, verb: str) -> None:
         """An mma queues behind a cp, and behind an mma with the same accumulator and shape."""
         self._check_allocated(region)
-        warp, queue, queued = access.warp, access.warp.tensor, None
+        warp = access.warp
+        queue = warp.tensor
+        queued = None
         if self._log.unordered_write(region, queue.clock) is None:
             return
         kinds, writers, times = self._kind[region], self._log.writer[region], self._log.written_at[region]

@@ -39,7 +39,8 @@ def _changed_bits(
         warp.registers.update(saved)
         for register in sources:
             old, mask = warp.latest(register), masks[register.name]
-            new, held = old | mask if register.name in raised else old & ~mask, saved[register.name]
+            new = old | mask if register.name in raised else old & ~mask
+            held = saved[register.name]
             warp.registers[register.name] = (
                 InFlight(new, held.commit_group) if isinstance(held, InFlight) else new
             )
@@ -60,7 +61,8 @@ def run_traced(warp: Warp, instruction: Instruction, operation: Operation) -> An
             warp.require_defined(register, "decides what is written to memory")
         return operation.run(warp, *instruction.operands)
 
-    origin, outcome = warp.undefined[sources[0].name].origin, None
+    origin = warp.undefined[sources[0].name].origin
+    outcome = None
     if operation.flow in (Flow.LANE, Flow.WARP):
         lanes = np.logical_or.reduce([warp.undefined[register.name].mask != 0 for register in sources])
         if operation.flow is Flow.WARP:

@@ -32,7 +32,8 @@ class Round:
 
 @instruction("bar(rier)?(.cta)?.<op=sync|arrive>(.aligned)?", convergent=True, flow=Flow.OWN)
 def cta_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
-    cta, index = warp.cta, warp.uniform(number, "u32")
+    cta = warp.cta
+    index = warp.uniform(number, "u32")
     threads = None if count is None else warp.uniform(count, "u32")
     if index not in cta.barriers or cta.barriers[index].is_over():
         cta.barriers[index] = Round(cta.warps, threads)

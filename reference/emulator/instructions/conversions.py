@@ -30,7 +30,8 @@ def from_integer(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
 @instruction(f"cvt.r<mode=[nzmp]>i.<result={_INTEGER}>.<kind={_FLOAT}>")
 def to_integer(warp: Warp, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
     """It saturates. NaN gives 0, or just the top bit if either type has 64."""
-    x, dtype = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64)), DTYPES[result]
+    x = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64))
+    dtype = DTYPES[result]
     limits = np.iinfo(dtype)
     whole = np.where(x >= limits.max, dtype.type(limits.max), np.clip(x, limits.min, None).astype(dtype))
     for_nan = np.array(1 << limits.bits - 1 if "64" in kind + result else 0, np.uint64).astype(dtype)

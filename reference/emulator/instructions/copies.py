@@ -41,7 +41,8 @@ def copy(
     """After the size may come how much to read, or a predicate that says to read nothing."""
     if nbytes not in ((16,) if cache == "cg" else (4, 8, 16)):
         raise EmulationError(f"cp.async.{cache} cannot copy {nbytes} bytes")
-    offsets, starts = byte_addresses(own_offsets(warp, target), nbytes), effective_address(warp, source, 64)
+    offsets = byte_addresses(own_offsets(warp, target), nbytes)
+    starts = effective_address(warp, source, 64)
     if len(options) == bool(hinted):
         data = read_global(warp, byte_addresses(starts, nbytes))
     else:
@@ -66,11 +67,9 @@ def commit_copies(warp: Warp) -> None:
 @instruction("cp.async.wait_group", needs=since(80))
 def wait_for_copies(warp: Warp, may_remain: int) -> None:
     """Each lane has groups of its own. They end only here, as late as hardware could leave them."""
-    first_open, pending, warp.copies = (
-        np.where(warp.active, warp.copy_commits - may_remain, 0),
-        warp.copies,
-        [],
-    )
+    first_open = np.where(warp.active, warp.copy_commits - may_remain, 0)
+    pending = warp.copies
+    warp.copies = []
     for lanes, commit_groups, offsets in pending:
         over = commit_groups < first_open[lanes]
         if count := np.count_nonzero(over):
@@ -181,8 +180,10 @@ def load_bytes(
     lanes = warp.active
     for lane in np.flatnonzero(lanes):  # each starts a copy of its own
         warp.active = np.arange(32) == lane
-        (cta, start), addresses = _shared_start(warp, target, space, 16), _linear(warp, source, size)
-        offsets, mask = start + np.arange(len(addresses)), options[0] if multicast else None
+        cta, start = _shared_start(warp, target, space, 16)
+        addresses = _linear(warp, source, size)
+        offsets = start + np.arange(len(addresses))
+        mask = options[0] if multicast else None
         _send(warp, cta, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
     warp.active = lanes
 
@@ -228,7 +229,8 @@ def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
 @instruction(f"cp.async.bulk.{_STORE}", needs=since(90))
 def store_bytes(warp: Warp, target: Address, source: Address, size: Any, policy: Any = None) -> None:
     warp.only_lane()
-    (_, start), addresses = _shared_start(warp, source, "shared::cta", 16), _linear(warp, target, size)
+    _, start = _shared_start(warp, source, "shared::cta", 16)
+    addresses = _linear(warp, target, size)
     write_global(warp, addresses, _read_for_store(warp, start + np.arange(len(addresses))))
 
 

@@ -34,7 +34,8 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cos": np.cos,
     "tanh": np.tanh,
 }
-_BFLOAT16_BITS, _BFLOAT16_MIN_EXPONENT = 8, -125  # as frexp counts it
+_BFLOAT16_BITS = 8
+_BFLOAT16_MIN_EXPONENT = -125  # as frexp counts it
 _FLOAT64_OVERFLOW = 2**1024 - 2**970
 
 
@@ -164,7 +165,8 @@ def _sign_bits(kind: str) -> int:
 
 @instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
 def sign(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    x, signs = warp.bits(a, _LAYOUTS[kind].width), warp.bits(_sign_bits(kind), _LAYOUTS[kind].width)
+    x = warp.bits(a, _LAYOUTS[kind].width)
+    signs = warp.bits(_sign_bits(kind), _LAYOUTS[kind].width)
     warp.set(d, x & ~signs if op == "abs" else x ^ signs)
 
 

@@ -70,7 +70,8 @@ def multiply_wide(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) 
 
 @instruction(f"(mul|mad).hi.{_NUMBER}")
 def multiply_high(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
-    x, y, width = warp.get(a, kind), warp.get(b, kind), int(kind[1:])
+    x, y = warp.get(a, kind), warp.get(b, kind)
+    width = int(kind[1:])
     wide = object if width == 64 else np.int64 if kind[0] == "s" else np.uint64
     warp.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + warp.get(c, kind))
 
@@ -111,7 +112,8 @@ def insert_field(warp: Warp, d: Any, field: Any, base: Any, start: Any, length: 
 @instruction("bfe.<kind=[us](?:32|64)>", flow=Flow.BITS)
 def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, kind: str) -> None:
     at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
-    x, mask = warp.get(a, kind), (1 << count) - 1
+    x = warp.get(a, kind)
+    mask = (1 << count) - 1
     field = (x >> np.minimum(at, 64).astype(x.dtype)).astype(np.uint64)  # a signed shift repeats the sign
     negative = (field >> np.minimum(count - 1, 63) & 1 == 1) & (count > 0) & (kind[0] == "s")
     warp.set(d, np.where(negative, field | ~mask, field & mask))
@@ -152,7 +154,8 @@ def compare(
 @instruction("<op=popc|clz|brev>.<kind=b32|b64>")
 @instruction("<op=bfind>.<kind=u32|u64>")
 def count_bits(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    width, x = int(kind[1:]), warp.get(a, kind).astype(np.uint64)
+    width = int(kind[1:])
+    x = warp.get(a, kind).astype(np.uint64)
     places = np.arange(width, dtype=np.uint64)
     digits = x[:, None] >> places & 1
     length = (digits * (places + 1)).max(1)

@@ -88,7 +88,8 @@ def elect(warp: Warp, results: list[Any], members: Any) -> None:
 @instruction("bar.warp.sync")
 def synchronise(warp: Warp, mask: Any) -> Wait:
     """The lanes may meet at different instructions."""
-    members, key = _members(warp, mask), warp.uniform(mask, "u32")
+    members = _members(warp, mask)
+    key = warp.uniform(mask, "u32")
 
     def is_over(arrived: np.ndarray) -> bool:
         return not (members & warp.living & ~arrived).any()

@@ -31,7 +31,9 @@ class Mbarrier:
 
     def __init__(self, cta: Cta, address: int, count: int, agent: int) -> None:
         self.cta, self.address, self.agent, self._count = cta, address, agent, count
-        self.phase, self._arrivals, self._bytes = 0, count, 0
+        self.phase = 0
+        self._arrivals = count
+        self._bytes = 0
         self._gathering = np.zeros(cta.cluster.agents, np.int32)
         self.clock = self._gathering.copy()
 
@@ -78,7 +80,8 @@ def _each_lane(warp: Warp, target: Address, amount: Any, space: str | None) -> I
 
 @instruction(f"mbarrier.init{_OWN}", needs=since(80))
 def initialise(warp: Warp, target: Address, count: Any) -> None:
-    cta, offsets = warp.cta, own_offsets(warp, target)
+    cta = warp.cta
+    offsets = own_offsets(warp, target)
     cta.shared.write(warp, byte_addresses(offsets, 8), Data(np.zeros(8, np.uint8)))
     for offset, arrivals in zip(offsets.tolist(), warp.get(count, "u32")[warp.active].tolist(), strict=True):
         if offset in cta.mbarriers or cta.mbarriers_made == MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
@@ -105,7 +108,8 @@ def arrive(
     warp: Warp, state: Any, target: Address, amount: Any = 1, *, expects: str, order: str, space: str | None
 ) -> None:
     """Its state is the phase that it arrived in."""
-    arrivals, phases = list(_each_lane(warp, target, amount, space)), np.zeros(32, np.uint64)
+    arrivals = list(_each_lane(warp, target, amount, space))
+    phases = np.zeros(32, np.uint64)
     for barrier, _ in arrivals:
         if barrier.cta is not warp.cta and state is not None:
             raise EmulationError("an arrival on another CTA's mbarrier must discard its state")

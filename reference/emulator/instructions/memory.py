@@ -48,7 +48,8 @@ def _vector(operand: Any) -> list[Any]:
 
 
 def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) -> Data:
-    addresses, parts = effective_address(warp, source, 32), []
+    addresses = effective_address(warp, source, 32)
+    parts = []
     for cta, chosen, offsets in locate_shared(warp, addresses, space):
         note_visit(warp, cta)
         parts.append((chosen, cta.shared.read(warp, byte_addresses(offsets, nbytes))))
@@ -64,7 +65,8 @@ def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) ->
 def load(
     warp: Warp, d: Any, source: Address, policy: Any = None, *, space: str | None, sign: str, width: str
 ) -> None:
-    registers, item = _vector(d), int(width) // 8
+    registers = _vector(d)
+    item = int(width) // 8
     nbytes = item * len(registers)
     if is_shared(warp, source, space):
         data = _read_shared(warp, source, nbytes, space)
@@ -94,8 +96,10 @@ def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
     warp.require_all_lanes()
     if f".x{matrices}" not in warp.instruction.opcode:
         raise EmulationError(f"this instruction does not take {matrices} registers")
-    everyone, warp.active = warp.active, _ADDRESS_LANES[matrices]
-    starts, warp.active = own_offsets(warp, rows), everyone
+    everyone = warp.active
+    warp.active = _ADDRESS_LANES[matrices]
+    starts = own_offsets(warp, rows)
+    warp.active = everyone
     return byte_addresses(starts, 16)
 
 
@@ -131,13 +135,15 @@ def atomic(
     warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
 ) -> None:
     """Relaxed, so it orders nothing else."""
-    dtype, shared = DTYPES[kind], warp.cta.shared if is_shared(warp, target, space) else None
+    dtype = DTYPES[kind]
+    shared = warp.cta.shared if is_shared(warp, target, space) else None
     for operand in operands:
         warp.require_defined(operand, "is an operand of an atomic")
     if shared and space == "shared::cluster":
         raise EmulationError("an atomic across the cluster is not modelled")
     starts = own_offsets(warp, target) if shared else effective_address(warp, target, 64)
-    values, found = [warp.get(operand, kind) for operand in operands], np.zeros(32, dtype)
+    values = [warp.get(operand, kind) for operand in operands]
+    found = np.zeros(32, dtype)
     for lane, place in zip(np.flatnonzero(warp.active), byte_addresses(starts, dtype.itemsize), strict=True):
         old = shared.read(warp, place) if shared else read_global(warp, place)
         warp.refuse(old.origin, "is updated by an atomic")

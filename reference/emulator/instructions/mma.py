@@ -77,7 +77,8 @@ def multiply_blocks(
     b_selectors: list[Any],
     scale_format: str,
 ) -> None:
-    operands, count = _operands(warp, d, a, b, c), _SCALE_COUNTS[scale_format]
+    operands = _operands(warp, d, a, b, c)
+    count = _SCALE_COUNTS[scale_format]
     operands.append(_scales(warp, a_word, a_selectors, "A", count))
     operands.append(_scales(warp, b_word, b_selectors, "B", count))
     _set(warp, d, multiply_scaled(*operands, scale_format=scale_format))

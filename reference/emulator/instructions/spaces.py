@@ -54,7 +54,8 @@ def cta_of_rank(warp: Warp, rank: int) -> Cta:
 
 def locate_shared(warp: Warp, addresses: np.ndarray, space: str | None) -> list[tuple[Cta, Any, np.ndarray]]:
     """For each CTA that is addressed: it, which of the addresses, and their offsets."""
-    ranks, offsets, own = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1, warp.cta
+    ranks, offsets = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1
+    own = warp.cta
     if not np.count_nonzero(ranks != own.rank):
         return [(own, ..., offsets)]
     if space and "cluster" not in space:

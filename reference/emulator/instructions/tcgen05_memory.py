@@ -34,7 +34,8 @@ def cta_group_members(warp: Warp, cta_group: str) -> list[Cta]:
     """The warp's CTA, or the pair that it is in, even rank first."""
     if cta_group == "1":
         return [warp.cta]
-    ctas, even = warp.cta.cluster.ctas, warp.cta.rank & ~1
+    ctas = warp.cta.cluster.ctas
+    even = warp.cta.rank & ~1
     if len(ctas) % 2:
         raise EmulationError(f"cta_group::2 needs a cluster of an even number of CTAs, not {len(ctas)}")
     for cta in ctas[even : even + 2]:
@@ -60,7 +61,8 @@ def _collectively(
     peer = ctas[0] if warp.cta is ctas[-1] else ctas[-1]
     if warp.cta.pair_request is not None:
         raise EmulationError("only one warp of a CTA may alloc or dealloc for the pair at a time")
-    request, peer.pair_request = peer.pair_request or _Request(what, len(ctas)), None
+    request = peer.pair_request or _Request(what, len(ctas))
+    peer.pair_request = None
     if request.what != what:
         raise EmulationError(f"this CTA wants {what}, but its peer wants {request.what}")
     request.missing -= 1
@@ -82,14 +84,17 @@ def _collectively(
 def allocate(warp: Warp, slot: Address, columns: Any, cta_group: str) -> Wait:
     warp.require_all_lanes()
     uniform_address(warp, slot)
-    count, own, offsets = warp.uniform(columns, "u32"), warp.cta.tensor_memory, own_offsets(warp, slot)[:1]
+    count = warp.uniform(columns, "u32")
+    own = warp.cta.tensor_memory
+    offsets = own_offsets(warp, slot)[:1]
     if count not in (32, 64, 128, 256, 512):
         raise EmulationError(f"an allocation is a power of two from 32 to 512 columns, not {count}")
     if own.relinquished:
         raise EmulationError("the CTA allocates tensor memory after tcgen05.relinquish_alloc_permit")
     if count > own.last_request:
         raise EmulationError(f"an allocation of {count} columns follows a smaller one, of {own.last_request}")
-    own.last_request, memories = count, [cta.tensor_memory for cta in cta_group_members(warp, cta_group)]
+    own.last_request = count
+    memories = [cta.tensor_memory for cta in cta_group_members(warp, cta_group)]
 
     def attempt() -> int | None:
         if not (places := own.free_places(count)):
@@ -139,7 +144,8 @@ def _reach(
     if cells[0].shape[1] != registers or registers > 128:
         raise EmulationError(f"illegal shape: {shape}.x{repeats} with {registers} registers")
     lanes, columns = (int(axis.max()) + 1 for axis in cells)
-    region, first = Region.at(uniform_address(warp, operand), lanes, columns), 32 * (warp.index % 4)
+    region = Region.at(uniform_address(warp, operand), lanes, columns)
+    first = 32 * (warp.index % 4)
     if region.lanes.start not in range(first, first + 32, lanes):
         raise EmulationError(
             f"the warp is outside its tensor-memory lanes, {first} to {first + 31}, or misaligned in them:"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.emulator.data import Data, trace_product
 from nvfp4.reference.emulator.descriptors import InstructionDescriptor, operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
@@ -39,7 +40,8 @@ def _check_issuer(warp: Warp) -> int:
 
 
 def _issue(warp: Warp, cta_group: str, kind: int) -> tuple[Access, list[Cta]]:
-    warp.tensor.lane, ctas = _check_issuer(warp), cta_group_members(warp, cta_group)
+    warp.tensor.lane = _check_issuer(warp)
+    ctas = cta_group_members(warp, cta_group)
     if warp.cta is not ctas[0]:
         raise EmulationError("with cta_group::2, only issue from the CTA of even rank is modelled")
     return warp.tensor.begin(warp, warp.tensor.pipe, kind), ctas
@@ -67,7 +69,8 @@ def _concatenate(parts: list[Data]) -> Data:
 @instruction(f"tcgen05.cp.{CTA_GROUP}.32x128b.warpx4", needs=TCGEN05)
 def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str) -> None:
     """32 rows of 16 bytes go to each quarter of the lanes."""
-    (access, ctas), region = _issue(warp, cta_group, COPY), _region(warp, target, 4, "a copy")
+    access, ctas = _issue(warp, cta_group, COPY)
+    region = _region(warp, target, 4, "a copy")
     offsets = operand_addresses(warp.uniform(descriptor, "u64"), 32, 16, tcgen05=True)
     for cta, rows in zip(ctas, _read_shared(access, ctas, offsets), strict=True):
         data = rows.rearranged(lambda array: np.tile(array.reshape(32, 4, 4), (4, 1, 1)))
@@ -78,7 +81,7 @@ def _scales(
     warp: Warp, access: Access, ctas: list[Cta], operand: Address, rows: int, chosen: slice, side: str
 ) -> Data:
     """[row, scale]. Which copy the hardware reads is not documented, so all in `ctas` must agree."""
-    region = _region(warp, operand, -(-rows // 32), f"{side}'s scales", 4 if side == "A" else 2)
+    region = _region(warp, operand, ceil_div(rows, 32), f"{side}'s scales", 4 if side == "A" else 2)
     copies = _concatenate(
         [cta.tensor_memory.read(access, region)[*scale_cells(rows), chosen] for cta in ctas]
     )
@@ -188,12 +191,14 @@ def commit(warp: Warp, signal: Address, mask: Any = None, *, cta_group: str, mul
     cluster = warp.cta.cluster
     barriers = [find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster")]
     if multicast:
-        bits, offset = warp.uniform(mask, "u16"), barriers[0].address
+        bits = warp.uniform(mask, "u16")
+        offset = barriers[0].address
         barriers = [
             mbarrier_at(warp, cta_of_rank(warp, rank), offset) for rank in range(16) if bits >> rank & 1
         ]
     fence_before(warp)
-    warp.tensor.lane, clock = None, np.maximum(warp.release(), warp.tensor.next_commit)
+    warp.tensor.lane = None
+    clock = np.maximum(warp.release(), warp.tensor.next_commit)
     warp.launch.rng.shuffle(barriers)
     for barrier in barriers:
         cluster.in_flight.append(Signal(barrier.cta, "tcgen05.commit", partial(barrier.arrive, clock), warp))

@@ -36,7 +36,8 @@ def multiply(
     if stale := warp.unfenced.intersection(register.name for register in d + a):
         raise EmulationError(f"{min(stale).split('#')[0]} was written with no wgmma.fence after")
     n = int(columns)
-    left, acc = warp.gather(a, 32).placed((16, 32), a_coordinates()), Data(np.zeros((16, n, 4), np.uint8))
+    left = warp.gather(a, 32).placed((16, 32), a_coordinates())
+    acc = Data(np.zeros((16, n, 4), np.uint8))
     if warp.uniform(accumulate, "pred"):
         old = np.stack([warp.latest(register) for register in d], 1)[..., None].view(np.uint8)
         acc = Data(old, warp.marks(d, 32)).placed((16, n, 4), d_coordinates(n))
