@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-UNWRITTEN = -1  # a mark in memory; the first read replaces it with that read's number
+UNWRITTEN = -1  # This marks a byte that was never written. A read puts its own number in the data it returns.
 GARBAGE = 0xFF  # what unwritten bytes hold
 
 
 @dataclass(slots=True)
 class Data:
-    """`marks` is None if every byte is defined. Otherwise it has 0 for each defined byte, and for the
-    others the number of the uninitialised read that they stem from."""
+    """An array of bytes, with marks that say which of them are uninitialised.
+
+    `marks` is None if every byte is initialised. Otherwise it holds 0 for an initialised byte, and for any
+    other the number of the uninitialised read that it stems from.
+    """
 
     bytes: np.ndarray
     marks: np.ndarray | None = None
@@ -31,7 +34,7 @@ class Data:
         )
 
     def placed(self, shape: tuple[int, ...], index: Any) -> "Data":
-        """At `index` of an array that is otherwise zero."""
+        """Returns an array of this shape that has the data at `index`, and zeros elsewhere."""
 
         def place(array: np.ndarray) -> np.ndarray:
             whole = np.zeros(shape, array.dtype)
@@ -41,7 +44,7 @@ class Data:
         return self.rearranged(place)
 
     def nibbles(self) -> "Data":
-        """Each byte of the last axis as two, the low nibble first."""
+        """Splits each byte along the last axis into two, with the low nibble first."""
         both = np.stack([self.bytes & 15, self.bytes >> 4], -1).reshape(*self.bytes.shape[:-1], -1)
         return Data(both, None if self.marks is None else self.marks.repeat(2, -1))
 
@@ -54,8 +57,11 @@ class Data:
 
 
 def trace_product(product: Callable[..., np.ndarray], operands: Sequence[Data]) -> Data:
-    """The bytes [..., 4] of a float32 product. An output is uninitialised if it changes when such bytes go
-    from all zeros to all ones, which is NaN in every format that has one."""
+    """Runs a float32 matrix product, and returns its bytes as [..., 4] with their marks.
+
+    An output counts as uninitialised if it changes when the operands' uninitialised bytes go from all zeros
+    to all ones, which is NaN in every format that has one.
+    """
     result = product(*(operand.filled(0xFF) for operand in operands)).view(np.uint32)
     data = Data(np.ascontiguousarray(result)[..., None].view(np.uint8))
     if origin := max(operand.origin for operand in operands):

@@ -8,7 +8,8 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.tensor_maps import swizzle
 
 _SWIZZLE_WIDTHS = (0, 128, 64, 32)
-_MATRIX_FIELDS = 0xC000_3FFF_3FFF_3FFF  # without the base offset, for tiles off their swizzle's period
+# The base offset is left out: only a tile that starts off its swizzle's period needs it.
+_MATRIX_FIELDS = 0xC000_3FFF_3FFF_3FFF
 _TCGEN05_VERSION = 1 << 46
 _BYTE_TYPES = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
 _RESERVED_BITS = {"f8f6f4": (0, 1, 3, 6, 23, 29, 30, 31), "mxf8f6f4": (0, 1, 3, 6, 31)}
@@ -17,7 +18,7 @@ _RESERVED_BITS = {"f8f6f4": (0, 1, 3, 6, 23, 29, 30, 31), "mxf8f6f4": (0, 1, 3, 
 def operand_addresses(
     descriptor: int, rows: int, row_bytes: int = 32, *, tcgen05: bool = False
 ) -> np.ndarray:
-    """The shared address of each [row, byte] that one instruction reads from a K-major tile."""
+    """Returns the shared address of each [row, byte] that one instruction reads from a K-major tile."""
     if descriptor & ~_MATRIX_FIELDS != _TCGEN05_VERSION * tcgen05:
         rule = "bit 46 must be set, and reserved bits, bit 61" if tcgen05 else "reserved bits"
         raise EmulationError(
@@ -49,7 +50,7 @@ class InstructionDescriptor(NamedTuple):
 
     @classmethod
     def decode(cls, descriptor: int, kind: str, block_size: int, cta_group: int) -> "InstructionDescriptor":
-        """`block_size` is how many values share a scale, or 0 for the kind that has none."""
+        """Unpacks and checks a descriptor. `block_size` values share a scale; it is 0 if there are none."""
 
         def field(low: int, high: int) -> int:
             return descriptor >> low & (1 << high - low + 1) - 1

@@ -1,4 +1,4 @@
-"""Which element of a matrix each lane holds in each register (PTX ISA 9.7.14.5 and 9.7.16.2.3).
+"""Says which matrix element each lane holds in each register (PTX ISA 9.7.14.5 and 9.7.16.2.3).
 
 Operands are mapped by bytes, since every instruction takes 32 bytes of K and the map is then the same for
 all types.
@@ -19,7 +19,7 @@ def _full(*coordinates: np.ndarray) -> Coordinates:
 
 @cache
 def a_coordinates() -> Coordinates:
-    """Row and byte of K, for each [lane, register, byte]."""
+    """Returns A's row and byte of K, for each [lane, register, byte]."""
     register = np.arange(4)
     row, start = _QUAD + 8 * (register & 1), 4 * _IN_QUAD + 16 * (register >> 1)
     return _full(row[..., None], start[..., None] + np.arange(4))
@@ -27,19 +27,19 @@ def a_coordinates() -> Coordinates:
 
 @cache
 def b_coordinates() -> Coordinates:
-    """Column of the result and byte of K, for each [lane, register, byte]."""
+    """Returns B's column of the result and byte of K, for each [lane, register, byte]."""
     return _full(_QUAD[..., None], (4 * _IN_QUAD + 16 * np.arange(2))[..., None] + np.arange(4))
 
 
 @cache
 def d_coordinates(columns: int) -> Coordinates:
-    """Row and column of a 16-row accumulator, for each [lane, register]."""
+    """Returns the row and column of a 16-row accumulator, for each [lane, register]."""
     register = np.arange(columns // 2)
     return _full(_QUAD + 8 * (register >> 1 & 1), 8 * (register >> 2) + 2 * _IN_QUAD + (register & 1))
 
 
 def a_scale_lanes(selector: int) -> np.ndarray:
-    """The lane that gives the scales of each of A's 16 rows."""
+    """Returns the lane that supplies the scales of each of A's 16 rows."""
     row = np.arange(16)
     return 4 * (row % 8) + 2 * selector + row // 8
 
@@ -50,8 +50,10 @@ def b_scale_lanes(selector: int) -> np.ndarray:
 
 @cache
 def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
-    """For ldmatrix and stmatrix: the lane that gives the row's address, and the byte in that row, for each
-    [lane, register, byte]."""
+    """Maps each [lane, register, byte] of ldmatrix or stmatrix to a row and a byte of that row.
+
+    A row is named by the lane that supplies its address.
+    """
     byte = np.arange(4)
     row, element = _QUAD[..., None], 2 * _IN_QUAD[..., None] + byte // 2
     if transposed:
@@ -61,13 +63,13 @@ def matrix_coordinates(matrices: int, transposed: bool) -> Coordinates:
 
 @cache
 def padded_matrix_coordinates(matrices: int) -> Coordinates:
-    """Likewise for `b4x16_p64`, whose rows have 8 bytes of data. A register is unpacked from two."""
+    """Returns `matrix_coordinates` for `b4x16_p64`, whose rows have 8 bytes of data, two for a register."""
     return _full(8 * np.arange(matrices)[:, None] + _QUAD[..., None], 2 * _IN_QUAD[..., None] + np.arange(2))
 
 
 @cache
 def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
-    """For tcgen05.ld and st: the lane and column, from the address, of each [thread, register]."""
+    """Maps each [thread, register] of tcgen05.ld or st to a lane and column, counted from its address."""
     if shape == "32x32b":
         return _full(_LANE, np.arange(repeats))
     if shape == "16x64b":
@@ -80,6 +82,6 @@ def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
 
 @cache
 def scale_cells(rows: int) -> Coordinates:
-    """For tcgen05.mma: the lane and column, from the address, of the scales of each [copy, row]."""
+    """Maps each [copy, row] of tcgen05.mma's scales to a lane and column, counted from their address."""
     row = np.arange(rows)
     return _full(32 * np.arange(4)[:, None] + row % 32, row // 32)

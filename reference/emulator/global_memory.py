@@ -10,11 +10,11 @@ import numpy as np
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 
-_REGION_BITS = 40  # allocations lie this far apart, so that no overrun lands in another
+_REGION_BITS = 40  # Allocations lie 2**40 bytes apart, so that no overrun lands in another.
 
 
 def byte_addresses(addresses: np.ndarray, nbytes: int) -> np.ndarray:
-    """[accesses, nbytes] for int64 addresses that must be aligned to their size."""
+    """Returns the address of each [access, byte]. The int64 `addresses` must be aligned to `nbytes`."""
     if np.count_nonzero(addresses & (nbytes - 1)):
         raise EmulationError(f"misaligned {nbytes}-byte access at {addresses[addresses % nbytes != 0][0]:#x}")
     return addresses[:, None] + np.arange(nbytes)
@@ -44,7 +44,7 @@ class GlobalMemory:
         return self._add(np.frombuffer(array.tobytes(), np.uint8).copy(), True)
 
     def adopt(self, array: np.ndarray) -> Buffer:
-        """The array's own memory, from its first element to its last. No stride may be negative."""
+        """Maps the array's own memory, from its first element to its last. No stride may be negative."""
         lowest, end = np.lib.array_utils.byte_bounds(array)
         first = np.atleast_1d(array)[(slice(1),) * max(array.ndim, 1)].reshape(-1).view(np.uint8)
         return self._add(np.lib.stride_tricks.as_strided(first, (end - lowest,), (1,)), True)
@@ -58,7 +58,7 @@ class GlobalMemory:
         return buffer
 
     def _locate(self, addresses: np.ndarray) -> Iterator[tuple[Buffer, Any, np.ndarray]]:
-        """For each allocation touched: it, which of the addresses, and their offsets."""
+        """Yields each allocation that is addressed, an index of the addresses in it, and their offsets."""
         if not addresses.size:
             return
         lowest, highest = int(addresses.min()), int(addresses.max())
@@ -73,7 +73,7 @@ class GlobalMemory:
             yield buffer, inside, some - buffer.pointer
 
     def fetch(self, addresses: np.ndarray) -> Data:
-        """One byte for each int64 address, initialised or not."""
+        """Returns the byte at each int64 address, and marks those that were never written."""
         values, written = np.empty(addresses.shape, np.uint8), np.empty(addresses.shape, bool)
         for buffer, inside, offsets in self._locate(addresses):
             values[inside], written[inside] = buffer.data[offsets], buffer.written[offsets]
@@ -86,7 +86,7 @@ class GlobalMemory:
         return f"byte {address - buffer.pointer} of a {len(buffer.data)}-byte allocation"
 
     def read(self, addresses: np.ndarray) -> np.ndarray:
-        """One byte for each int64 address, all of which must have been written."""
+        """Returns the byte at each int64 address, and raises if any was never written."""
         data = self.fetch(addresses)
         if data.marks is not None:
             raise EmulationError(f"{self.describe(int(addresses[data.marks != 0][0]))} is uninitialised")

@@ -1,4 +1,4 @@
-"""A parsed kernel, and the launch of its grid: one cluster after another, in an order drawn from a seed."""
+"""Launches a parsed kernel's grid, one cluster after another, in an order drawn from a seed."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from nvfp4.reference.emulator.scheduler import Scheduler
 
 
 def _lay_out(variables: list[Variable]) -> tuple[dict[str, int], int]:
-    """Each variable's offset, and the end of the last. Dynamic arrays all start there."""
+    """Returns each variable's offset, and the end of the last. Dynamic arrays all start at that end."""
     offsets = {}
     end = 0
     for variable in sorted(variables, key=lambda v: (0, 0) if v.nbytes else (1, -v.alignment)):
@@ -27,9 +27,10 @@ def _lay_out(variables: list[Variable]) -> tuple[dict[str, int], int]:
 
 
 class Kernel:
-    """An instruction that is not modelled is an error here, even if it would never run.
+    """A parsed kernel, with a handler for each of its instructions.
 
-    So is one whose bits the ISA leaves open, such as `ex2.approx`, unless `approximate` is set.
+    An instruction that is not modelled is an error here, even if it would never run. So is one whose result
+    the ISA does not fix to the bit, such as `ex2.approx`, unless `approximate` is set.
     """
 
     def __init__(self, ptx: str, entry: str | None = None, *, approximate: bool = False) -> None:
@@ -68,7 +69,7 @@ class Kernel:
         seed: int = 0,
         allow_scale_reuse: bool = False,
     ) -> None:
-        """`arguments` are the raw bytes of each parameter, and `shared_bytes` is the dynamic part."""
+        """Runs the grid. `arguments` has each parameter's bytes; `shared_bytes` is dynamic shared memory."""
         program = self.program
         cta_shape = (threads, 1, 1) if isinstance(threads, int) else threads
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):

@@ -1,4 +1,4 @@
-"""The public way in: a kernel's PTX, launched on NumPy arrays and scalars."""
+"""The public entry point, which launches a kernel's PTX on NumPy arrays and scalars."""
 
 import operator
 import struct
@@ -16,7 +16,7 @@ from nvfp4.reference.emulator.machine import Shape
 from nvfp4.reference.emulator.parser import Variable
 from nvfp4.reference.emulator.tensor_maps import TensorMap
 
-_MAX_SHARED_BYTES = 232448  # for a CTA, on the card that has the most
+_MAX_SHARED_BYTES = 232448  # the most that any card gives one CTA
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +24,13 @@ class TiledArray:
     """An argument of `launch` that reaches the kernel as a `CUtensorMap`, by value or by pointer.
 
     Attributes:
-        array: 1 to 5 axes. The last is contiguous, and the others' strides are multiples of 16 bytes.
+        array: the tensor, with 1 to 5 axes. The last is contiguous, and the others' strides are multiples
+            of 16 bytes.
         box: the shape of one copy, in the array's order of axes. PTX lists coordinates in the opposite order.
         swizzle: 0 for none, or 32, 64 or 128, which must be the number of bytes in a row of the box.
-        padded_nibbles: the type `16U4_ALIGN16B`. The array's bytes hold two values each, and a copy leaves
-            a gap of 8 bytes after every 8. The last side of `box`, which must be 128, and the first
-            coordinate count 4-bit values.
+        padded_nibbles: whether the map has the type `16U4_ALIGN16B`. The array's bytes then hold two values
+            each, and a copy leaves a gap of 8 bytes after every 8. The last side of `box`, which must be
+            128, and the first coordinate both count 4-bit values.
     """
 
     array: np.ndarray
@@ -172,7 +173,7 @@ def launch(
 
     Args:
         ptx: the text of a module that ptxas accepts, such as `nvcc -ptx` writes.
-        arguments: one for each parameter. A contiguous NumPy array is a pointer, and None a null one.
+        arguments: one value for each parameter. A contiguous NumPy array is a pointer, and None a null one.
             A Python number takes the parameter's type. A NumPy scalar or `bytes` is passed bit for bit.
             A `TiledArray` is a tensor map.
         grid: the number of CTAs, as x or (x, y, z).
@@ -180,7 +181,7 @@ def launch(
         cluster: the number of CTAs in a cluster. The default is what the kernel declares, or else one.
         shared_bytes: the bytes of dynamic shared memory for each CTA.
         entry: the kernel's name in the PTX, if the module has several.
-        seed: draws the order of CTAs and warps, completion times, and places in tensor memory.
+        seed: the random seed for the order of CTAs and warps, completion times, and places in tensor memory.
         allow_scale_reuse: assume that a `tcgen05.cp` waits for the same thread's earlier `tcgen05.mma`.
             Published kernels rely on that, but the ISA does not promise it.
 

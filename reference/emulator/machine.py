@@ -21,17 +21,17 @@ from nvfp4.reference.emulator.targets import Target
 from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, TensorQueue
 
 LANES = np.arange(32)
-MAX_MBARRIERS = 128  # in a CTA; each takes a place in the vector clocks
-RANK_SHIFT = 24  # as on the card, a shared address holds its CTA's rank in the cluster from this bit up
+MAX_MBARRIERS = 128  # The number in a CTA is limited because each takes a place in the vector clocks.
+RANK_SHIFT = 24  # As on the card, a shared address holds its CTA's rank in the cluster from this bit up.
 UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
-DTYPES: dict[str, Any] = {"pred": UNSIGNED[1]} | {  # of each PTX type
+DTYPES: dict[str, Any] = {"pred": UNSIGNED[1]} | {  # the NumPy dtype of each PTX type
     f"{letter}{bits}": np.dtype(f"{code}{bits // 8}")
     for letter, code in zip("busf", "uuif", strict=True)
     for bits in (8, 16, 32, 64)
     if (letter, bits) != ("f", 8)
 }
 WIDTHS = {kind: 1 if kind == "pred" else int(kind[1:]) for kind in DTYPES}
-_POISON = 0xDEAD_BEEF_DEAD_BEEF  # compilers copy undefined registers about, so reading one is no error
+_POISON = 0xDEAD_BEEF_DEAD_BEEF  # Compilers copy undefined registers about, so reading one is no error.
 
 Shape = tuple[int, int, int]
 
@@ -42,7 +42,7 @@ def _constant(value: int, bits: int) -> np.ndarray:
 
 
 class Wait(NamedTuple):
-    """What a blocking instruction returns. `then` runs once `ready` holds."""
+    """An instruction returns this to make its lanes wait. `then` runs once `ready` returns true."""
 
     reason: Callable[[], str]
     ready: Callable[[], bool]
@@ -51,14 +51,14 @@ class Wait(NamedTuple):
 
 @dataclass
 class CommitGroup:
-    """Asynchronous work that a warp committed together."""
+    """The `wgmma` operations, or the bulk stores, that a warp commits together and later awaits."""
 
     shared_reads: list[np.ndarray] = field(default_factory=list)
     done: bool = False
 
 
 class InFlight(NamedTuple):
-    """A register's value that only a move or another MMA may touch until its group has been awaited."""
+    """A `wgmma` result in a register. Only a move or another MMA may touch it until it has been awaited."""
 
     value: np.ndarray
     commit_group: CommitGroup
@@ -72,7 +72,7 @@ class Undefined(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """Something on its way to a CTA's mbarrier. Those of one `queue` arrive in order."""
+    """An asynchronous completion on its way to a CTA's mbarrier. Signals of one `queue` arrive in order."""
 
     cta: "Cta"
     name: str
@@ -90,24 +90,29 @@ class Path:
 
 
 class Launch(NamedTuple):
+    """The settings and state that every cluster of one kernel launch shares."""
+
     memory: GlobalMemory
     target: Target
     symbols: dict[str, int]  # the addresses of parameters, and of variables in global memory
-    shared: dict[str, int]  # offsets, by name
-    local: dict[str, int]
+    shared: dict[str, int]  # the offset of each variable in shared memory
+    local: dict[str, int]  # the offset of each variable in a thread's local memory
     shared_bytes: int
     dynamic_bytes: int
     local_bytes: int
     grid: Shape
     cluster: Shape
-    cta_shape: Shape
+    cta_shape: Shape  # threads along x, y and z
     allow_scale_reuse: bool
     rng: random.Random
-    origins: list[str]  # the uninitialised reads so far; they are numbered from 1
+    origins: list[str]  # a description of each uninitialised read so far, numbered from 1
 
 
 class Cluster:
-    """In a clock come the warps, then their tcgen05 agents, then the mbarriers."""
+    """The CTAs that run at the same time.
+
+    Its vector clocks (see `ordering`) list the warps first, then their tcgen05 agents, then the mbarriers.
+    """
 
     def __init__(self, launch: Launch, positions: list[Shape]) -> None:
         self.launch = launch
@@ -116,19 +121,22 @@ class Cluster:
         self.tensor_agents = slice(warps, warps * (1 + TENSOR_AGENTS))
         self.agents = self.tensor_agents.stop + len(positions) * MAX_MBARRIERS
         self.ctas = [Cta(self, rank, position) for rank, position in enumerate(positions)]
-        self.barrier: Any = None  # the round of `barrier.cluster` that is filling
+        self.barrier: Any = None  # the round of `barrier.cluster` that is collecting arrivals
         self.in_flight: list[Signal] = []
 
 
 class Cta:
+    """One thread block, with its warps, its barriers, and its shared and tensor memory."""
+
     def __init__(self, cluster: Cluster, rank: int, position: Shape) -> None:
         self.cluster, self.rank, self.position = cluster, rank, position
         self.shared = SharedMemory(cluster.launch.shared_bytes)
-        self.barriers: dict[int, Any] = {}  # the rounds of `bar` that are filling
-        self.mbarriers: dict[int, Any] = {}  # by shared address
+        self.barriers: dict[int, Any] = {}  # the current round of each `bar`, by its number
+        self.mbarriers: dict[int, Any] = {}  # keyed by offset in shared memory
         self.mbarriers_made = 0
         self.pair_request: Any = None  # a `cta_group::2` alloc or dealloc that awaits the peer's
-        self.visits: dict[Warp, tuple[int, int]] = {}  # by other CTAs' warps: their time and cluster round
+        # When another CTA's warp accesses this memory, its time and count of cluster arrivals are kept here.
+        self.visits: dict[Warp, tuple[int, int]] = {}
         self.warps = [Warp(self, index) for index in range(ceil_div(math.prod(cluster.launch.cta_shape), 32))]
 
     @cached_property
@@ -155,7 +163,7 @@ class Cta:
 
 
 class Warp:
-    """Instructions act on `active`, the lanes that are executing them."""
+    """One warp's registers and synchronisation state. An instruction acts on the lanes in `active`."""
 
     instruction: Instruction
 
@@ -166,27 +174,28 @@ class Warp:
         self.agent = len(cluster.warps)
         cluster.warps.append(self)
         self.clock = np.zeros(cluster.agents, np.int32)
-        self.fenced_clock = self.clock.copy()  # as of the last release fence
-        self.observed = self.clock.copy()  # by relaxed waits; it orders nothing until an acquire fence
+        self.fenced_clock = self.clock.copy()  # the clock at the last release fence
+        self.observed = self.clock.copy()  # What relaxed waits saw orders nothing until an acquire fence.
         self.clock[self.agent] = 1
         self.proxy_fences: list[int] = []
         self.cluster_round: Any = None
         self.cluster_arrivals = self.cluster_waits = 0
-        self.lane_barriers: dict[int, np.ndarray] = {}  # by member mask, the lanes at `bar.warp.sync`
+        self.lane_barriers: dict[int, np.ndarray] = {}  # the lanes at `bar.warp.sync`, by member mask
 
         self.active = 32 * index + LANES < math.prod(self.launch.cta_shape)
-        self.whole = False
+        self.whole = False  # whether every living lane is active
         self.paths = [Path(0, self.active)]
         self.registers: dict[str, np.ndarray | InFlight] = {}
         self.undefined: dict[str, Undefined] = {}
-        self._specials: dict[tuple[str, int], np.ndarray] = {}  # by name and width
+        self._specials: dict[tuple[str, int], np.ndarray] = {}  # special registers, by name and width
         self._local = self.launch.memory.allocate(32 * self.launch.local_bytes)
 
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
-        self.open_wgmmas, self.committed_wgmmas = CommitGroup(), deque[CommitGroup]()  # of wgmma
-        self.open_stores, self.committed_stores = CommitGroup(), deque[CommitGroup]()  # of bulk stores
-        self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # cp.async: lane, group, offsets
-        self.copy_commits = np.zeros(32, np.int64)  # how many each lane has committed
+        self.open_wgmmas, self.committed_wgmmas = CommitGroup(), deque[CommitGroup]()
+        self.open_stores, self.committed_stores = CommitGroup(), deque[CommitGroup]()
+        # Each `cp.async` in flight has its lanes, their commit groups, and the shared offsets that it writes.
+        self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.copy_commits = np.zeros(32, np.int64)  # each lane's count of `cp.async` commits
         self.tensor = TensorQueue(cluster.tensor_agents.start + TENSOR_AGENTS * self.agent, cluster.agents)
 
     def __str__(self) -> str:
@@ -209,7 +218,7 @@ class Warp:
         return cluster.warps[agent if agent < first else (agent - first) // TENSOR_AGENTS]
 
     def release(self) -> np.ndarray:
-        """The clock that orders all its accesses so far, and none to come."""
+        """Returns a clock that covers all of this warp's accesses so far, and none of its later ones."""
         published = self.clock.copy()
         self.clock[self.agent] += 1
         return published
@@ -267,12 +276,12 @@ class Warp:
         return _constant(_POISON, register.bits) if value is None else value
 
     def latest(self, register: Register) -> np.ndarray:
-        """Its value, even if that has not been awaited."""
+        """Returns a register's value, even if the `wgmma` that writes it has not been awaited."""
         value = self.raw(register)
         return value.value if isinstance(value, InFlight) else value
 
     def bits(self, operand: Any, width: int) -> np.ndarray:
-        """An operand in all 32 lanes, as unsigned integers of this width."""
+        """Returns an operand's value in all 32 lanes, as unsigned integers of `width` bits."""
         # This is the emulator's hottest code, and `type(...) is` takes half the time of `isinstance`.
         if type(operand) is Register:
             name, bits = operand
@@ -295,13 +304,13 @@ class Warp:
         return self._specials[operand, width]
 
     def get(self, operand: Any, kind: str) -> np.ndarray:
-        """An operand as a PTX type."""
+        """Returns an operand's value in all 32 lanes, as the PTX type `kind`."""
         dtype = DTYPES[kind]
         value = self.bits(operand, WIDTHS[kind])
         return value if value.dtype is dtype else value.view(dtype)
 
     def uniform(self, operand: Any, kind: str) -> int:
-        """An operand that every active lane must agree on."""
+        """Returns the value of an operand that must be the same in every active lane."""
         if isinstance(operand, int):
             return int(self.get(operand, kind)[0])
         self.require_defined(operand, "controls this instruction")
@@ -311,7 +320,10 @@ class Warp:
         return int(values[0])
 
     def set(self, register: Register | None, value: np.ndarray) -> None:
-        """Floats are stored as their bits. Integers are extended by their own sign, or cut."""
+        """Writes a register in the active lanes.
+
+        A float is stored as its bits. An integer is cut to fit, or extended according to its own signedness.
+        """
         if register is None:
             return
         name, bits = register
@@ -331,12 +343,12 @@ class Warp:
         self.undefined.pop(register.name, None)
 
     def gather(self, operands: Sequence[Any], width: int) -> Data:
-        """The bytes [lane, operand, byte] of a vector."""
+        """Returns the bytes of a vector operand, as [lane, operand, byte]."""
         values = np.array([self.bits(operand, width) for operand in operands]).T.copy()
         return Data(values[..., None].view(np.uint8), self.marks(operands, width))
 
     def scatter(self, registers: Sequence[Any], data: Data, sign: str = "u") -> None:
-        """The inverse of `gather`."""
+        """Writes [lane, register, byte] data to a vector of registers. It is the inverse of `gather`."""
         kind = DTYPES[f"{'s' if sign == 's' else 'u'}{8 * data.bytes.shape[-1]}"]
         values = np.ascontiguousarray(data.bytes).view(kind)[..., 0].T.copy()
         if len(registers) != len(values):
@@ -346,7 +358,7 @@ class Warp:
         self.mark_vector(registers, data, kind)
 
     def marks(self, operands: Sequence[Any], width: int) -> np.ndarray | None:
-        """Those of `gather`."""
+        """Returns the `Data.marks` of a vector operand, or None if all its bytes are initialised."""
         if not self.undefined:
             return None
         marks = np.zeros((32, len(operands), width // 8), np.int32)
@@ -365,7 +377,7 @@ class Warp:
                     self.mark(register, mask.astype(UNSIGNED[register.bits]), int(origin))
 
     def mark(self, register: Register, mask: np.ndarray, origin: int) -> None:
-        """Says which bits are uninitialised in the active lanes."""
+        """Records which bits of a register are uninitialised in the active lanes."""
         old = self.undefined.pop(register.name, None)
         fresh = mask * self.active
         mask = fresh if old is None else np.where(self.active, mask, old.mask)
@@ -384,7 +396,7 @@ class Warp:
         return data
 
     def refuse(self, origin: int, use: str) -> None:
-        """Raises unless `origin` is 0."""
+        """Raises an error that names the uninitialised read number `origin`. An origin of 0 passes."""
         if origin:
             raise EmulationError(
                 f"an uninitialised value {use}; it stems from {self.launch.origins[origin - 1]}"

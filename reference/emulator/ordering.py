@@ -1,4 +1,4 @@
-"""Finds races by what each warp can know, and not by the luck of one schedule.
+"""Finds races from what synchronisation lets each warp know, so no schedule can hide one.
 
 An *agent* is something that accesses memory in an order of its own: a warp, an mbarrier's copies, or one
 kind of a warp's tcgen05 operations. A vector clock holds, for every agent, the latest time that
@@ -37,11 +37,11 @@ class Conflict(NamedTuple):
 
     agent: int
     time: int
-    position: int  # of its first cell, among those asked about
+    position: int  # the index of the first conflicting cell, among those that were checked
 
 
 class AccessLog:
-    """For each cell of a memory: its last write, and each agent's last read."""
+    """Records the last write to each cell of a memory, and each agent's last read of it."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.writer, self.written_at = np.full(shape, NOBODY, np.int32), np.zeros(shape, np.int32)

@@ -1,4 +1,4 @@
-"""PTX text to a list of instructions, with scoped names resolved. It knows syntax, not meaning."""
+"""Parses PTX text into instructions, with scoped names resolved. It knows syntax, not meaning."""
 
 import re
 from collections import ChainMap
@@ -23,7 +23,7 @@ class Negated(NamedTuple):
 class Address(NamedTuple):
     base: Any
     offset: int
-    coordinates: list[Any]  # of a tensor copy
+    coordinates: list[Any]  # the tensor coordinates of a TMA copy, or empty
 
 
 class Variable(NamedTuple):
@@ -32,7 +32,7 @@ class Variable(NamedTuple):
     name: str
     nbytes: int  # 0 for the dynamic shared array
     alignment: int
-    kind: str  # of an element: "u32", "f32", "b8" and so on
+    kind: str  # the type of an element, such as "u32", "f32" or "b8"
 
 
 def _registers(operand: Any) -> list[Register]:
@@ -43,8 +43,12 @@ def _registers(operand: Any) -> list[Register]:
 
 @dataclass
 class Instruction:
-    """An operand is a Register, a Negated one, an int (a float's bits), an Address, a list (a vector, or
-    `a|b`), None for `_`, or a str: a special register or a variable. A label has become an index."""
+    """One parsed PTX instruction.
+
+    An operand is a Register, a Negated one, an int (a number, a float's bits, or the index that a label
+    points to), an Address, a list (a vector, or `a|b`), None for `_`, or a str (a special register or a
+    variable).
+    """
 
     opcode: str
     operands: list[Any]
@@ -59,7 +63,7 @@ class Instruction:
 
     @cached_property
     def sources(self) -> list[Register]:
-        """Other than those in addresses."""
+        """The registers in the operands after the first, except those inside an address."""
         return _registers(self.operands[1:])
 
     def __str__(self) -> str:
@@ -71,7 +75,7 @@ class Program:
     name: str
     target: Target
     parameters: list[Variable]
-    directives: dict[str, tuple[int, ...]]  # such as maxntid
+    directives: dict[str, tuple[int, ...]]  # the entry's directives, such as maxntid
     shared: list[Variable]
     local: list[Variable] = field(default_factory=list)
     statics: dict[str, bytes] = field(default_factory=dict)  # variables in global and constant memory
@@ -142,7 +146,7 @@ def _find_entry(ptx: str, name: str | None) -> re.Match[str]:
 
 
 def _module_scope(ptx: str) -> str:
-    """The text outside all braces."""
+    """Returns the text that lies outside all braces."""
     depth = 0
     kept = []
     for piece in re.split(r"([{}])", ptx):
@@ -153,7 +157,7 @@ def _module_scope(ptx: str) -> str:
 
 
 def _statics(ptx: str, used: set[str]) -> Iterator[tuple[str, bytes]]:
-    """The initial bytes of each variable in global or constant memory."""
+    """Yields the name and initial bytes of each variable in global or constant memory that is used."""
     for match in re.finditer(r"(?<![\w:])\.(global|const)\s[^;=()]*(?:=([^;]*))?;", ptx):
         for variable in _variables(match[1], match[0]):
             if variable.name in used:
@@ -179,7 +183,7 @@ def _header(ptx: str, entry: re.Match[str]) -> Program:
 
 
 def parse(ptx: str, name: str | None = None) -> Program:
-    """One `.entry` of a module. A module with only one needs no name."""
+    """Parses the `.entry` of a module that has this name. A module with only one needs no name."""
     ptx = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
     entry = _find_entry(ptx, name)
     program = _header(ptx, entry)
@@ -204,7 +208,7 @@ def parse(ptx: str, name: str | None = None) -> Program:
         elif not match["text"].startswith((".pragma", ".param")):
             statements.append((" ".join(match["text"].split()), scope, start))
 
-    for text, scope, start in statements:  # only now are forward labels known
+    for text, scope, start in statements:  # Forward labels are known only in this second pass.
         parts = _INSTRUCTION.fullmatch(text)
         assert parts
         operands = [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]

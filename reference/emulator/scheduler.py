@@ -8,7 +8,7 @@ from nvfp4.reference.emulator.machine import LANES, Cluster, Path, Warp
 from nvfp4.reference.emulator.parser import Instruction
 from nvfp4.reference.emulator.uninitialised import run_traced
 
-_LONGEST_TURN = 400  # instructions
+_LONGEST_TURN = 400  # the most instructions that a warp runs before another gets a turn
 
 
 def _merge(warp: Warp) -> None:
@@ -37,7 +37,7 @@ class Scheduler:
 
     def run(self, cluster: Cluster) -> None:
         rng = cluster.launch.rng
-        haste = rng.choice((0.1, 0.3, 0.7))  # how far asynchronous work keeps up with the warps
+        haste = rng.choice((0.1, 0.3, 0.7))  # the chance that a signal completes before a warp's turn
         while warps := [warp for warp in cluster.warps if warp.paths]:
             rng.shuffle(warps)
             signal_first = cluster.in_flight and rng.random() < haste
@@ -66,7 +66,7 @@ class Scheduler:
         return not ((members >> LANES & 1).astype(bool) & warp.living & ~path.lanes).any()
 
     def _next_path(self, warp: Warp) -> Path | None:
-        """The earliest in the program that can run, which lets diverged lanes catch up and rejoin."""
+        """Returns the runnable path that is earliest in the program, so that diverged lanes can rejoin."""
         for path in warp.paths:
             if path.wait is not None:
                 warp.instruction = self._code[path.pc - 1]
@@ -81,7 +81,7 @@ class Scheduler:
         return min(free, key=lambda path: path.pc, default=None)
 
     def _take_turn(self, warp: Warp, instructions: int) -> bool:
-        """Whether the warp got anywhere."""
+        """Runs up to this many of the warp's instructions, and returns whether it ran any."""
         try:
             for done in range(instructions):
                 paths = warp.paths

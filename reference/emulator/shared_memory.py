@@ -21,12 +21,12 @@ def _report(warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict, 
 
 
 class SharedMemory:
-    """Offsets are never negative."""
+    """Callers address it by byte offsets, which must not be negative."""
 
     def __init__(self, nbytes: int) -> None:
         self._data, self._marks = np.full(nbytes, GARBAGE, np.uint8), np.full(nbytes, UNWRITTEN, np.int32)
         self._log = AccessLog((nbytes,))
-        self._reads_in_flight: dict[str, np.ndarray] = {}  # counts, by the kind of operation
+        self._reads_in_flight: dict[str, np.ndarray] = {}  # for each kind of reader, a count per byte
 
     def _check_written(self, warp: Accessor, offsets: np.ndarray, verb: str) -> None:
         try:
@@ -52,10 +52,10 @@ class SharedMemory:
             )
 
     def _check_proxy(self, warp: Accessor, offsets: np.ndarray) -> None:
-        """The async proxy is ordered after an ordinary store only by its writer's proxy fence."""
+        """Requires a proxy fence by the writer between an ordinary store and this async-proxy access."""
         writers = self._log.writer[offsets]
         for agent in np.unique(writers[writers >= 0]):
-            if (writer := warp.owner_of(agent)) is None:  # a bulk copy, which used the async proxy itself
+            if (writer := warp.owner_of(agent)) is None:  # A bulk copy uses the async proxy itself.
                 continue
             latest = self._log.written_at[offsets][writers == agent].max()
             if not any(latest <= fence <= warp.clock[agent] for fence in writer.proxy_fences):
@@ -80,18 +80,18 @@ class SharedMemory:
         self._log.note_write(offsets, warp.agent, warp.time)
 
     def update(self, offsets: np.ndarray, data: Data) -> None:
-        """The write of an atomic, which follows its `read` and does not race with other atomics."""
+        """Writes the result of an atomic, after its `read`. The write does not race with other atomics."""
         self._put(offsets, data)
 
     def read_as(self, warp: Accessor, offsets: np.ndarray, agent: int, time: int) -> Data:
-        """Through the async proxy. The bytes are free again for those who see `agent` reach `time`."""
+        """Reads through the async proxy. A warp may overwrite the bytes once it sees `agent` reach `time`."""
         data = self._fetch(warp, offsets)
         self._check_proxy(warp, offsets)
         self._log.note_read(offsets, agent, time)
         return data
 
     def begin_async_read(self, warp: Accessor, offsets: np.ndarray, reader: str) -> Data:
-        """Through the async proxy, for an operation that the warp itself will await."""
+        """Starts a read through the async proxy, for an operation that the warp itself will await."""
         data = self._fetch(warp, offsets)
         self._check_proxy(warp, offsets)
         if reader not in self._reads_in_flight:
@@ -104,7 +104,7 @@ class SharedMemory:
         self._log.note_read(offsets, warp.agent, warp.time)
 
     def begin_async_write(self, warp: Accessor, offsets: np.ndarray, data: Data, agent: int) -> None:
-        """`agent` is an mbarrier for a bulk copy, or the warp for a `cp.async`."""
+        """Starts a copy into this memory. `agent` is a bulk copy's mbarrier, or a `cp.async`'s warp."""
         self._check_writable(warp, offsets)
         if agent != warp.agent:
             self._check_proxy(warp, offsets)
@@ -112,5 +112,5 @@ class SharedMemory:
         self._log.note_write(offsets, agent, IN_FLIGHT)
 
     def end_async_write(self, offsets: np.ndarray, time: int) -> None:
-        """It becomes visible to those who see the agent reach `time`."""
+        """Ends a copy. Its bytes become visible to the warps that see its agent reach `time`."""
         self._log.written_at[offsets] = time

@@ -1,4 +1,4 @@
-"""Which instructions a module's `.target` has."""
+"""Says which instructions a module's `.target` has."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,6 +1,6 @@
-"""What one tensor-core instruction computes, from the bytes of its operands.
+"""Computes the result of one tensor-core instruction from the bytes of its operands.
 
-`a` is [M, 32] and `b` is [N, 32], with K along the bytes. `c` is float32 as bytes, [M, N, 4].
+`a` is [M, 32] and `b` is [N, 32], with K along the bytes. `c` is the float32 accumulator as bytes, [M, N, 4].
 """
 
 from functools import cache
@@ -24,13 +24,13 @@ _CODE_PAIRS = E2M1_VALUES[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1
 
 @cache
 def _table(kind: str) -> Terms:
-    """The value and nominal exponent of every bit pattern."""
+    """Returns the value and nominal exponent of every bit pattern of a PTX type."""
     if kind == "e2m1":
-        values, name = np.tile(E2M1_VALUES, 16), "e2m1"  # by the low nibble
+        values, name = np.tile(E2M1_VALUES, 16), "e2m1"  # Only the low nibble counts.
     elif kind == "e4m3":
         values, name = E4M3_VALUES, "e4m3"
     elif kind == "ue4m3":
-        values, name = np.tile(E4M3_VALUES[:128], 2), "e4m3"  # hardware ignores bit 7
+        values, name = np.tile(E4M3_VALUES[:128], 2), "e4m3"  # Hardware ignores bit 7.
     elif kind == "ue8m0":
         values, name = E8M0_VALUES, "e8m0"
     else:
@@ -57,7 +57,10 @@ def multiply_halves(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, kind: str, a
 def multiply_bytes(
     a: np.ndarray, b: np.ndarray, c: np.ndarray, *scales: np.ndarray, types: tuple[str, str]
 ) -> np.ndarray:
-    """On one E4M3 or E2M1 code to a byte. `scales` is nothing, or a ue8m0 for each row of `a` and of `b`."""
+    """Multiplies E4M3 or E2M1 codes, stored one to a byte.
+
+    `scales` is empty, or holds a ue8m0 for each row of `a` and then one for each row of `b`.
+    """
     sides = [_look_up(a, types[0]), _look_up(b, types[1])]
     for index, patterns in enumerate(scales):
         values, exponents = sides[index]
@@ -81,6 +84,6 @@ def multiply_scaled(
     *,
     scale_format: str,
 ) -> np.ndarray:
-    """On E2M1 codes, with 4 or 2 scales for each row."""
+    """Multiplies packed E2M1 codes that have 4 or 2 block scales in each row."""
     left, right = _scaled(a, a_scales, scale_format), _scaled(b, b_scales, scale_format)
     return round_result(sum_blocks(left, right, _floats(c)), "float32")

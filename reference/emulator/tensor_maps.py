@@ -16,12 +16,12 @@ _PADDED_ROW = 128  # nibbles in a row of a padded box, and its bytes in shared m
 
 
 def swizzle(addresses: np.ndarray, width: int) -> np.ndarray:
-    """XORs the index of a 16-byte piece with the address bits from 7 up. A width of 0 is none."""
+    """XORs the index of each 16-byte piece with the address bits from 7 up. A width of 0 changes nothing."""
     return addresses ^ ((addresses >> 7) % max(width // 16, 1) << 4)
 
 
 def with_gaps(packed: Data) -> Data:
-    """8 uninitialised bytes after every 8. Nothing promises that a copy leaves the gaps as they were."""
+    """Inserts 8 uninitialised bytes after every 8, since nothing promises that a copy preserves the gaps."""
     values = np.full((len(packed.bytes) // 8, 16), GARBAGE, np.uint8)
     marks = np.full(values.shape, UNWRITTEN, np.int32)
     values[:, :8] = packed.bytes.reshape(-1, 8)
@@ -31,7 +31,7 @@ def with_gaps(packed: Data) -> Data:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, held to its rules.
+    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, checked against its rules.
 
     `padded_nibbles` is the type `16U4_ALIGN16B`. The first size, box side and coordinate then count nibbles.
     """
@@ -87,7 +87,7 @@ class TensorMap:
         return cls(pointer, item_bytes, sizes, strides, box, swizzle_bytes, padded)
 
     def box_addresses(self, corner: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The address of each byte of a box, in row-major order, and whether it lies in the tensor."""
+        """Returns the address of each byte of a box, in row-major order, and whether it is in the tensor."""
         if len(corner) != len(self.sizes):
             raise EmulationError(f"{len(corner)} coordinates were given for {len(self.sizes)} axes")
         if self.padded_nibbles and corner[0] % _PADDED_ROW:

@@ -13,8 +13,8 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.ordering import AccessLog, Accessor, Conflict
 
 LANE_COUNT, COLUMN_COUNT = 128, 512
-TENSOR_AGENTS = 4  # for each warp
-COPY = -1  # the `kind` of a tcgen05.cp; that of an mma is positive, and tells its accumulator and shape
+TENSOR_AGENTS = 4  # the agents of one warp's `TensorQueue`
+COPY = -1  # This is the `kind` of a tcgen05.cp. An mma's is positive, and encodes its accumulator and shape.
 _SCALE_REUSE = "; the ISA does not order a cp after an mma, but allow_scale_reuse=True assumes that order"
 
 
@@ -40,18 +40,19 @@ class TensorAccessor(Accessor, Protocol):
 
 
 class Access(NamedTuple):
-    """One asynchronous operation."""
+    """One tcgen05 operation, with the agent and the time under which its accesses are logged."""
 
     warp: TensorAccessor
     agent: int
     time: int
-    kind: int = 0  # for ld and st
+    kind: int = 0  # 0 for ld and st; otherwise see `COPY`
 
 
 class TensorQueue:
     """One warp's tcgen05 operations.
 
-    `pipe` counts its mma and cp operations as they complete, and `issue` as they are issued.
+    It has four agents. `pipe` counts mma and cp operations as they complete, and `issue` counts them as they
+    are issued. `loads` and `stores` count tcgen05.ld and tcgen05.st.
     """
 
     def __init__(self, first_agent: int, agents: int) -> None:
@@ -87,7 +88,7 @@ def _report(
 
 
 class TensorMemory:
-    """Each cell is 4 bytes, so data is [lanes, columns, 4]."""
+    """Each cell holds 4 bytes, so its data has the shape [lanes, columns, 4]."""
 
     def __init__(self, allow_scale_reuse: bool) -> None:
         self._allow_scale_reuse = allow_scale_reuse
@@ -96,12 +97,15 @@ class TensorMemory:
         self._marks = np.full((*shape, 4), UNWRITTEN, np.int32)
         self._log = AccessLog(shape)
         self._kind = np.zeros(shape, np.int32)
-        self.allocations: dict[int, int] = {}  # first column: count
+        self.allocations: dict[int, int] = {}  # the number of columns, by first column
         self.last_request = COLUMN_COUNT
         self.relinquished = False
 
     def free_places(self, count: int) -> list[int]:
-        """Multiples of the size, so that requests that never grow cannot be starved by fragments."""
+        """Returns the columns at which an allocation of `count` columns could start.
+
+        They are multiples of `count`, so fragmentation cannot starve requests that never grow.
+        """
         return [
             start
             for start in range(0, COLUMN_COUNT, count)
@@ -111,7 +115,7 @@ class TensorMemory:
         ]
 
     def check_unused(self, warp: TensorAccessor, first: int, count: int) -> None:
-        """Before a dealloc, which is synchronous and so needs no fence after the barrier."""
+        """Checks that columns can be freed. A dealloc is synchronous, so needs no fence after a barrier."""
         region = Region.at(first, LANE_COUNT, count)
         clock = np.maximum.reduce([warp.clock, warp.observed, warp.tensor.clock])
         if conflict := self._log.unordered_write(region, clock):
@@ -134,7 +138,10 @@ class TensorMemory:
             )
 
     def _check_written(self, access: Access, region: Region, verb: str) -> None:
-        """An mma queues behind a cp, and behind an mma with the same accumulator and shape."""
+        """Checks that earlier writes to the region are ordered before this access.
+
+        An mma needs no wait after a cp, or after an mma with the same accumulator and shape: it queues.
+        """
         self._check_allocated(region)
         warp = access.warp
         queue = warp.tensor
@@ -153,7 +160,7 @@ class TensorMemory:
             _report(warp, region, verb, conflict, "writes")
 
     def read(self, access: Access, region: Region, *, note: bool = True) -> Data:
-        """An mma does not `note` the read of its accumulator, since it goes on to write it."""
+        """Reads a region. An mma passes `note=False` for its accumulator, since it goes on to write it."""
         self._check_written(access, region, "read")
         if note:
             self._log.note_read(region, access.agent, access.time)

@@ -17,7 +17,7 @@ def _ones_where(chosen: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def _widen(changed: np.ndarray, flow: Flow) -> np.ndarray:
-    """From the bits that were seen to change, to all the bits of the numbers that they lie in."""
+    """Extends a mask of changed bits to the whole numbers that they lie in, unless the flow is `BITS`."""
     if flow is Flow.BITS:
         return changed
     ones = ~np.zeros_like(changed)
@@ -29,10 +29,10 @@ def _widen(changed: np.ndarray, flow: Flow) -> np.ndarray:
 def _changed_bits(
     warp: Warp, instruction: Instruction, operation: Operation, sources: list[Register]
 ) -> list[np.ndarray]:
-    """Runs the instruction with the uninitialised bits clear, and again with them set."""
+    """Returns the result bits that differ between runs with the uninitialised bits clear and set."""
     saved = {register.name: warp.raw(register) for register in (*sources, *instruction.results)}
     masks = {register.name: warp.undefined[register.name].mask for register in sources}
-    # Each source alone as well, or the two sides of an xor would cancel.
+    # Each source is also set alone, or the two sides of an xor would cancel.
     trials = [set(), *({name} for name in masks if operation.flow is Flow.BITS), set(masks)]
     outcomes = []
     for raised in trials:

@@ -13,7 +13,7 @@ _SCOPE = "(cta|cluster|gpu|sys)"
 
 
 class Round:
-    """One use of a barrier: by `threads` threads, or else by all of `warps` that have not exited."""
+    """One use of a barrier. It ends when `threads` threads have arrived or, if None, all living warps."""
 
     def __init__(self, warps: list[Warp], threads: int | None) -> None:
         self._warps, self.threads = warps, threads

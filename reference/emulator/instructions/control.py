@@ -26,11 +26,11 @@ def trap(warp: Warp) -> None:
 
 
 @instruction("setmaxnreg.(inc|dec).sync.aligned.u32", convergent=True, needs=SETMAXNREG)
-@instruction("griddepcontrol.(wait|launch_dependents)", needs=since(90))  # kernels never overlap here
+@instruction("griddepcontrol.(wait|launch_dependents)", needs=since(90))  # Kernels never overlap here.
 @instruction("prefetch(.param|.const)?.tensormap", needs=since(90))
 @instruction("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?", needs=since(90))
 @instruction("prefetch(.global)?.L[12](::evict_(last|normal))?")
 @instruction("nanosleep.u32")
 @instruction("createpolicy.fractional.L2::evict_(first|normal|last).b64", flow=Flow.OWN, needs=since(80))
 def hint(warp: Warp, *operands: Any) -> None:
-    """Registers, caches and time are not modelled."""
+    """Does nothing, since register limits, caches and time are not modelled."""

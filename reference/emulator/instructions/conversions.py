@@ -1,4 +1,4 @@
-"""`cvt`. Of two sources, the first goes to the high half."""
+"""The `cvt` instructions. Where one packs two sources, the first goes to the high half."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def from_integer(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
 
 @instruction(f"cvt.r<mode=[nzmp]>i.<result={_INTEGER}>.<kind={_FLOAT}>")
 def to_integer(warp: Warp, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
-    """It saturates. NaN gives 0, or just the top bit if either type has 64."""
+    """Converts with saturation. NaN gives 0, or just the top bit if either type has 64 bits."""
     x = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64))
     dtype = DTYPES[result]
     limits = np.iinfo(dtype)

@@ -38,7 +38,7 @@ _BULK_STORE = "bulk store"
 def copy(
     warp: Warp, target: Address, source: Address, nbytes: int, *options: Any, cache: str, hinted: str
 ) -> None:
-    """After the size may come how much to read, or a predicate that says to read nothing."""
+    """Starts a `cp.async`. `options` may begin with the bytes to read, or a predicate to read none."""
     if nbytes not in ((16,) if cache == "cg" else (4, 8, 16)):
         raise EmulationError(f"cp.async.{cache} cannot copy {nbytes} bytes")
     offsets = byte_addresses(own_offsets(warp, target), nbytes)
@@ -66,7 +66,7 @@ def commit_copies(warp: Warp) -> None:
 
 @instruction("cp.async.wait_group", needs=since(80))
 def wait_for_copies(warp: Warp, may_remain: int) -> None:
-    """Each lane has groups of its own. They end only here, as late as hardware could leave them."""
+    """Ends each lane's older commit groups. They end only here, as late as hardware could leave them."""
     first_open = np.where(warp.active, warp.copy_commits - may_remain, 0)
     pending = warp.copies
     warp.copies = []
@@ -109,7 +109,7 @@ def _linear(warp: Warp, operand: Address, size: Any) -> np.ndarray:
 
 
 def _box(warp: Warp, operand: Address, rank: str) -> tuple[np.ndarray, np.ndarray, TensorMap]:
-    """Its global addresses, which of them are in the tensor, and the tensor's map."""
+    """Returns a box's global addresses, which of them are inside the tensor, and the tensor's map."""
     tensor = TensorMap.load(warp.launch.memory, uniform_address(warp, operand, 64))
     if len(operand.coordinates) != int(rank):
         raise EmulationError(f"{len(operand.coordinates)} coordinates were given to a {rank}d copy")
@@ -140,9 +140,10 @@ def _send(
     mask: Any,
     pair: bool,
 ) -> None:
-    """To `cta`, or to those of a multicast `mask`. With `pair`, the mbarrier may be in the peer CTA.
+    """Starts a bulk copy of `data` into `cta`, or into each CTA of a multicast `mask`.
 
-    It counts the `nbytes` that were read, and so not the gaps between padded nibbles.
+    With `pair`, the mbarrier may be in the peer CTA. The mbarrier counts the `nbytes` that were read, and so
+    not the gaps between padded nibbles.
     """
     named = find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster" if pair else space)
     deliveries = [(cta, named)]
@@ -178,7 +179,7 @@ def load_bytes(
     multicast: str,
 ) -> None:
     lanes = warp.active
-    for lane in np.flatnonzero(lanes):  # each starts a copy of its own
+    for lane in np.flatnonzero(lanes):  # Each lane starts a copy of its own.
         warp.active = np.arange(32) == lane
         cta, start = _shared_start(warp, target, space, 16)
         addresses = _linear(warp, source, size)
@@ -208,7 +209,7 @@ def load_box(
     multicast: str,
     cta_group: str = "1",
 ) -> None:
-    """What lies beyond the tensor arrives as zeros."""
+    """Starts a TMA load of one box. The part of the box that lies beyond the tensor arrives as zeros."""
     warp.only_lane()
     cta, start = _shared_start(warp, target, space, 128)
     addresses, inside, tensor = _box(warp, source, rank)

@@ -1,7 +1,7 @@
 """Floating-point arithmetic and comparison.
 
-The ISA leaves the bits of two groups open: `.approx`, and an add or multiply with no `.rn`, which ptxas may
-fuse. Here they are rounded to nearest, one at a time, and are marked `approximate`.
+The ISA does not fix the result's bits for `.approx`, or for an add or multiply with no `.rn`, which ptxas may
+fuse. Here these instructions are rounded to nearest, one at a time, and are marked `approximate`.
 """
 
 from collections.abc import Callable
@@ -35,14 +35,14 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "tanh": np.tanh,
 }
 _BFLOAT16_BITS = 8
-_BFLOAT16_MIN_EXPONENT = -125  # as frexp counts it
+_BFLOAT16_MIN_EXPONENT = -125  # the exponent that frexp gives the smallest normal number
 _FLOAT64_OVERFLOW = 2**1024 - 2**970
 
 
 class _Layout(NamedTuple):
     width: int
-    dtype: Any  # of one number
-    word: Any  # of the register
+    dtype: Any  # the dtype of one number
+    word: Any  # the unsigned dtype of the whole register
 
 
 _LAYOUTS = {
@@ -56,16 +56,16 @@ _LAYOUTS = {
 
 
 def get_float(warp: Warp, operand: Any, kind: str) -> np.ndarray:
-    """[32], or [64] for a packed pair, low half first. The 16-bit types come as float32."""
+    """Returns an operand's 32 floats, or 64 for packed pairs, low half first. 16-bit types become float32."""
     width, dtype, _ = _LAYOUTS[kind]
     values = np.ascontiguousarray(warp.bits(operand, width)).view(dtype)
     return values.astype(np.float32) if values.itemsize == 2 else values
 
 
 def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
-    """Rounds once, to nearest even."""
+    """Writes floats to a register as the type `kind`, rounding them once, to nearest even."""
     _, dtype, word = _LAYOUTS[kind]
-    if kind.startswith("bf16") and values.itemsize == 8:  # its cast would go through float32, and round twice
+    if kind.startswith("bf16") and values.itemsize == 8:  # A plain cast would round twice, through float32.
         last_place = np.maximum(np.frexp(values)[1], _BFLOAT16_MIN_EXPONENT) - _BFLOAT16_BITS
         values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
     result = round_result(values, dtype) if np.count_nonzero(np.isnan(values)) else values.astype(dtype)
@@ -73,8 +73,8 @@ def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
 
 
 def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """x * y + z in float64. An inexact sum is rounded to odd, so that a later rounding is still correct."""
-    product, addend = np.multiply(x, y, dtype=np.float64), z.astype(np.float64)  # both exact
+    """Returns x * y + z in float64, rounded to odd if inexact so that a later rounding is still correct."""
+    product, addend = np.multiply(x, y, dtype=np.float64), z.astype(np.float64)  # Both are exact.
     total = product + addend
     share = total - product
     lost = (product - (total - share)) + (addend - share)  # Knuth's two-sum
@@ -111,7 +111,8 @@ def approximation(warp: Warp, d: Any, *operands: Any, op: str, flush: str) -> No
 @instruction("fma.r<mode=[zmp]>.f32")
 def fused_directed(warp: Warp, d: Any, a: Any, b: Any, c: Any, mode: str) -> None:
     x, y, z = (warp.get(operand, "f32") for operand in (a, b, c))
-    total = -_fused_to_odd(-x, y, -z) if mode == "m" else _fused_to_odd(x, y, z)  # down, x - x is -0
+    # When rounding down, x - x must give -0, which the two negations produce.
+    total = -_fused_to_odd(-x, y, -z) if mode == "m" else _fused_to_odd(x, y, z)
     nearest = total.astype(np.float32)
     toward = {"z": 0, "m": -np.inf, "p": np.inf}[mode]
     overshot = {"z": np.abs(nearest) > np.abs(total), "m": nearest > total, "p": nearest < total}[mode]
@@ -120,7 +121,7 @@ def fused_directed(warp: Warp, d: Any, a: Any, b: Any, c: Any, mode: str) -> Non
 
 @instruction("<op=add|sub|mul|fma>.rn.sat.f32")
 def saturating(warp: Warp, d: Any, *operands: Any, op: str) -> None:
-    """To [+0, 1], and NaN to +0."""
+    """Clamps the result to [+0, 1], and turns NaN into +0."""
     result = (fma if op == "fma" else _FUNCTIONS[op])(*(warp.get(operand, "f32") for operand in operands))
     set_float(warp, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
 
@@ -142,7 +143,7 @@ def fused_halves(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
     result = total.astype(dtype)
     if np.count_nonzero(result.astype(np.float64) != total):
         set_float(warp, d, _fused_to_odd(x, y, z), kind)
-    else:  # no tie and no NaN, as whenever a kernel decodes its weights
+    else:  # Nothing was rounded and nothing is NaN, as is usual when a kernel decodes its weights.
         warp.set(d, result.view(word))
 
 
@@ -154,7 +155,7 @@ def fused_doubles(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
         exact = Fraction(x[lane]) * Fraction(y[lane]) + Fraction(z[lane])
         if abs(exact) >= _FLOAT64_OVERFLOW:
             result[lane] = np.inf if exact > 0 else -np.inf
-        elif exact:  # a zero keeps the sign that NumPy gave it
+        elif exact:  # A zero keeps the sign that NumPy gave it.
             result[lane] = float(exact)
     set_float(warp, d, result, "f64")
 

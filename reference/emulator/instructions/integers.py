@@ -34,14 +34,14 @@ COMPARISONS: dict[str, np.ufunc] = {
     "hi": np.greater,
     "hs": np.greater_equal,
 }
-COMBINED = "(.<logic=and|or|xor>)?"  # a setp's result with a further predicate
+COMBINED = "(.<logic=and|or|xor>)?"  # the modifier that combines a setp's result with a further predicate
 _UNARY: dict[str, np.ufunc] = {"not": np.invert, "neg": np.negative, "abs": np.absolute}
 
 
 @instruction(f"<op=add|sub|mul.lo>.{_NUMBER}")
 @instruction(f"<op=and|or|xor>.{_BITS}", flow=Flow.BITS)
 def binary(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
-    """These give the same bits whatever the sign."""
+    """Runs the operations whose result has the same bits for signed and unsigned operands."""
     width = WIDTHS[kind]
     warp.set(d, _BINARY[op](warp.bits(a, width), warp.bits(b, width)))
 
@@ -81,7 +81,7 @@ def divide(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     x, y = warp.get(a, kind), warp.get(b, kind)
     if not y[warp.active].all():
         raise EmulationError("division by zero")
-    remainder = np.fmod(x, y)  # toward zero, unlike // and %
+    remainder = np.fmod(x, y)  # PTX divides toward zero, unlike // and %.
     warp.set(d, remainder if op == "rem" else (x - remainder) // y)
 
 
@@ -91,7 +91,7 @@ def shift(warp: Warp, d: Any, a: Any, b: Any, side: str, kind: str) -> None:
     if isinstance(b, int) and 0 <= b <= 64:
         count = warp.get(b, kind)
     else:
-        count = np.minimum(warp.bits(b, 32), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does
+        count = np.minimum(warp.bits(b, 32), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does.
     warp.set(d, x << count if side == "l" else x >> count)
 
 
@@ -114,14 +114,14 @@ def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, kind: str
     at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
     x = warp.get(a, kind)
     mask = (1 << count) - 1
-    field = (x >> np.minimum(at, 64).astype(x.dtype)).astype(np.uint64)  # a signed shift repeats the sign
+    field = (x >> np.minimum(at, 64).astype(x.dtype)).astype(np.uint64)  # A signed shift repeats the sign.
     negative = (field >> np.minimum(count - 1, 63) & 1 == 1) & (count > 0) & (kind[0] == "s")
     warp.set(d, np.where(negative, field | ~mask, field & mask))
 
 
 @cache
 def _products(table: int) -> list[list[int]]:
-    """The function as an XOR of ANDs of its operands, of which a usual table needs two or three."""
+    """Rewrites a `lop3` table as an XOR of ANDs, and returns the operands of each AND. Most need 2 or 3."""
     present = [sum(table >> row & 1 for row in range(8) if row & ~term == 0) % 2 for term in range(8)]
     return [[i for i in range(3) if term & 4 >> i] for term in range(8) if present[term]]
 
@@ -136,7 +136,7 @@ def truth_table(warp: Warp, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
 
 
 def set_predicates(warp: Warp, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:
-    """The results of a `setp`. Of `p|q`, q takes the comparison's complement."""
+    """Writes the results of a `setp`. In the form `p|q`, q takes the comparison's complement."""
     outputs = [(p[0], result), (p[1], ~result)] if isinstance(p, list) else [(p, result)]
     other = warp.bits(c, 1) if logic else None
     for predicate, value in outputs:

@@ -87,7 +87,7 @@ def elect(warp: Warp, results: list[Any], members: Any) -> None:
 
 @instruction("bar.warp.sync")
 def synchronise(warp: Warp, mask: Any) -> Wait:
-    """The lanes may meet at different instructions."""
+    """Waits for the lanes in `mask`, which may arrive at different `bar.warp.sync` instructions."""
     members = _members(warp, mask)
     key = warp.uniform(mask, "u32")
 

@@ -1,4 +1,4 @@
-"""mbarriers."""
+"""The `mbarrier` instructions, and the state of one barrier."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,11 +23,11 @@ from nvfp4.reference.emulator.targets import since
 _OWN = "(.shared(::cta)?)?.b64"
 _ANY = "(.<space=shared|shared::cta|shared::cluster>)?.b64"
 _SCOPE = "(.cta|.cluster)?"
-_LIMIT = 1 << 20  # of arrivals, and of bytes outstanding
+_LIMIT = 1 << 20  # An mbarrier's counts of arrivals and of outstanding bytes must stay below this.
 
 
 class Mbarrier:
-    """As an agent, its time is the number of phases that have ended."""
+    """One mbarrier. In the vector clocks it is an agent whose time counts the phases that have ended."""
 
     def __init__(self, cta: Cta, address: int, count: int, agent: int) -> None:
         self.cta, self.address, self.agent, self._count = cta, address, agent, count
@@ -60,7 +60,7 @@ class Mbarrier:
 
 
 def mbarrier_at(warp: Warp, cta: Cta, offset: int) -> Mbarrier:
-    """It must be initialised, and known to be."""
+    """Returns the mbarrier at this offset. Its initialisation must be ordered before the warp's access."""
     cta.shared.read(warp, byte_addresses(np.array([offset]), 8))
     if offset not in cta.mbarriers:
         raise EmulationError(f"there is no mbarrier at {offset} in CTA {cta.position}: it is uninitialised")
@@ -107,7 +107,7 @@ def invalidate(warp: Warp, target: Address) -> None:
 def arrive(
     warp: Warp, state: Any, target: Address, amount: Any = 1, *, expects: str, order: str, space: str | None
 ) -> None:
-    """Its state is the phase that it arrived in."""
+    """Arrives once for each active lane, and writes to `state` the phase that the lane arrived in."""
     arrivals = list(_each_lane(warp, target, amount, space))
     phases = np.zeros(32, np.uint64)
     for barrier, _ in arrivals:
@@ -134,7 +134,7 @@ def expect(warp: Warp, target: Address, nbytes: Any, space: str | None) -> None:
 def try_wait(
     warp: Warp, done: Any, target: Address, phase: Any, time_limit: Any = None, *, parity: str, order: str
 ) -> Wait:
-    """It may block, and here it always does, which turns an endless retry loop into a reported deadlock."""
+    """Always blocks, as the ISA allows, which turns an endless retry loop into a reported deadlock."""
     barrier = find_mbarrier(warp, uniform_address(warp, target), "shared")
     wanted = warp.uniform(phase, "u32") if parity else warp.uniform(phase, "u64") % 2
     if wanted > 1:

@@ -92,7 +92,7 @@ def store(
 
 
 def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
-    """The offset of each [row, byte]. Only the first 8 lanes for each matrix give an address."""
+    """Returns the shared offset of each [row, byte]. Each matrix takes its row addresses from 8 lanes."""
     warp.require_all_lanes()
     if f".x{matrices}" not in warp.instruction.opcode:
         raise EmulationError(f"this instruction does not take {matrices} registers")
@@ -104,7 +104,7 @@ def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
 
 
 def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.ndarray:
-    """[lane, register, byte]."""
+    """Returns the shared offset of each [lane, register, byte] that ldmatrix or stmatrix moves."""
     return _matrix_rows(warp, rows, matrices)[matrix_coordinates(matrices, bool(trans))]
 
 
@@ -115,7 +115,7 @@ def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
 
 @instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=PADDED_LDMATRIX)
 def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
-    """Each code lands in bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
+    """Loads each code into bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
     registers = _vector(d)
     offsets = _matrix_rows(warp, rows, len(registers))[padded_matrix_coordinates(len(registers))]
     warp.scatter(registers, warp.cta.shared.read(warp, offsets).nibbles())
@@ -134,7 +134,7 @@ def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
 def atomic(
     warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
 ) -> None:
-    """Relaxed, so it orders nothing else."""
+    """Runs an atomic for each active lane in turn. It is relaxed, so it orders no other access."""
     dtype = DTYPES[kind]
     shared = warp.cta.shared if is_shared(warp, target, space) else None
     for operand in operands:

@@ -18,7 +18,7 @@ _E2M1_PADDING = 0b1100_0011
 
 
 def _gathering_order(coordinates: fragments.Coordinates, shape: tuple[int, int]) -> np.ndarray:
-    """For each element of a matrix, its flat index in the registers' [register, lane, ...]."""
+    """Returns the flat index of each matrix element in an array of [register, lane, ...]."""
     by_register = tuple(axis.swapaxes(0, 1) for axis in coordinates)
     order = np.empty(shape, np.intp)
     order[by_register] = np.arange(order.size).reshape(by_register[0].shape)
@@ -85,7 +85,10 @@ def multiply_blocks(
 
 
 def _codes(containers: np.ndarray, kind: str, side: str) -> np.ndarray:
-    """Hardware does not ignore the padding: it can take the low bits for more of the mantissa."""
+    """Returns the codes in byte containers.
+
+    Set padding bits are an error, because hardware can take the low ones for more of the mantissa.
+    """
     if kind == "e4m3":
         return containers
     if np.count_nonzero(padding := containers & _E2M1_PADDING):
@@ -107,7 +110,7 @@ def multiply_containers(
     a_type: str,
     b_type: str,
 ) -> None:
-    """`scaling` is a word and its selectors for A, then for B."""
+    """Multiplies codes in byte containers. `scaling` is empty, or A's scale word and selectors, then B's."""
     if len(scaling) != (expected := 4 * ("block_scale" in warp.instruction.opcode)):
         raise EmulationError(f"this instruction takes {expected} operands after c, not {len(scaling)}")
     left, right, acc = _operands(warp, d, a, b, c)
@@ -118,7 +121,7 @@ def multiply_containers(
 
 def _register(handler: Handler, k: int, kind: str, types: str) -> None:
     shape = f"m16n8k{k}.row.col"
-    for middle in (f"{shape}.kind::{kind}", f"kind::{kind}.{shape}"):  # ptxas takes either order
+    for middle in (f"{shape}.kind::{kind}", f"kind::{kind}.{shape}"):  # ptxas takes either order.
         instruction(
             f"mma.sync.aligned.{middle}.{types}", convergent=True, flow=Flow.WORDS, needs=SCALED_MMA_SYNC
         )(handler)

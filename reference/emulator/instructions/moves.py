@@ -27,7 +27,7 @@ def move(warp: Warp, d: Any, a: Any, width: str) -> None:
         for index, register in enumerate(d):
             warp.set(register, parts[index::count])
     elif isinstance(a, Register) and isinstance(value := warp.registers.get(a.name), InFlight) and warp.whole:
-        warp.set_in_flight(d, value)  # a compiler's copy of an accumulator, which ptxas removes
+        warp.set_in_flight(d, value)  # A compiler may copy an accumulator in flight; ptxas removes the copy.
     else:
         warp.set(d, warp.bits(a, bits))
 
@@ -44,7 +44,10 @@ def select(warp: Warp, d: Any, a: Any, b: Any, choice: Any, width: str) -> None:
 
 @lru_cache(maxsize=256)
 def _byte_picks(choices: bytes) -> tuple[np.ndarray, np.ndarray | None]:
-    """Where each result byte is among all lanes' a and then b, and which spread their sign, if any do."""
+    """Decodes `prmt` selectors into an index of the bytes of all lanes' a, followed by all lanes' b.
+
+    The second result flags the bytes that spread their sign, and is None if none does.
+    """
     nibbles = np.frombuffer(choices, np.uint32)[:, None] >> _NIBBLE_SHIFTS
     places = (nibbles & 4) * 32 + 4 * np.arange(32)[:, None] + (nibbles & 3)
     return places.astype(np.intp).ravel(), (nibbles & 8).ravel() if (nibbles & 8).any() else None
@@ -52,7 +55,7 @@ def _byte_picks(choices: bytes) -> tuple[np.ndarray, np.ndarray | None]:
 
 @instruction("prmt.b32", flow=Flow.BITS)
 def permute(warp: Warp, d: Any, a: Any, b: Any, choice: Any) -> None:
-    """Each of four nibbles picks one of the eight bytes. Its top bit spreads that byte's sign instead."""
+    """Picks one of eight bytes with each of four nibbles. A nibble's top bit spreads that byte's sign."""
     places, spreads = _byte_picks(warp.bits(choice, 32).tobytes())
     picked = np.concatenate([warp.bits(a, 32), warp.bits(b, 32)]).view(np.int8)[places]
     warp.set(d, (picked if spreads is None else np.where(spreads, picked >> 7, picked)).view(np.uint32))

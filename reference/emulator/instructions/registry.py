@@ -10,8 +10,8 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.parser import Instruction
 from nvfp4.reference.emulator.targets import Requirement, Target
 
-# `handler(warp, *operands, **named groups of the pattern)` returns None, a Wait, an instruction to go to,
-# or EXIT.
+# A handler takes the warp, the operands, and its pattern's captures as keywords. It returns None, a Wait, the
+# index of an instruction to jump to, or EXIT.
 Handler = Callable[..., Any]
 EXIT = -1
 
@@ -22,21 +22,21 @@ class Flow(Enum):
     BITS, HALVES and WORDS run the handler several times, so it must touch only registers.
     """
 
-    LANE = auto()  # all of that lane's results
-    WARP = auto()  # those of every lane
-    BITS = auto()  # just the bits that they change
-    HALVES = auto()  # each half of a packed pair that they change
-    WORDS = auto()  # each register of each lane that they change
-    OWN = auto()  # the handler passes them on itself
+    LANE = auto()  # to all the results of that lane
+    WARP = auto()  # to all the results of every lane
+    BITS = auto()  # to just the bits that they change
+    HALVES = auto()  # to each half of a packed pair that they change
+    WORDS = auto()  # to each register of each lane that they change
+    OWN = auto()  # as the handler itself passes them on
 
 
 class Operation(NamedTuple):
     run: Handler
-    convergent: bool  # waits until all the warp's remaining lanes have come
-    members: bool  # waits for the lanes in the mask that is its last operand
+    convergent: bool  # whether it waits for all the warp's living lanes
+    members: bool  # whether it waits for the lanes in the mask that is its last operand
     flow: Flow
-    needs: Requirement | None
-    approximate: bool  # the ISA leaves its bits open
+    needs: Requirement | None  # which targets have it, or None for all
+    approximate: bool  # whether the ISA leaves its result's bits open
 
 
 _PATTERNS: list[tuple[re.Pattern[str], Operation]] = []
@@ -51,7 +51,11 @@ def instruction(
     needs: Requirement | None = None,
     approximate: bool = False,
 ) -> Callable[[Handler], Handler]:
-    """In `pattern` a dot is a dot, and `<name=a|b>` is a named group."""
+    """Returns a decorator that registers a handler for the opcodes that match `pattern`.
+
+    The pattern is a regular expression in which a dot is literal, and `<name=a|b>` captures the handler's
+    keyword argument `name`. `Operation` describes the other parameters.
+    """
     regex = re.sub(r"<(\w+)=([^>]*)>", r"(?P<\1>\2)", pattern.replace(".", r"\."))
 
     def register(handler: Handler) -> Handler:

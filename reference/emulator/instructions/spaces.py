@@ -1,4 +1,4 @@
-"""State spaces: what an address points at, and the conversions between their addresses.
+"""Finds what an address points at in each state space, and converts addresses between spaces.
 
 Global, constant, local and parameter memory share one range of addresses, which are also generic.
 """
@@ -14,11 +14,11 @@ from nvfp4.reference.emulator.machine import RANK_SHIFT, Cta, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import since
 
-_SHARED_WINDOW = 1 << 36  # where shared addresses lie among generic ones, below every allocation
+_SHARED_WINDOW = 1 << 36  # the generic address of shared memory, which is below every allocation
 
 
 def effective_address(warp: Warp, operand: Address, bits: int) -> np.ndarray:
-    """int64, for each active lane."""
+    """Returns the address that each active lane gives, as int64."""
     warp.require_defined(operand.base, "decides an address")
     base = warp.bits(operand.base, bits)
     return (base + warp.bits(operand.offset, bits) if operand.offset else base)[warp.active].astype(np.int64)
@@ -30,7 +30,7 @@ def uniform_address(warp: Warp, operand: Address, bits: int = 32) -> int:
 
 
 def is_shared(warp: Warp, operand: Address, space: str | None) -> bool:
-    """With no `space` the address is generic."""
+    """Returns whether an address is in shared memory. With no `space`, it is a generic address."""
     if space:
         return "shared" in space
     inside = effective_address(warp, operand, 64) >> 32 == _SHARED_WINDOW >> 32
@@ -53,13 +53,14 @@ def cta_of_rank(warp: Warp, rank: int) -> Cta:
 
 
 def locate_shared(warp: Warp, addresses: np.ndarray, space: str | None) -> list[tuple[Cta, Any, np.ndarray]]:
-    """For each CTA that is addressed: it, which of the addresses, and their offsets."""
+    """Returns each CTA that is addressed, with an index of the addresses in it, and their offsets."""
     ranks, offsets = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1
     own = warp.cta
     if not np.count_nonzero(ranks != own.rank):
         return [(own, ..., offsets)]
     if space and "cluster" not in space:
-        if np.count_nonzero(foreign := (ranks != 0) & (ranks != own.rank)):  # a bare offset will do
+        # An address with no rank bits is a bare offset, which also means the warp's own CTA.
+        if np.count_nonzero(foreign := (ranks != 0) & (ranks != own.rank)):
             raise EmulationError(
                 f"out of bounds: {addresses[foreign][0]:#x} is not in this CTA's shared memory"
             )
@@ -68,12 +69,12 @@ def locate_shared(warp: Warp, addresses: np.ndarray, space: str | None) -> list[
 
 
 def own_offsets(warp: Warp, operand: Address) -> np.ndarray:
-    """For an instruction that reaches only its own CTA's shared memory."""
+    """Returns each active lane's offset, for an instruction that reaches only its own CTA's shared memory."""
     return locate_shared(warp, effective_address(warp, operand, 32), "shared::cta")[0][2]
 
 
 def note_visit(warp: Warp, cta: Cta) -> None:
-    """The CTA must not exit until it knows that this access is over."""
+    """Records an access to another CTA's shared memory. That CTA must not exit until it knows it is over."""
     if cta is not warp.cta:
         cta.visits[warp] = warp.time, warp.cluster_arrivals
 

@@ -1,4 +1,4 @@
-"""The tcgen05 instructions that a whole warp runs: allocation, loads and stores. And the fences."""
+"""The tcgen05 fences, and the tcgen05 instructions that a whole warp runs: allocation, loads and stores."""
 
 import re
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def check_one_cta_group(code: list[Instruction]) -> None:
 
 
 def cta_group_members(warp: Warp, cta_group: str) -> list[Cta]:
-    """The warp's CTA, or the pair that it is in, even rank first."""
+    """Returns the warp's CTA for `cta_group::1`, or its pair of CTAs, even rank first, for `cta_group::2`."""
     if cta_group == "1":
         return [warp.cta]
     ctas = warp.cta.cluster.ctas
@@ -46,17 +46,21 @@ def cta_group_members(warp: Warp, cta_group: str) -> list[Cta]:
 
 @dataclass
 class _Request:
-    """An alloc or dealloc, which one warp from each CTA of the cta_group makes together."""
+    """An alloc or dealloc. With `cta_group::2`, one warp from each CTA of the pair must join in it."""
 
     what: str
-    missing: int  # warps
-    column: int | None = None  # set once it has been carried out
+    missing: int  # the number of warps that have yet to join
+    column: int | None = None  # the first column, once the request has been carried out
 
 
 def _collectively(
     warp: Warp, cta_group: str, what: str, attempt: Callable[[], int | None], then: Callable[[int], None]
 ) -> Wait:
-    """`attempt` acts on all the CTAs, and returns the first column, or None if it has to wait."""
+    """Joins an alloc or dealloc, and waits until it has been carried out.
+
+    `attempt` acts on all the CTAs, and returns the first column, or None if it has to wait. `then` receives
+    that column.
+    """
     ctas = cta_group_members(warp, cta_group)
     peer = ctas[0] if warp.cta is ctas[-1] else ctas[-1]
     if warp.cta.pair_request is not None:
@@ -123,7 +127,7 @@ def deallocate(warp: Warp, address: Any, columns: Any, cta_group: str) -> Wait:
 
     def attempt() -> int:
         for memory in memories:
-            memory.check_unused(warp, first, count)  # again, for what was issued while it waited
+            memory.check_unused(warp, first, count)  # More may have been issued while the warp waited.
             memory.free(first)
         return first
 
@@ -156,7 +160,7 @@ def _reach(
 
 @instruction(f"tcgen05.ld.{_SHAPE}", convergent=True, flow=Flow.OWN, needs=TCGEN05)
 def load(warp: Warp, d: Any, source: Address, shape: str, repeats: str) -> None:
-    """The registers may be used at once (PTX ISA 9.7.16.6.4.5). The memory is busy until `wait::ld`."""
+    """Loads registers, usable at once (PTX ISA 9.7.16.6.4.5). The memory stays busy until `wait::ld`."""
     registers = d if isinstance(d, list) else [d]
     region, cells = _reach(warp, source, shape, repeats, len(registers))
     access = warp.tensor.begin(warp, warp.tensor.loads)

@@ -30,7 +30,7 @@ def _has_scale_vec(target: Target) -> bool:
 
 
 def _check_issuer(warp: Warp) -> int:
-    """A commit covers only its own thread's operations."""
+    """Returns the issuing lane, which must not change until a commit: that covers only one thread's work."""
     lane, earlier = warp.only_lane(), warp.tensor.lane
     if earlier not in (None, lane):
         raise EmulationError(
@@ -48,7 +48,7 @@ def _issue(warp: Warp, cta_group: str, kind: int) -> tuple[Access, list[Cta]]:
 
 
 def _region(warp: Warp, operand: Address, columns: int, what: str, unit: int = 4) -> Region:
-    """The ISA gives no alignment. These are the ones that published kernels keep to."""
+    """Returns the columns at an address. The ISA gives no alignment; `unit` is that of published kernels."""
     address = uniform_address(warp, operand)
     if address >> 16 or address % unit:
         raise EmulationError(
@@ -68,7 +68,7 @@ def _concatenate(parts: list[Data]) -> Data:
 
 @instruction(f"tcgen05.cp.{CTA_GROUP}.32x128b.warpx4", needs=TCGEN05)
 def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str) -> None:
-    """32 rows of 16 bytes go to each quarter of the lanes."""
+    """Copies the same 32 rows of 16 bytes from shared memory to each quarter of tensor memory's lanes."""
     access, ctas = _issue(warp, cta_group, COPY)
     region = _region(warp, target, 4, "a copy")
     offsets = operand_addresses(warp.uniform(descriptor, "u64"), 32, 16, tcgen05=True)
@@ -80,7 +80,10 @@ def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str) -> None:
 def _scales(
     warp: Warp, access: Access, ctas: list[Cta], operand: Address, rows: int, chosen: slice, side: str
 ) -> Data:
-    """[row, scale]. Which copy the hardware reads is not documented, so all in `ctas` must agree."""
+    """Returns an operand's block scales as [row, scale].
+
+    Which copy the hardware reads is not documented, so all the copies in `ctas` must agree.
+    """
     region = _region(warp, operand, ceil_div(rows, 32), f"{side}'s scales", 4 if side == "A" else 2)
     copies = _concatenate(
         [cta.tensor_memory.read(access, region)[*scale_cells(rows), chosen] for cta in ctas]
@@ -99,7 +102,10 @@ def _scales(
 def _operand(
     warp: Warp, access: Access, ctas: list[Cta], descriptor: Any, rows: int, padded: bool
 ) -> list[Data]:
-    """32 bytes for each row. Padding is not read, and the codes beside it are unpacked, one to a byte."""
+    """Reads an operand from each CTA's shared memory, as 32 bytes a row.
+
+    If it is `padded`, the padding is not read, and the codes are unpacked to one a byte.
+    """
     offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True)
     if padded:
         return [part.nibbles() for part in _read_shared(access, ctas, offsets[:, _PADDED_DATA])]
@@ -118,7 +124,10 @@ def _multiply(
     kind: str,
     block_size: int,
 ) -> None:
-    """In a pair each CTA has 128 rows of A, of its scales and of D, half of B, and all of B's scales."""
+    """Runs one `tcgen05.mma`.
+
+    In a pair, each CTA holds 128 rows of A, of A's scales and of D, half of B, and all of B's scales.
+    """
     if isinstance(a, Address):
         raise EmulationError("only A in shared memory is modelled")
     fields = InstructionDescriptor.decode(warp.uniform(descriptor, "u32"), kind, block_size, int(cta_group))
@@ -170,7 +179,7 @@ def multiply_blocks(
 def multiply_unscaled(
     warp: Warp, d: Address, a: Any, b: Any, descriptor: Any, *rest: Any, cta_group: str
 ) -> None:
-    """Before the predicate may come a mask of the lanes of D to leave alone."""
+    """Multiplies with no scales. `rest` is an optional mask of D's lanes to skip, then the predicate."""
     *masks, accumulate = rest
     for mask in masks:
         if not isinstance(mask, list) or len(mask) != 4 * int(cta_group):
@@ -185,7 +194,7 @@ def multiply_unscaled(
     needs=TCGEN05,
 )
 def commit(warp: Warp, signal: Address, mask: Any = None, *, cta_group: str, multicast: str) -> None:
-    """One arrival, at a time drawn from the seed. A thread's commits arrive in order."""
+    """Arrives once on the mbarrier, at a time drawn from the seed. A thread's commits arrive in order."""
     _check_issuer(warp)
     cta_group_members(warp, cta_group)
     cluster = warp.cta.cluster

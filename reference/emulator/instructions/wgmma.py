@@ -1,4 +1,4 @@
-"""`wgmma` on 16-bit types, with A in registers and B K-major in shared memory. Each warp does its 16 rows."""
+"""`wgmma` on 16-bit types, with A in registers and B K-major in shared memory. A warp computes 16 rows."""
 
 from functools import partial
 from typing import Any
@@ -63,7 +63,7 @@ def commit(warp: Warp) -> None:
 
 @instruction("wgmma.wait_group.sync.aligned", convergent=True, needs=WGMMA)
 def wait(warp: Warp, may_remain: int) -> None:
-    """A group ends only here, which is as late as hardware could leave it."""
+    """Ends the older commit groups. They end only here, as late as hardware could leave them."""
     while len(warp.committed_wgmmas) > may_remain:
         commit_group = warp.committed_wgmmas.popleft()
         commit_group.done = True
