@@ -1,4 +1,4 @@
-"""Which byte, lane or register holds each value, as maps that go both ways and draw themselves.
+"""Says which byte, lane or register holds each value, with maps that go both ways and draw themselves.
 
 Nothing here needs a GPU. Only images need matplotlib. docs/layouts.md is the manual.
 """

@@ -36,7 +36,10 @@ def _read(path: Path) -> np.ndarray:
 
 
 def _check_dtype(array: np.ndarray, dtype: str) -> None:
-    """Integers are taken for bits. So is void, which is how .npy keeps bfloat16 and FP8."""
+    """Checks that a dump can hold `dtype`.
+
+    Integers count as raw bits. So does void, which is how .npy keeps bfloat16 and FP8.
+    """
     found = array.dtype
     bits = bits_of(dtype)
     if found.kind in "iu":
@@ -105,14 +108,14 @@ class Capture:
 
     Args:
         source: the path of a .npy or raw file, or bytes, or a NumPy array.
-        offset: in bytes, of the first slot.
-        slot_stride: in bytes. By default slots touch.
-        registers: stored for each lane, if more than the layout's. The rest are skipped.
-        slots: how many to read. By default they must fill the dump.
+        offset: the number of bytes before the first slot.
+        slot_stride: the bytes from the start of one slot to the next. By default there is no gap.
+        registers: the number of registers stored for each lane. Those beyond the layout's are skipped.
+        slots: the number of slots to read. By default they must fill the dump.
         order: "register" if the dump is [register, lane] instead.
 
     Attributes:
-        layout: as given.
+        layout: the layout that the dump was read through.
         values: the matrices, [slot, row, column], in the layout's dtype.
     """
 
@@ -152,7 +155,7 @@ class Capture:
         slots: int | None,
         order: str,
     ) -> np.ndarray:
-        """[slot, thread, register]."""
+        """Returns the dump's 32-bit words as [slot, thread, register]."""
         threads, needed = self.layout.threads, self.layout.registers
         stored = needed if stored is None else whole(stored, "registers", least=needed)
         _check_dtype(array, self.layout.dtype)

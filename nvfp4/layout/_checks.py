@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from nvfp4.reference.arrays import ceil_div
 
-_MAX_CELLS = 1 << 22  # a layout is a table, with several integers for each cell
+_MAX_CELLS = 1 << 22  # The size is limited because a layout stores several integers for each cell.
 _T = TypeVar("_T")
 
 
@@ -32,7 +32,7 @@ def whole(value: Any, argument: str, unit: int = 1, least: int = 1, most: int | 
 
 
 def sizes(value: Any, argument: str) -> tuple[int, int]:
-    """Of (rows, columns), or of text such as "64x128"."""
+    """Returns the two sizes in a (rows, columns) pair, or in text such as "64x128"."""
     try:
         rows, columns = map(int, value.split("x")) if isinstance(value, str) else map(operator.index, value)
     except (TypeError, ValueError):
@@ -41,7 +41,7 @@ def sizes(value: Any, argument: str) -> tuple[int, int]:
 
 
 def cells(rows: int, columns: int) -> np.ndarray:
-    """The row and the column of each cell."""
+    """Returns the row and the column of each cell of a matrix, as two arrays."""
     if rows * columns > _MAX_CELLS:
         raise ValueError(f"{rows} x {columns} is more than {_MAX_CELLS:,} cells; describe a smaller part")
     return np.indices((rows, columns), np.int32)

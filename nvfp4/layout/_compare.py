@@ -27,13 +27,13 @@ class Mismatch(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """The answer of `compare`, true if nothing differs. `print` gives it in words.
+    """The result of `compare`, which is true if nothing differs. `print` gives it in words.
 
     Attributes:
-        dtype: the precision that was compared at.
-        checked, mismatched: counts of cells.
+        dtype: the type in which the values were compared.
+        checked, mismatched: the numbers of cells that were compared, and that differ.
         first: the first few mismatches.
-        mask: [slot, row, column], true where they differ.
+        mask: a [slot, row, column] array that is true where the captures differ.
         hint: a change that would make them all match, if one was found.
     """
 
@@ -54,7 +54,7 @@ class Comparison:
         return self.ok
 
     def draw(self, slot: int | None = None, **options: Any) -> Picture:
-        """The first capture's layout, with the mismatches of a slot: by default, the first that has any."""
+        """Draws a slot's mismatches on the first capture's layout. The default is the first slot with any."""
         slot = int(self.mask.any((1, 2)).argmax()) if slot is None else slot
         mask = self.mask[whole(slot, "slot", least=0, most=len(self.mask) - 1)]
         title = f"{mask.sum()} of {mask.size} differ in slot {slot}: {self.a.layout.name}"
@@ -76,7 +76,7 @@ class Comparison:
 
 
 def _codes(values: np.ndarray, dtype: str, rounding: str) -> np.ndarray:
-    """The bits in `dtype`. Types of 8 bits or fewer saturate, as `cvt.satfinite` does."""
+    """Returns the values' bits in `dtype`. Types of 8 bits or fewer saturate, as `cvt.satfinite` does."""
     kind = DTYPES[dtype]
     bits = bits_of(dtype)
     unsigned = f"u{max(bits // 8, 1)}"

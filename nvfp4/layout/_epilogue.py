@@ -1,4 +1,4 @@
-"""Who holds which SwiGLU value at the end of a tile, and whether that suits NVFP4's microblocks."""
+"""Says which thread holds each SwiGLU value of a tile, and whether that suits NVFP4's microblocks."""
 
 from collections.abc import Iterable
 
@@ -27,22 +27,25 @@ def _shortest_run(thread: np.ndarray) -> int:
 
 
 class Epilogue(Layout):
-    """A tile's SwiGLU values as [token, output]. A value belongs to the thread with its up sum.
+    """A tile's SwiGLU values as [token, output]. A value belongs to the thread with its up accumulator.
 
-    `print` gives the four answers in words.
+    `print` gives its `report`.
 
     Attributes:
-        threads: that hold sums.
-        values_per_subtile: gate and up sums that a thread holds of each subtile.
-        pairs_in_thread: whether every gate sum is in the thread with its up sum.
+        threads: the number of threads that hold accumulators.
+        values_per_subtile: the number of gate and up accumulators that a thread holds of each subtile.
+        pairs_in_thread: whether every gate accumulator is in the same thread as its up accumulator.
         contiguous: the shortest run of neighbouring outputs that a thread finishes alone.
-        sixteen_contiguous: whether that is 16 or more.
+        sixteen_contiguous: whether `contiguous` is 16 or more.
         whole_microblock: whether every NVFP4 microblock of the tile is in one thread.
-        subtiles_per_microblock: how many have a microblock's up sums, at most.
+        subtiles_per_microblock: the most subtiles that one microblock's up accumulators lie in.
     """
 
     def __init__(self, name: str, thread: np.ndarray, subtile: np.ndarray, notes: Iterable[str] = ()) -> None:
-        """`thread` and `subtile` are [gate or up, token, output]. No two subtiles have the same number."""
+        """`thread` and `subtile` give each accumulator's thread and subtile, as [gate or up, token, output].
+
+        No two subtiles may have the same number.
+        """
         gate, up = thread
         token, output = cells(*thread.shape[1:])
         step = _ranks(thread, subtile)
@@ -56,7 +59,8 @@ class Epilogue(Layout):
         self.subtiles_per_microblock = max(len(np.unique(subtile[1, 0, i : i + BLOCK])) for i in blocks)
         self._threads = thread
         self._spill = up.shape[1] % BLOCK
-        self._strays = (thread != up[token, output // BLOCK * BLOCK]).any(0)  # not with their block's first
+        # A stray has an accumulator outside the thread that owns the first value of its microblock.
+        self._strays = (thread != up[token, output // BLOCK * BLOCK]).any(0)
         self.whole_microblock = not self._strays.any() and not self._spill
         places = {"thread": up, "warp": up // WARP, "lane": up % WARP, "subtile": step[1]}
         places |= {"value": (value := _ranks(up, step[1], token, output))}
@@ -69,11 +73,11 @@ class Epilogue(Layout):
         super().__init__(name, ("token", "output"), places, Storage(("thread", "value"), up, value), style)
 
     def positions(self, thread: int = 0) -> np.ndarray:
-        """The (token, output) of each SwiGLU value that the thread owns, in ascending order."""
+        """Returns the (token, output) of each SwiGLU value that the thread owns, in ascending order."""
         return np.argwhere(self._threads[1] == whole(thread, "thread", least=0, most=self.threads - 1))
 
     def sharing(self, token: int = 0, microblock: int = 0) -> tuple[int, ...]:
-        """The threads that hold a gate or up sum of this microblock."""
+        """Returns the threads that hold a gate or up accumulator of this microblock."""
         tokens, outputs = self._threads.shape[1:]
         whole(token, "token", least=0, most=tokens - 1)
         whole(microblock, "microblock", least=0, most=(outputs - 1) // BLOCK)
@@ -118,7 +122,7 @@ class Epilogue(Layout):
         return " ".join(reasons)
 
     def report(self, thread: int = 0) -> str:
-        """The four answers, for this thread."""
+        """Says in words what this thread holds and owns, and whether that makes whole NVFP4 microblocks."""
         tokens, outputs = self._threads.shape[1:]
         held = f"{self.values_per_subtile} sums, before the activation."
         answers = {

@@ -11,15 +11,15 @@ from matplotlib.patches import Patch
 
 from nvfp4.layout._sheet import PANEL_GAP, PANEL_ROWS, Page, Run
 
-# Paul Tol's "light" scheme, made for labelled cells and for colour-blind readers. The last is for no cell.
+# This is Paul Tol's "light" scheme, made for labelled cells and colour-blind readers. White means no cell.
 _COLORS = to_rgba_array(
     ["#77AADD", "#EEDD88", "#EE8866", "#99DDFF", "#44BB99", "#FFAABB", "#BBCC33", "#DDDDDD", "#FFFFFF"]
 )
 _INK, _SOFT_INK = "#111111", "#555555"
-_FADE = 0.72  # towards white, of what is not highlighted
-_FOOT = 0.82  # of a row's height: notches and bars begin here, below the label
-_DIVIDED = 0.06  # inches; wider cells that share a label are marked off by notches
-_TICK_INCHES = 0.24, 0.17  # the least distance across and down
+_FADE = 0.72  # how far the cells that are not highlighted fade towards white
+_FOOT = 0.82  # Notches and bars begin at this fraction of a row's height, below the label.
+_DIVIDED = 0.06  # Cells at least this many inches wide are marked off by notches when they share a label.
+_TICK_INCHES = 0.24, 0.17  # the least distance between ticks, across and down
 
 
 def _outline(mask: np.ndarray) -> list[Any]:
@@ -67,7 +67,10 @@ def _label(axes: Any, runs: list[Run], marked: np.ndarray | None, notched: bool)
 
 
 def _highlight(axes: Any, runs: list[Run], marked: np.ndarray) -> None:
-    """No line may cross a label. So a run is outlined whole, and bars underline the cells meant."""
+    """Outlines the marked cells.
+
+    No line may cross a label, so a partly marked run is outlined whole, and bars underline its marked cells.
+    """
     outlined = marked.copy()
     for y, start, stop, _ in runs:
         if 0 < len(some := start + np.flatnonzero(marked[y, start:stop])) < stop - start:
@@ -96,7 +99,7 @@ def _panel(axes: Any, page: Page, top: int, count: int) -> None:
 
 
 def render(page: Page) -> Figure:
-    """Sizes are in inches, so that a label has the same room in any picture."""
+    """Returns the page as a figure. Sizes are in inches, so that a label has the same room in any picture."""
     count = len(page.rows) if page.panels == 1 else PANEL_ROWS
     panel_width, panel_height = page.cell[0] * len(page.columns), page.cell[1] * count
     body = page.panels * (panel_width + PANEL_GAP) - PANEL_GAP

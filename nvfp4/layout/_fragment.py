@@ -35,15 +35,15 @@ class Fragment(Layout):
     """A layout in registers. A thread's values are numbered, and fill its registers from the low bits up.
 
     Attributes:
-        dtype: of the values.
-        threads: how many the matrix is spread over.
-        registers: of 32 bits, in each thread.
+        dtype: the type of the values.
+        threads: the number of threads that the matrix is spread over.
+        registers: the number of 32-bit registers that it takes in each thread.
     """
 
     def __init__(
         self, name: str, axes: tuple[str, str], dtype: str, thread: np.ndarray, value: np.ndarray
     ) -> None:
-        """`thread` and `value` are those of each cell."""
+        """`thread` gives each cell's thread, and `value` its number among that thread's values."""
         self.dtype = dtype
         bits = bits_of(dtype)
         thread, value = np.broadcast_arrays(thread, value)
@@ -63,7 +63,7 @@ class Fragment(Layout):
         )
 
     def _holders(self) -> tuple[np.ndarray, np.ndarray]:
-        """The thread, and the number of its value, for each cell."""
+        """Returns the thread that holds each cell, and the cell's number among that thread's values."""
         return self._storage.down[0], self._storage.across[0]
 
     def _describe(self, row: int, column: int) -> str:
@@ -94,12 +94,12 @@ def fragment(
     name: str = "Fragment",
     axes: tuple[str, str] = ("row", "column"),
 ) -> Fragment:
-    """A register layout of your own.
+    """Returns a register layout that you describe.
 
     Args:
-        cell_of: `(thread, i) -> (row, column)` of a thread's value i, on NumPy arrays. It must reach every
-            cell of a matrix once.
-        values: in each thread. Those narrower than 32 bits are packed, from the low bits up.
+        cell_of: a function of NumPy arrays `(thread, i)` that returns the (row, column) of that thread's
+            value i. It must reach every cell of a matrix once.
+        values: the number of values in each thread. Those narrower than 32 bits are packed, low bits first.
     """
     thread, value = cells(whole(threads, "threads", WARP), whole(values, "values"))
     row, column, _ = np.broadcast_arrays(*cell_of(thread, value), thread)

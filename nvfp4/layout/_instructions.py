@@ -1,6 +1,6 @@
 """The fragments of tensor-core instructions (PTX ISA 9.7.14.5 and 9.7.15.5.1).
 
-In NVIDIA's, lane 4g + t has row g (and g + 8), and the t-th piece of each stretch of columns.
+In NVIDIA's fragments, lane 4g + t holds row g (and g + 8), and the t-th quarter of each stretch of columns.
 """
 
 import numpy as np
@@ -11,10 +11,10 @@ from nvfp4.layout._layout import Layout
 from nvfp4.layout._table import Storage, Style
 
 Shape = tuple[int, int] | str | None
-Holders = tuple[np.ndarray, np.ndarray]  # the lane, and the number of its value
+Holders = tuple[np.ndarray, np.ndarray]  # each cell's lane, and its number among that lane's values
 
 _AXES = {"a": ("m", "k"), "b": ("n", "k"), "d": ("m", "n")}
-_K_BITS = 256  # of one row, in every instruction here
+_K_BITS = 256  # Every instruction here takes this many bits of K from each row.
 
 
 def _operand(operand: str, dtype: str | None, allowed: str) -> tuple[str, str]:
@@ -33,7 +33,10 @@ def _cells(shape: Shape, atom: tuple[int, int], default: tuple[int, int] | None 
 
 
 def warp_holders(row: np.ndarray, column: np.ndarray, height: int, piece: int) -> Holders:
-    """For fragments of `height` rows, in which a lane has `piece` neighbours. They repeat across first."""
+    """Returns each cell's lane and value number, for NVIDIA fragments of `height` rows.
+
+    A lane holds `piece` neighbouring columns at a time. Fragments repeat across first, and then down.
+    """
     halves = height // 8
     stretches = (int(column.max()) + 1) // (4 * piece)
     pieces = (row // height * stretches + column // (4 * piece)) * halves + row % height // 8
@@ -41,12 +44,13 @@ def warp_holders(row: np.ndarray, column: np.ndarray, height: int, piece: int) -
 
 
 def mma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> Fragment:
-    """A fragment of `mma.sync` m16n8: "a" [m, k], "b" [n, k], or the accumulator "c" or "d" [m, n].
+    """Returns a fragment of `mma.sync` m16n8: "a" [m, k], "b" [n, k], or the accumulator "c" or "d" [m, n].
 
     Args:
         dtype: an operand's type sets k: 64 for "e2m1", 32 for bytes, 16 for "float16" (the default) and 8
             for "float32" (tf32). An accumulator is "float32" unless it has been packed into a narrower type.
-        shape: of several fragments in consecutive registers, going across and then down.
+        shape: the size of a matrix of several fragments. They take consecutive registers, across and then
+            down.
     """
     role, dtype = _operand(operand, dtype, "abcd")
     k = _K_BITS // bits_of(dtype)
@@ -58,7 +62,7 @@ def mma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> Fr
 
 
 def wgmma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> Fragment:
-    """A fragment of `wgmma` m64: "a" [m, k], or the accumulator "d" [m, n]. Arguments as `mma`."""
+    """Returns a fragment of `wgmma` m64: "a" [m, k] or the accumulator "d" [m, n]. Arguments are `mma`'s."""
     if operand in ("b", "B"):
         raise ValueError(f"operand={operand!r} of wgmma is never in registers; see shared_memory()")
     role, dtype = _operand(operand, dtype, "acd")
@@ -72,7 +76,7 @@ def wgmma(operand: str = "d", dtype: str | None = None, shape: Shape = None) -> 
 
 
 def wmma_gfx12(dtype: str = "float32", shape: Shape = None) -> Fragment:
-    """The 16 x 16 accumulator of AMD's gfx12 WMMA, in a wave of 32. Arguments as `mma`."""
+    """Returns the 16 x 16 accumulator of AMD's gfx12 WMMA, in a wave of 32. See `mma` for arguments."""
     row, column = _cells(shape, (16, 16))
     dtype = checked_dtype(dtype)
     atom = row // 16 * (row.shape[1] // 16) + column // 16
@@ -81,7 +85,10 @@ def wmma_gfx12(dtype: str = "float32", shape: Shape = None) -> Fragment:
 
 
 def ldmatrix(matrices: int = 4, trans: bool = False, dtype: str = "float16") -> Fragment:
-    """What `ldmatrix` loads, or `stmatrix` stores. Row r is the 16 bytes at the address that lane r gives."""
+    """Returns the fragment that `ldmatrix` loads or `stmatrix` stores.
+
+    Row r is the 16 bytes at the address that lane r gives.
+    """
     one_of(matrices, "matrices", (1, 2, 4))
     dtype = checked_dtype(dtype)
     if one_of(trans, "trans", (False, True)) and bits_of(dtype) != 16:
@@ -94,10 +101,10 @@ def ldmatrix(matrices: int = 4, trans: bool = False, dtype: str = "float16") -> 
 
 
 def mma_scales(operand: str = "a", blocks: int = 4, thread_id: int = 0, byte_id: int = 0) -> Layout:
-    """The scales that block-scaled `mma.sync` reads for "a" or "b", from one register.
+    """Returns the layout of the scales that block-scaled `mma.sync` reads from a register, for "a" or "b".
 
     Args:
-        blocks: scales in a row: 4 for NVFP4 (`scale_vec::4X`), 2 for MXFP4, 1 for `mxf8f6f4`.
+        blocks: the number of scales in a row: 4 for NVFP4 (`scale_vec::4X`), 2 for MXFP4, 1 for `mxf8f6f4`.
         thread_id, byte_id: the instruction's selectors.
     """
     role = _operand(operand, None, "ab")[0]

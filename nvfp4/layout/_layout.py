@@ -28,11 +28,11 @@ def _plain(array: np.ndarray) -> Any:
 
 
 class Layout(Table):
-    """Where each cell of a matrix is kept. The functions of `nvfp4.layout` make these.
+    """Says where each cell of a matrix is kept. The functions of `nvfp4.layout` make these.
 
     Attributes:
         name: what is laid out.
-        shape: of the matrix.
+        shape: the matrix's numbers of rows and columns.
         axes: the names of its rows and columns.
         fields: the names of the numbers that describe a place, such as lane, register and byte.
         copies: how many places hold each cell.
@@ -40,7 +40,7 @@ class Layout(Table):
 
     @property
     def T(self) -> Self:
-        """The same places, for the transposed matrix."""
+        """The layout of the transposed matrix, with every value in the same place."""
         other = copy.copy(self)
         storage = self._storage
         plain = self.name.removesuffix(_TRANSPOSED)
@@ -53,7 +53,10 @@ class Layout(Table):
         return other
 
     def locate(self, row: ArrayLike | None = None, column: ArrayLike | None = None, *, copy: int = 0) -> Any:
-        """The places of cells, as a named tuple of `fields`. Indices broadcast; with none, every cell's."""
+        """Returns the places of cells, as a named tuple of `fields`.
+
+        The indices broadcast. With none, it returns the place of every cell.
+        """
         if row is None and column is None:
             row, column = np.arange(self.shape[0])[:, None], np.arange(self.shape[1])
         if row is None or column is None:
@@ -62,7 +65,7 @@ class Layout(Table):
         return _place_type(self.fields)(*(_plain(array[at].astype(int)) for array in self._places.values()))
 
     def element(self, **place: ArrayLike) -> tuple[Any, Any]:
-        """The row and column kept at places, given any fields that single one out. They broadcast."""
+        """Returns the row and column at a place, given any fields that single it out. Arrays broadcast."""
         if not place:
             raise TypeError(f"element needs a place; pass some of {', '.join(self.fields)} by name")
         tables = [self._places[one_of(field, "field", self.fields)].ravel() for field in place]
@@ -84,11 +87,11 @@ class Layout(Table):
         return _plain(row), _plain(column)
 
     def where(self, **conditions: ArrayLike) -> np.ndarray:
-        """A mask of the cells whose fields or axes have these values, as in `where(lane=[0, 1])`."""
+        """Returns a mask of the cells whose fields or axes have these values, as in `where(lane=[0, 1])`."""
         return np.any(self._matches(conditions), axis=0)
 
     def trace(self, row: int, column: int) -> str:
-        """One cell's place in words, with a line for each copy."""
+        """Describes one cell's place in words, with a line for each copy."""
         if np.ndim(row) or np.ndim(column):
             raise TypeError(f"trace takes one cell, not ({row!r}, {column!r}); use locate for many")
         return "\n".join(
@@ -108,15 +111,15 @@ class Layout(Table):
         label: str | ArrayLike | None = None,
         title: str | None = None,
     ) -> Picture:
-        """A picture, which shows itself in Jupyter, prints as text and can be saved.
+        """Returns a picture, which shows itself in Jupyter, prints as text and can be saved.
 
         Args:
             highlight: a (row, column), a list of them, a boolean mask, or fields as in `{"lane": 5}`.
             view: "matrix" labels each cell with its place, and "storage" each place with its cell.
-            rows, columns: a (start, stop) of the view's own grid. By default, as much as stays legible.
+            rows, columns: a (start, stop) of the view's own grid. The default is what stays legible.
             color: a field or an axis, or an array with a whole number for each cell.
             label: a template such as "{lane}:{register}", or an array with a value for each cell.
-            title: in place of the layout's name.
+            title: the heading. The default is the layout's name.
         """
         storage = one_of(view, "view", ("matrix", "storage")) == "storage"
         whole_view = sheet(self, storage, highlight, color, label, title or self.name)

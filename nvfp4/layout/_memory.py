@@ -11,21 +11,24 @@ _SCALE_TILES = {"128x4": 128, "8x4": 8}
 
 
 def nibbles(rows: int = 4, k: int = 16, first: str = "low") -> Layout:
-    """Two 4-bit codes in each byte. `first` is the even element's nibble: "low", or "high" as in NF4."""
+    """Returns the layout of 4-bit codes, packed two to a byte.
+
+    `first` is the nibble that holds the even element: "low", or "high" as in NF4.
+    """
     row, column = cells(whole(rows, "rows"), whole(k, "k", 2))
     nibble = column % 2 ^ (one_of(first, "first", ("low", "high")) == "high")
     return Layout(
         f"4-bit codes, even element in the {first} nibble",
         ("row", "k"),
         {"byte": (row * k + column) // 2, "nibble": nibble},
-        # As a byte is written in hexadecimal.
+        # The high nibble is drawn on the left, as a byte is written in hexadecimal.
         Storage(("row", "byte (high nibble on the left)"), row, column // 2 * 2 + 1 - nibble, per_unit=2),
         Style("{byte}\nn{nibble}", ("nibble", 1), ("nibble", 1), "byte, then nibble (n0 is bits 3:0)"),
     )
 
 
 def microblocks(rows: int = 4, k: int = 64, format: str = "nvfp4") -> Layout:
-    """The values that share a block scale: 16 along K in "nvfp4", and 32 in "mxfp4"."""
+    """Returns the layout of the values that share a block scale: 16 along K in "nvfp4", and 32 in "mxfp4"."""
     size = FORMATS[one_of(format, "format", ("nvfp4", "mxfp4"))].block
     row, column = cells(whole(rows, "rows"), whole(k, "k", size))
     index = row * k + column
@@ -40,7 +43,10 @@ def microblocks(rows: int = 4, k: int = 64, format: str = "nvfp4") -> Layout:
 
 
 def scale_swizzle(tile: str = "128x4", rows: int | None = None, blocks: int = 4) -> Layout:
-    """Block scales in tiles of "128x4" (CUTLASS, cuBLAS) or "8x4" (TensorRT-LLM), padded to whole tiles."""
+    """Returns the layout of swizzled block scales, padded to whole tiles.
+
+    `tile` is "128x4" (CUTLASS, cuBLAS) or "8x4" (TensorRT-LLM).
+    """
     height = _SCALE_TILES[one_of(tile, "tile", _SCALE_TILES)]
     row, block = cells(height if rows is None else whole(rows, "rows"), whole(blocks, "blocks"))
     number = row // height * ceil_div(blocks, 4) + block // 4
@@ -57,7 +63,10 @@ def scale_swizzle(tile: str = "128x4", rows: int | None = None, blocks: int = 4)
 
 
 def gate_up(n: int = 16, group: int = 1, first: str = "gate") -> Layout:
-    """Rows of a fused [2n, K] weight, where gate (projection 0) and up alternate every `group` rows."""
+    """Returns the layout of a fused [2n, K] weight's rows, where gate and up alternate every `group` rows.
+
+    Gate is projection 0, and up is projection 1.
+    """
     whole(n, "n", whole(group, "group"))
     projection, output = cells(2, n)
     second = projection ^ (one_of(first, "first", PAIR) == "up")

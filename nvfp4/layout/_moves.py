@@ -1,4 +1,4 @@
-"""What it takes to turn one register layout into another, such as an accumulator into an operand."""
+"""Finds what must move to turn one register layout into another, such as an accumulator into an operand."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from nvfp4.layout._picture import Picture
 from nvfp4.layout._table import Style
 from nvfp4.layout._words import counted
 
-KINDS = ("direct", "registers", "lanes", "warps")  # from the cheapest
+KINDS = ("direct", "registers", "lanes", "warps")  # the kinds of move, cheapest first
 _VERDICTS = {
     "direct": "Direct: every value is already in its thread, and in order.",
     "registers": "Not direct, but no value leaves its thread: registers must be reordered.",
@@ -34,11 +34,11 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Moves:
-    """The answer of `moves`. `print` gives it in words.
+    """The result of `moves`. `print` gives it in words.
 
     Attributes:
-        kind: the dearest move that is needed: "direct" (none), "registers", "lanes" or "warps".
-        counts: of the cells that need each kind.
+        kind: the costliest move that is needed: "direct" (none), "registers", "lanes" or "warps".
+        counts: the number of cells that need each kind of move.
         steps: every cell that must move, in the order of the target's threads and registers.
         k_order: None, or an order of k that keeps every value in its thread. The target's k-th column is
             then the source's `k_order[k]`, and the other operand must be reordered alike.
@@ -58,7 +58,7 @@ class Moves:
         return self.kind == "direct"
 
     def draw(self, highlight: Any = None, **options: Any) -> Picture:
-        """The matrix, coloured by the move that each value needs. Arguments as `Layout.draw`."""
+        """Draws the matrix, coloured by the move that each value needs. See `Layout.draw` for arguments."""
         source, target = self.source, self.target
         places = {"source": source._holders()[0], "target": target._holders()[0], "move": self._kinds}
         key = "the thread that has the value, and the one that needs it"
@@ -71,7 +71,7 @@ class Moves:
         return self.report()
 
     def report(self, show: int = 8) -> str:
-        """In words, with this many of the steps."""
+        """Describes the result in words, and lists the first `show` steps."""
         whole(show, "show", least=0)
         source, target = self.source, self.target
         lines = [f"{source.name} -> {target.name}", _VERDICTS[self.kind]]
@@ -93,13 +93,16 @@ class Moves:
 
 
 def _k_order(old: np.ndarray, new: np.ndarray) -> tuple[int, ...] | None:
-    """Of threads as [row, k]. A sum over k does not care about its order."""
+    """Returns an order of k that keeps every value in its thread, or None if there is none.
+
+    `old` and `new` give each [row, k]'s thread. Reordering is allowed since a GEMM sums over all of k.
+    """
     have, want = np.lexsort(old), np.lexsort(new)
     return tuple(have[np.argsort(want)].tolist()) if (old[:, have] == new[:, want]).all() else None
 
 
 def moves(source: Fragment, target: Fragment) -> Moves:
-    """Whether registers laid out as `source` can serve as `target` directly, and if not, what must move."""
+    """Finds whether registers laid out as `source` can serve as `target`, and if not, what must move."""
     source, target = checked_fragment(source, "source"), checked_fragment(target, "target")
     if source.shape != target.shape:
         common = "x".join(str(math.lcm(*pair)) for pair in zip(source.shape, target.shape, strict=True))

@@ -1,4 +1,4 @@
-"""Layouts as the command line spells them: `name[.T][:argument,...,key=value,...]`."""
+"""Parses layouts as the command line spells them: `name[.T][:argument,...,key=value,...]`."""
 
 import inspect
 from collections.abc import Callable

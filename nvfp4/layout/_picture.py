@@ -14,7 +14,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def _text(page: Page) -> str:
-    """Highlighted cells are starred."""
+    """Returns the page as a text table, with a star on each highlighted cell."""
     lines = [page.title, " ".join([f"Down: {page.axes[0]}. Across: {page.axes[1]}.", *page.notes])]
     if not page.runs:
         return "\n".join(lines)
@@ -33,13 +33,13 @@ def _text(page: Page) -> str:
 
 
 class Picture:
-    """What `draw` returns. Jupyter shows it as a PNG, and `print` as text, which needs no matplotlib."""
+    """The result of `draw`. Jupyter shows it as a PNG, and `print` as text, which needs no matplotlib."""
 
     def __init__(self, page: Page) -> None:
         self._page = page
 
     def figure(self) -> Any:
-        """A new matplotlib figure."""
+        """Returns the picture as a new matplotlib figure."""
         if find_spec("matplotlib") is None:
             raise RuntimeError("pictures need matplotlib; install nvfp4[notebooks], or print() this as text")
         from nvfp4.layout._figure import render
@@ -63,7 +63,7 @@ class Picture:
             return {"text/plain": f"{self}\nInstall nvfp4[notebooks] to see this as a picture."}
         self._write(buffer := io.BytesIO(), "png")
         data = buffer.getvalue()
-        width = int.from_bytes(data[16:20]) * 96 // _DPI  # from the PNG's header, in CSS pixels
+        width = int.from_bytes(data[16:20]) * 96 // _DPI  # the width in the PNG's header, as CSS pixels
         return {"image/png": base64.b64encode(data).decode()}, {"image/png": {"width": width}}
 
     def __str__(self) -> str:

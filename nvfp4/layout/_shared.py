@@ -19,7 +19,7 @@ class SharedTile(Layout):
     """A layout of bytes in shared memory."""
 
     def conflicts(self, row: ArrayLike, column: ArrayLike, width: int = 16) -> int:
-        """The worst bank conflict when lane i reads `width` bytes from cell (row[i], column[i]); 1 is none.
+        """Returns the worst bank conflict when lane i reads `width` bytes at (row[i], column[i]); 1 is none.
 
         A warp is served 128 bytes at a time: 8 lanes for 16-byte reads and `ldmatrix`, 16 lanes for 8-byte
         reads, and otherwise all. Lanes that read the same word share it.
@@ -40,12 +40,12 @@ class SharedTile(Layout):
 
 
 def shared_memory(swizzle: str = "128B", rows: int = 8, row_bytes: int = 128, pad: int = 0) -> SharedTile:
-    """A K-major tile in shared memory, with the address and bank of each byte.
+    """Returns the layout of a K-major tile in shared memory, with the address and bank of each byte.
 
     Args:
         swizzle: a descriptor's mode, "128B", "64B", "32B" or "none" (8 x 16-byte matrices), in which longer
             rows are cut into slabs that follow one another. Or "linear", for plain rows.
-        pad: unused bytes after each "linear" row.
+        pad: the number of unused bytes after each "linear" row.
     """
     linear = one_of(swizzle, "swizzle", (*_SLAB_BYTES, "linear")) == "linear"
     slab = _SLAB_BYTES.get(swizzle, 1)

@@ -11,32 +11,32 @@ from nvfp4.reference.arrays import ceil_div
 Span = tuple[int, int] | range | slice | None
 
 HUES = 8
-PANEL_ROWS = 32  # taller grids are folded into panels, side by side
+PANEL_ROWS = 32  # Taller grids are folded into panels, side by side.
 _MAX_PANELS = 4
 _MAX_COLUMNS = 256
 _MAX_LABELS = 2500
 _MAX_CELLS = 1 << 18
-# In inches.
+# The sizes below are in inches.
 _PAGE_WIDTH = 13.0
 _MAX_WIDTH = 24.0
 _MAX_HEIGHT = 24.0
-_CHARACTER = 0.072
-_LINE = 0.135
-_MARGIN = 0.11
-_NARROWEST = 0.04
-_PLAIN = 9.0, 6.0  # of a picture with no labels
-_ROOMY = 0.13  # a cell that shares its label can still be pointed at
+_CHARACTER = 0.072  # the width of a label's character
+_LINE = 0.135  # the height of a label's line
+_MARGIN = 0.11  # the room around a label
+_NARROWEST = 0.04  # the least width of a cell
+_PLAIN = 9.0, 6.0  # the width and height of a picture with no labels
+_ROOMY = 0.13  # Cells are widened towards this, so that one that shares its label can still be pointed at.
 PANEL_GAP = 0.55
 
 
 class Hue(NamedTuple):
     name: str
-    values: np.ndarray  # for each entry
-    step: int  # of consecutive values with one hue
+    values: np.ndarray  # the value that colours each entry
+    step: int  # the number of consecutive values that share a hue
 
 
 class Run(NamedTuple):
-    """Neighbours in a row that share a label."""
+    """Neighbouring cells of one row that share a label."""
 
     row: int
     start: int
@@ -45,7 +45,7 @@ class Run(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Everything to be drawn. Arrays and runs count from the corner of the part that is shown."""
+    """The part of a sheet that is drawn. Its arrays and runs count from that part's top left corner."""
 
     title: str
     notes: list[str]
@@ -57,12 +57,12 @@ class Page(NamedTuple):
     legend: tuple[str, dict[int, str]]
     marked: np.ndarray | None
     runs: list[Run]
-    cell: tuple[float, float]  # width and height
+    cell: tuple[float, float]  # the width and height of a cell, in inches
     panels: int
-    words: Mapping[str, tuple[str, ...]]  # for the values of an axis
+    words: Mapping[str, tuple[str, ...]]  # names for the values of an axis
 
     def tick(self, axis: int, index: int) -> str:
-        """The name of a row (axis 0) or column of the whole grid."""
+        """Returns the name of a row (axis 0) or a column (axis 1) of the whole grid."""
         value = index // self.steps[1] if axis else index * self.steps[0]
         return self.words[self.axes[axis]][value] if self.axes[axis] in self.words else str(value)
 
@@ -92,7 +92,7 @@ def _cell_size(runs: list[Run]) -> tuple[float, float]:
 
 
 class Sheet(NamedTuple):
-    """A whole view. `grid` holds the numbers of entries, or -1."""
+    """A whole view of a layout. `grid` holds each position's entry (see `_views`), or -1 if it is empty."""
 
     title: str
     key: str
@@ -120,7 +120,7 @@ class Sheet(NamedTuple):
         return runs
 
     def _window(self, rows: Span, columns: Span, most: tuple[int, int]) -> tuple[range, range]:
-        """What is not given is as much as fits a page, around the first highlighted cell."""
+        """Returns the rows and columns to show. By default they fill a page, around the first highlight."""
         height, width = self.grid.shape
         found: Any = [] if self.marked is None else np.argwhere(self.marked[self.grid] & (self.grid >= 0))
         top, left = map(int, found[0]) if len(found) else (0, 0)

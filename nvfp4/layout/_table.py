@@ -10,25 +10,25 @@ from nvfp4.layout._checks import indices, one_of
 
 
 class Storage(NamedTuple):
-    """The places set out on a page. `down` and `across` give each cell's position there."""
+    """How the storage view sets out the places. `down` and `across` give each cell's position in it."""
 
     axes: tuple[str, str]
     down: np.ndarray
     across: np.ndarray
     per_unit: int = 1  # cells in one unit of the second axis, such as nibbles in a register
-    row_step: int = 1  # of the first axis, such as bytes in a line
+    row_step: int = 1  # units of the first axis in one row, such as bytes in a line
 
 
 class Style(NamedTuple):
-    """A picture's defaults. A colour is a field or an axis, and how many of its values share a hue."""
+    """A picture's defaults. A colour names a field or axis, and says how many of its values share a hue."""
 
     label: str
     color: tuple[str, int]
     storage_color: tuple[str, int]
     key: str  # how to read a label
-    window: tuple[int, int] | None = None  # of the matrix view, where less than fits shows the pattern best
-    words: Mapping[str, tuple[str, ...]] = {}  # for the values of an axis or a field
-    apart: tuple[str, ...] = ()  # fields that cells must agree in, to share a label
+    window: tuple[int, int] | None = None  # the most rows and columns that the matrix view shows by default
+    words: Mapping[str, tuple[str, ...]] = {}  # names for the values of an axis or a field
+    apart: tuple[str, ...] = ()  # the fields in which cells must agree to share a label
 
 
 class Table:
@@ -56,7 +56,7 @@ class Table:
         return indices(row, self.axes[0], self.shape[0]), indices(column, self.axes[1], self.shape[1])
 
     def _values(self, name: str) -> np.ndarray:
-        """Of a field or an axis, for each [copy, row, column]."""
+        """Returns the value of a field or an axis at each [copy, row, column]."""
         if one_of(name, "field", (*self.fields, *self.axes)) in self.fields:
             return self._places[name]
         shape = (self.copies, *self.shape)

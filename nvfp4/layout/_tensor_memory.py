@@ -10,12 +10,13 @@ from nvfp4.layout._table import Storage, Style
 from nvfp4.reference.arrays import ceil_div
 
 LANES, COLUMNS = 128, 512
-LOADS = {"32x32b": (32, 1), "16x64b": (16, 2), "16x128b": (16, 4), "16x256b": (16, 8)}  # lanes, columns
+# Each shape of `tcgen05.ld` covers this many lanes and columns.
+LOADS = {"32x32b": (32, 1), "16x64b": (16, 2), "16x128b": (16, 4), "16x256b": (16, 8)}
 _MAX_REGISTERS = 128
 
 
 def tmem_accumulator(n: int = 128) -> Layout:
-    """The 128 x n accumulator of `tcgen05.mma`, and which warp of a warpgroup can read each cell."""
+    """Returns the layout of `tcgen05.mma`'s 128 x n accumulator, with the warp that can read each cell."""
     lane, column = cells(LANES, whole(n, "n", 8, most=256))
     return Layout(
         f"tcgen05 m128n{n} accumulator in tensor memory",
@@ -29,9 +30,9 @@ def tmem_accumulator(n: int = 128) -> Layout:
 
 
 def tmem_scales(rows: int = 128, blocks: int = 4) -> Layout:
-    """The block scales of A or B in tensor memory, where each is kept four times, 32 lanes apart."""
+    """Returns the layout of A's or B's block scales, each of which is kept four times, 32 lanes apart."""
     row, block = cells(whole(rows, "rows", 8, most=256), whole(blocks, "blocks"))
-    stride = 4 * ceil_div(rows, LANES)  # of columns, for each four blocks
+    stride = 4 * ceil_div(rows, LANES)  # the columns that each four blocks take
     whole(blocks, "blocks", most=4 * COLUMNS // stride)
     lane, column = row % 32 + 32 * np.arange(4)[:, None, None], block // 4 * stride + row // 32
     return Layout(
@@ -49,7 +50,7 @@ def tmem_scales(rows: int = 128, blocks: int = 4) -> Layout:
 
 
 def load_holders(shape: str, lane: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The thread and register that get each cell."""
+    """Returns the thread and the register that `tcgen05.ld` puts each cell in."""
     if shape == "32x32b":
         return lane, column
     if shape == "16x64b":
@@ -58,7 +59,10 @@ def load_holders(shape: str, lane: np.ndarray, column: np.ndarray) -> tuple[np.n
 
 
 def tmem_load(shape: str = "32x32b", repeats: int = 8) -> Fragment:
-    """The registers of one warp's `tcgen05.ld` or `st`, `.shape.x<repeats>`, counted from its address."""
+    """Returns the fragment of one warp's `tcgen05.ld` or `st`, with the modifiers `.<shape>.x<repeats>`.
+
+    Its lanes and columns count from the instruction's address.
+    """
     lanes, columns = LOADS[one_of(shape, "shape", LOADS)]
     most = _MAX_REGISTERS * 32 // (lanes * columns)
     one_of(repeats, "repeats", [1 << i for i in range(most.bit_length())])

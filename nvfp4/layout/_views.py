@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from nvfp4.layout._sheet import Hue, Sheet
 from nvfp4.layout._table import Table
 
-Namer = Callable[[Any], str]  # of a run of entries
+Namer = Callable[[Any], str]  # It returns the label for a run of entries.
 
 
 def _marked(layout: Table, highlight: Any) -> np.ndarray:
@@ -76,7 +76,7 @@ def _by_cell(layout: Table) -> Namer:
 
 
 def _labels(layout: Table, label: Any, storage: bool) -> tuple[str, Namer, Callable[[int, int], bool]]:
-    """How to read the labels, what they are, and which neighbours share one."""
+    """Returns the labels' key, a function that makes a label, and a test of whether neighbours share one."""
     if label is not None and not isinstance(label, str):
         return "", _by_value(_per_cell(layout, label, "label")), lambda left, right: False
     style = layout._style

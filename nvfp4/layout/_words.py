@@ -1,11 +1,11 @@
-"""Numbers in reports."""
+"""Puts numbers into words for reports."""
 
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 
 def listed(noun: str, numbers: Iterable[int]) -> str:
-    """Briefly: "rows 0-7, 16-23", or "lanes 0, 4, ..., 28"."""
+    """Lists numbers briefly, as in "rows 0-7, 16-23" or "lanes 0, 4, ..., 28"."""
     values = sorted(set(map(int, numbers)))
     runs = [[v for _, v in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0])]
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
