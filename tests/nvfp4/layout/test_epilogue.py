@@ -21,7 +21,7 @@ def storing_threads(tile, rng, monkeypatch):
 
     def watched_write(warp, addresses, data):
         lanes = np.flatnonzero(warp.active)
-        threads = warp.block.rank * tile.consumer_threads + 32 * warp.index + lanes
+        threads = warp.cta.rank * tile.consumer_threads + 32 * warp.index + lanes
         stores.append(np.stack(np.broadcast_arrays(addresses[:, ::4], threads[:, None])).reshape(2, -1))
         write(warp, addresses, data)
 
