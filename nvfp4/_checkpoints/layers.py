@@ -1,19 +1,17 @@
 """One stored layer: its tensors, checked against each other."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nvfp4._checkpoints import conventions
-from nvfp4._checkpoints.conventions import Convention
 from nvfp4._checkpoints.faults import Fault, unsupported
-from nvfp4._checkpoints.files import AGAIN, FLOATS, Entry
+from nvfp4._checkpoints.files import FLOATS
 from nvfp4._checkpoints.nf4 import read_nf4
 from nvfp4._checkpoints.schemes import Scheme
-from nvfp4._checkpoints.store import Store
-from nvfp4._checkpoints.values import Flaw, global_flaws, unusable_scales
+from nvfp4._checkpoints.tensors import LayerTensors, label
+from nvfp4._checkpoints.values import global_flaws, unusable_scales
 from nvfp4.reference.tensor import QuantizedTensor
 
 Weight = QuantizedTensor | np.ndarray
@@ -23,42 +21,10 @@ _SCALE_DTYPES = {"nvfp4": ("F8_E4M3", "U8"), "mxfp4": ("U8", "F8_E8M0")}
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Its tensors are named by their suffixes. Only `weight` and `scale` check the values."""
+class Layer(LayerTensors):
+    """Decodes one stored layer. Only `weight`, `scale` and `input_scale` check the values that they read."""
 
-    name: str
-    convention: Convention
-    store: Store
     scheme: Scheme
-
-    def has(self, suffix: str | None) -> bool:
-        return suffix is not None and self.name + suffix in self.store
-
-    def file(self, suffix: str | None = None) -> str:
-        shard = self.store.shards.get(self.name + (self.convention.weight if suffix is None else suffix))
-        return self.store.source.label if shard is None else self.store.source.describe(shard)
-
-    def fault(self, kind: str, detail: str, suffix: str | None = None, expert: int | None = None) -> Fault:
-        return Fault(kind, f"{detail}; {AGAIN}", self.file(suffix), self.name, expert)
-
-    def faults(self, flaws: Iterable[Flaw], suffix: str | None) -> list[Fault]:
-        return [self.fault(flaw.kind, flaw.detail, suffix, flaw.expert) for flaw in flaws]
-
-    def entry(self, suffix: str, dtypes: tuple[str, ...] | None = None) -> Entry:
-        if not self.has(suffix):
-            raise self.fault("missing", f"{_label(suffix)} is missing")
-        try:
-            entry = self.store.entry(self.name + suffix)
-        except Fault as fault:
-            raise type(fault)(fault.kind, fault.detail, fault.file, self.name) from None
-        if dtypes is not None and entry.dtype not in dtypes:
-            what = f"{_label(suffix)} as {entry}, in place of {' or '.join(dtypes)},"
-            raise unsupported(what, self.file(suffix), self.name)
-        return entry
-
-    def read(self, suffix: str, dtypes: tuple[str, ...] | None = None) -> np.ndarray:
-        self.entry(suffix, dtypes)
-        return self.store[self.name + suffix]
 
     @property
     def format(self) -> str | None:
@@ -159,11 +125,11 @@ class Layer:
             return values.reshape(())
         if values.shape[:1] == (values.size,) == self._experts():
             return values.reshape(-1)
-        detail = f"{_label(suffix)} has shape {list(values.shape)}, but must be one number, or one an expert"
+        detail = f"{label(suffix)} has shape {list(values.shape)}, but must be one number, or one an expert"
         raise self.fault("shape", detail, suffix)
 
     def scale_faults(self, values: np.ndarray, suffix: str) -> list[Fault]:
-        return self.faults(global_flaws(values, _label(suffix)), suffix)
+        return self.faults(global_flaws(values, label(suffix)), suffix)
 
     def scale(self, suffix: str) -> np.ndarray:
         values = self.unchecked_scale(suffix)
@@ -177,7 +143,3 @@ class Layer:
 
     def bias(self) -> np.ndarray | None:
         return self.read(self.convention.bias, FLOATS) if self.has(self.convention.bias) else None
-
-
-def _label(suffix: str) -> str:
-    return suffix[1:] or "the weight"

@@ -1,17 +1,15 @@
 """bitsandbytes' NF4 layers."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nvfp4._checkpoints.faults import unsupported
 from nvfp4._checkpoints.files import FLOATS, parse_object
+from nvfp4._checkpoints.tensors import LayerTensors
 from nvfp4.reference.formats import NF4_VALUES
 from nvfp4.reference.tensor import QuantizedTensor
-
-if TYPE_CHECKING:
-    from nvfp4._checkpoints.layers import Layer
 
 _BLOCK = 64
 _STATE = ".weight.quant_state.bitsandbytes__nf4"
@@ -21,14 +19,14 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def _vector(layer: "Layer", name: str, dtypes: tuple[str, ...], size: int) -> np.ndarray:
+def _vector(layer: LayerTensors, name: str, dtypes: tuple[str, ...], size: int) -> np.ndarray:
     values = layer.read(f".weight.{name}", dtypes).reshape(-1)
     if values.size != size:
         raise layer.fault("shape", f"weight.{name} has {values.size} values, not {size}", f".weight.{name}")
     return values
 
 
-def _nested_absmax(layer: "Layer", state: dict[str, Any], blocks: int) -> np.ndarray:
+def _nested_absmax(layer: LayerTensors, state: dict[str, Any], blocks: int) -> np.ndarray:
     """Undoes double quantization. The product and the sum are each rounded, as bitsandbytes rounds them."""
     size, offset = state.get("nested_blocksize"), state.get("nested_offset")
     if not _is_count(size) or type(offset) not in (int, float):
@@ -41,7 +39,7 @@ def _nested_absmax(layer: "Layer", state: dict[str, Any], blocks: int) -> np.nda
         return table[codes] * np.repeat(outer, min(size, blocks))[:blocks] + np.float32(offset)
 
 
-def read_nf4(layer: "Layer") -> QuantizedTensor:
+def read_nf4(layer: LayerTensors) -> QuantizedTensor:
     file = layer.file(_STATE)
     state = parse_object(layer.read(_STATE, ("U8",)).tobytes(), file, layer.name)
     if state.get("quant_type") != "nf4":

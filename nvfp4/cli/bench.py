@@ -4,11 +4,12 @@ import statistics
 import timeit
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 import nvfp4
+from nvfp4.cli.timer import Timer, Timing
 from nvfp4.reference.tensor import check_pairing
 
 DEFAULT_K, DEFAULT_N = 4096, 14336
@@ -29,18 +30,6 @@ The methods differ. The task clears L2 and takes the mean of eager calls, with x
 out for the kernel. On a GPU we take the median of graph replays, which hide the host and let launches
 overlap, and the weights rotate out of L2 while x stays. We count the launch that lays out or decodes x, but
 not the packing of the weights."""
-
-
-class Timing(NamedTuple):
-    ours: float  # microseconds
-    peer: float | None
-    result: np.ndarray  # of the call that was timed
-
-
-class Timer(Protocol):
-    method: str
-
-    def __call__(self, x: Any, out_dtype: str, peer_x: np.ndarray | None = None) -> Timing: ...
 
 
 def _median_of_three(call: Callable[[], object]) -> float:

@@ -11,7 +11,7 @@ from nvfp4._api.checks import check_call
 from nvfp4._backends.gpu.memory import HostMemory
 from nvfp4._backends.gpu.weights import DeviceWeights
 from nvfp4._core.interop import Origin
-from nvfp4.cli.bench import Timing
+from nvfp4.cli.timer import Timing
 from nvfp4.cuda_kernels.host.launch.gemm import Results
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
