@@ -14,6 +14,7 @@ class Convention(NamedTuple):
     weight_global: str | None = None
     input_global: str | None = None
     global_kind: str = "multiply"
+    global_shape: tuple[int, ...] = ()  # the shape that one global scale is stored with
 
 
 FLOAT = Convention(".weight", ".bias")
@@ -21,11 +22,14 @@ FLOAT_STACK = Convention("", "_bias")
 MODELOPT = Convention(".weight", ".bias", ".weight_scale", ".weight_scale_2", ".input_scale")
 MODELOPT_STACK = Convention("", "_bias", "_weight_scale", "_weight_scale_2", "_input_scale")
 COMPRESSED_TENSORS = Convention(
-    ".weight_packed", ".bias", ".weight_scale", ".weight_global_scale", ".input_global_scale", "divide"
+    ".weight_packed", ".bias", ".weight_scale", ".weight_global_scale", ".input_global_scale", "divide", (1,)
 )
 GPT_OSS = Convention("_blocks", "_bias", "_scales")
 OPENAI = Convention("_weight.blocks", "_bias", "_weight.scales")
 BITSANDBYTES = Convention(".weight", ".bias", ".weight.absmax")
+# bitsandbytes stores two more tensors for each layer: the 16 values of the codes, and its settings as JSON.
+NF4_CODEBOOK = ".weight.quant_map"
+NF4_STATE = ".weight.quant_state.bitsandbytes__nf4"
 
 # The most telling first. Any one tensor marks a layer, so that the absence of the others is noticed.
 _MARKS = [

@@ -29,11 +29,10 @@ class Piece(NamedTuple):
         *experts, n, k = self.shape
         convention, transposed = self.convention, self.convention == conventions.MODELOPT_STACK
         codes, scales = ((*experts, k // per, n) if transposed else (n, k // per) for per in (2, BLOCK))
-        scalar = (1,) if convention == conventions.COMPRESSED_TENSORS else ()
         return [
             Slot(f"{self.name}{convention.weight}", "U8", codes),
             Slot(f"{self.name}{convention.scales}", "F8_E4M3", scales),
-            Slot(f"{self.name}{convention.weight_global}", "F32", scalar),
+            Slot(f"{self.name}{convention.weight_global}", "F32", convention.global_shape),
         ]
 
     def tensors(self, q: QuantizedTensor) -> list[np.ndarray]:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4._checkpoints.conventions import NF4_CODEBOOK, NF4_STATE
 from nvfp4._checkpoints.faults import unsupported
 from nvfp4._checkpoints.files import FLOATS, parse_object
 from nvfp4._checkpoints.tensors import LayerTensors
-from nvfp4.reference.formats import NF4_VALUES
+from nvfp4.reference.formats import FORMATS, NF4_VALUES
 from nvfp4.reference.tensor import QuantizedTensor
 
-_BLOCK = 64
-_STATE = ".weight.quant_state.bitsandbytes__nf4"
+_BLOCK = FORMATS["nf4"].block
 
 
 def _is_count(value: Any) -> bool:
@@ -40,20 +40,20 @@ def _nested_absmax(layer: LayerTensors, state: dict[str, Any], blocks: int) -> n
 
 
 def read_nf4(layer: LayerTensors) -> QuantizedTensor:
-    file = layer.file(_STATE)
-    state = parse_object(layer.read(_STATE, ("U8",)).tobytes(), file, layer.name)
+    file = layer.file(NF4_STATE)
+    state = parse_object(layer.read(NF4_STATE, ("U8",)).tobytes(), file, layer.name)
     if state.get("quant_type") != "nf4":
         raise unsupported(f"bitsandbytes {state.get('quant_type')}", file, layer.name)
     if state.get("blocksize") != _BLOCK:
         raise unsupported(f"NF4 with blocksize {state.get('blocksize')}, not {_BLOCK},", file, layer.name)
-    if not np.array_equal(layer.read(".weight.quant_map", ("F32",)), NF4_VALUES):
+    if not np.array_equal(layer.read(NF4_CODEBOOK, ("F32",)), NF4_VALUES):
         raise unsupported("a quant_map that is not NF4's codebook", file, layer.name)
     shape = state.get("shape")
     if not (isinstance(shape, list) and shape and all(map(_is_count, shape))):
-        raise layer.fault("damaged", f"its quant_state has shape {shape}", _STATE)
+        raise layer.fault("damaged", f"its quant_state has shape {shape}", NF4_STATE)
     count = math.prod(shape)
     # For sharded training the same bytes are stored under a float dtype.
-    codes = layer.read(".weight", ("U8", "I8", *FLOATS)).reshape(-1).view(np.uint8)
+    codes = layer.read(layer.convention.weight, ("U8", "I8", *FLOATS)).reshape(-1).view(np.uint8)
     if codes.size != -(-count // 2):
         raise layer.fault("shape", f"the weight has {codes.size:,} bytes, but its quant_state says {shape}")
     blocks = -(-count // _BLOCK)

@@ -63,7 +63,7 @@ def _merge_layer(own: dict[str, Tensor], given: dict[str, Tensor], q: QuantizedT
     kind = next((kind for kind in names if names[kind] <= given.keys()), q.global_kind)
     scales = _stored.INPUT_SCALES & given.keys() or _stored.INPUT_SCALES & own.keys()
     # FP4 has NVFP4's names but for the block scales. Taking those in has such a layer refused.
-    wanted = names[kind] | scales | {"bias"} & own.keys() | {"weight_scale"} & given.keys()
+    wanted = names[kind] | scales | {"bias"} & own.keys() | {_stored.SCALES} & given.keys()
     return {name: given.get(name, own.get(name)) for name in wanted}, kind
 
 

@@ -12,17 +12,31 @@ import torch
 from torch import Tensor
 
 from nvfp4 import QuantizedTensor
+from nvfp4._checkpoints import conventions
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.formats import FORMATS, NF4_VALUES
 
 Tensors = Mapping[str, Tensor]
 
+
+def _key(suffix: str | None) -> str:
+    """Returns a tensor's key within its layer, which is the convention's suffix without the leading dot."""
+    assert suffix is not None
+    return suffix.removeprefix(".")
+
+
 # ModelOpt multiplies by its global scales and compressed-tensors divides, so a name tells the kind.
-_CODES = {"multiply": "weight", "divide": "weight_packed"}
-_GLOBAL = {"multiply": "weight_scale_2", "divide": "weight_global_scale"}
-_INPUT = {"multiply": "input_scale", "divide": "input_global_scale"}
-_GLOBAL_SHAPE = {"multiply": (), "divide": (1,)}
-_NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
+_EXPORTERS = conventions.MODELOPT, conventions.COMPRESSED_TENSORS
+_CODES = {each.global_kind: _key(each.weight) for each in _EXPORTERS}
+_GLOBAL = {each.global_kind: _key(each.weight_global) for each in _EXPORTERS}
+_INPUT = {each.global_kind: _key(each.input_global) for each in _EXPORTERS}
+_GLOBAL_SHAPE = {each.global_kind: each.global_shape for each in _EXPORTERS}
+SCALES = _key(conventions.COMPRESSED_TENSORS.scales)  # ModelOpt uses the same name.
+_MXFP4_CODES = _key(conventions.COMPRESSED_TENSORS.weight)
+_NF4_CODES = _key(conventions.BITSANDBYTES.weight)
+_NF4_SCALES = _key(conventions.BITSANDBYTES.scales)
+_NF4_CODEBOOK = _key(conventions.NF4_CODEBOOK)
+_NF4_STATE = _key(conventions.NF4_STATE)
 _NF4_BLOCK = FORMATS["nf4"].block
 
 INPUT_SCALES = frozenset(_INPUT.values())
@@ -36,9 +50,9 @@ def _own(array: Any) -> Tensor:
 def _write_nf4(q: QuantizedTensor) -> dict[str, Tensor]:
     state = {"quant_type": "nf4", "blocksize": _NF4_BLOCK, "dtype": "bfloat16", "shape": q.shape}
     return {
-        "weight": _own(q.codes).reshape(-1, 1),
-        "weight.absmax": _own(q.scales).reshape(-1),
-        "weight.quant_map": _own(NF4_VALUES),
+        _NF4_CODES: _own(q.codes).reshape(-1, 1),
+        _NF4_SCALES: _own(q.scales).reshape(-1),
+        _NF4_CODEBOOK: _own(NF4_VALUES),
         _NF4_STATE: _own(np.frombuffer(json.dumps(state).encode(), np.uint8)),
     }
 
@@ -47,10 +61,10 @@ def _read_nf4(tensors: Tensors) -> QuantizedTensor:
     state = json.loads(to_numpy(tensors[_NF4_STATE]).tobytes())
     if state.get("blocksize") != _NF4_BLOCK or "nested_offset" in state:
         raise ValueError(f"its NF4 state is {state}; load such a checkpoint with nvfp4.torch.load_model")
-    if not np.array_equal(to_numpy(tensors["weight.quant_map"]), NF4_VALUES):
+    if not np.array_equal(to_numpy(tensors[_NF4_CODEBOOK]), NF4_VALUES):
         raise ValueError("its weight.quant_map is not NF4's; load NF4 weights")
     rows = state["shape"][0]
-    codes, scales = (tensors[name].reshape(rows, -1) for name in ("weight", "weight.absmax"))
+    codes, scales = (tensors[name].reshape(rows, -1) for name in (_NF4_CODES, _NF4_SCALES))
     return QuantizedTensor(codes, scales, format="nf4")
 
 
@@ -64,20 +78,20 @@ def write_weight(q: QuantizedTensor) -> dict[str, Tensor]:
     if q.format == "nf4":
         return _write_nf4(q)
     if q.format == "mxfp4":
-        return {"weight_packed": _own(q.codes), "weight_scale": _own(q.scales)}
+        return {_MXFP4_CODES: _own(q.codes), SCALES: _own(q.scales)}
     kind = q.global_kind
     tensors = {_CODES[kind]: _own(q.codes), _GLOBAL[kind]: _own(q.global_scale).reshape(_GLOBAL_SHAPE[kind])}
     if q.format == "nvfp4":
-        tensors["weight_scale"] = _own(q.scales).view(torch.float8_e4m3fn)
+        tensors[SCALES] = _own(q.scales).view(torch.float8_e4m3fn)
     return tensors
 
 
 def weight_names(format: str, kind: str) -> set[str]:
     if format == "nf4":
-        return {"weight", "weight.absmax", "weight.quant_map", _NF4_STATE}
+        return {_NF4_CODES, _NF4_SCALES, _NF4_CODEBOOK, _NF4_STATE}
     if format == "mxfp4":
-        return {"weight_packed", "weight_scale"}
-    return {_CODES[kind], _GLOBAL[kind]} | ({"weight_scale"} if format == "nvfp4" else set())
+        return {_MXFP4_CODES, SCALES}
+    return {_CODES[kind], _GLOBAL[kind]} | ({SCALES} if format == "nvfp4" else set())
 
 
 def read_weight(tensors: Tensors, format: str, kind: str) -> QuantizedTensor:
@@ -85,11 +99,11 @@ def read_weight(tensors: Tensors, format: str, kind: str) -> QuantizedTensor:
     if format == "nf4":
         return _read_nf4(tensors)
     if format == "mxfp4":
-        return QuantizedTensor(tensors["weight_packed"], tensors["weight_scale"], format=format)
+        return QuantizedTensor(tensors[_MXFP4_CODES], tensors[SCALES], format=format)
     codes = tensors[_CODES[kind]]
     if codes.dtype != torch.uint8:
         raise TypeError(f"its weight has dtype {codes.dtype}; load float weights before they are replaced")
-    scales = tensors.get("weight_scale")
+    scales = tensors.get(SCALES)
     return QuantizedTensor(codes, scales, to_numpy(tensors[_GLOBAL[kind]]), format=format, global_kind=kind)
 
 
