@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._checkpoints import projections
+from nvfp4._checkpoints import namings, projections
 from nvfp4._checkpoints.blocks import Block, PackedBlock, pack_block, read_block
 from nvfp4._checkpoints.layers import Weight
 from nvfp4._checkpoints.model import Model, join
 from nvfp4._checkpoints.sources import locate
 
-_HALVES = ("gate_proj", "up_proj")
+_HALVES = (namings.GATE, namings.UP)
 
 
 def _hint(name: object, known: Iterable[str], otherwise: str) -> str:
@@ -59,7 +59,7 @@ class Checkpoint(Mapping[str, Any]):
         if self._model.has(name):
             return name, None
         prefix, _, last = name.rpartition(".")
-        if last in _HALVES and self._model.has(fused := join(prefix, "gate_up_proj")):
+        if last in _HALVES and self._model.has(fused := join(prefix, namings.GATE_UP)):
             return fused, _HALVES.index(last)
         return None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nvfp4
-from nvfp4._checkpoints import conventions
+from nvfp4._checkpoints import conventions, namings
 from nvfp4._checkpoints.conventions import Convention
 from nvfp4._checkpoints.layers import Layer
 from nvfp4._checkpoints.writer import Slot
@@ -58,8 +58,8 @@ def pieces(layer: Layer, convention: Convention) -> Iterator[list[Piece]]:
             raise ValueError(f"{layer.name} is a stack whose row order is not known; --exclude '*.experts'")
         (prefix, _, last), (experts, n, k) = layer.name.rpartition("."), shape
         parts = {last: range(n)}
-        if last == "gate_up_proj":
-            parts = {"gate_proj": range(n // 2), "up_proj": range(n // 2, n)}
+        if last == namings.GATE_UP:
+            parts = {namings.GATE: range(n // 2), namings.UP: range(n // 2, n)}
         for e in range(experts):
             yield [
                 Piece(f"{prefix}.{e}.{name}", convention, (len(rows), k), (e, slice(rows.start, rows.stop)))

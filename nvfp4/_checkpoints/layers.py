@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nvfp4._checkpoints import conventions
+from nvfp4._checkpoints import conventions, namings
 from nvfp4._checkpoints.faults import Fault, unsupported
 from nvfp4._checkpoints.files import FLOATS
 from nvfp4._checkpoints.nf4 import read_nf4
@@ -76,7 +76,7 @@ class Layer(LayerTensors):
         if self.convention.scales:
             return self.entry(self.convention.scales).shape[-1:] == shape[-1:]
         prefix = self.name.rpartition(".")[0]
-        pair = [f"{prefix}.{part}_proj" for part in ("gate_up", "down")]
+        pair = [f"{prefix}.{last}" for last in namings.FUSED]
         if self.name in pair and all(name in self.store for name in pair):
             entries = [self.store.entry(name) for name in pair]
             if all(len(entry.shape) == 3 for entry in entries):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from nvfp4._checkpoints import conventions
+from nvfp4._checkpoints import conventions, namings
 from nvfp4._checkpoints.faults import Fault, unsupported
 from nvfp4._checkpoints.files import AGAIN
 from nvfp4._checkpoints.gating import expert_count, settings_for
@@ -15,13 +15,7 @@ from nvfp4._checkpoints.store import Store
 
 _EXPERT = re.compile(r"((?:.+\.)?experts)\.(\d{1,9})\.([^.]+)")
 _MAX_EXPERTS = 1 << 16  # so that one wrong number cannot fill the memory with names
-# Gate, up and down; or gate and up fused, and down.
-_NAMINGS = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("gate_up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-    ("mlp1", "mlp2"),
-)
+_NAMINGS = (namings.SEPARATE, namings.FUSED, namings.NUMBERED, namings.OPENAI)
 _GPT_OSS = (conventions.GPT_OSS, conventions.OPENAI)
 
 
@@ -79,11 +73,11 @@ class Model:
             found = [self.has(name) for name in names]
             # A lone gate_proj gates attention, and the other pairs are MLPs with no gate.
             if {
-                "gate_proj": found[0] and sum(found) > 1,
-                "gate_up_proj": found[0],
-                "w1": found[1] and sum(found) > 1,
-                "mlp1": names[0] in self.layers and self.layers[names[0]].convention in _GPT_OSS,
-            }[naming[0]]:
+                namings.SEPARATE: found[0] and sum(found) > 1,
+                namings.FUSED: found[0],
+                namings.NUMBERED: found[1] and sum(found) > 1,
+                namings.OPENAI: names[0] in self.layers and self.layers[names[0]].convention in _GPT_OSS,
+            }[naming]:
                 return names
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from nvfp4._checkpoints import conventions
+from nvfp4._checkpoints import conventions, namings
 from nvfp4._checkpoints.files import FLOATS
 from nvfp4._checkpoints.layers import Layer
 from nvfp4._checkpoints.model import Model
@@ -13,7 +13,7 @@ from nvfp4.reference.formats import BLOCK
 
 # A file does not say which matrices are linear layers. They are those within the numbered layers, or with a
 # projection's name, less the embeddings, heads and routers.
-_INNER = re.compile(r"(^|\.)\d+\.|(_proj|(^|\.)w[123])$")
+_INNER = re.compile(rf"(^|\.)\d+\.|(_proj|(^|\.)({'|'.join(namings.NUMBERED)}))$")
 _NOT_LINEAR = re.compile(
     r"(^|\.)(lm_head|shared_head|router|gate|\w*expert_gate)(\.|$)"
     r"|(^|[._])(emb|embed|embeddings?|embed_\w+|wte|wpe|\w*norm|\w*bias|\w*table|conv\w*)$"
@@ -21,8 +21,8 @@ _NOT_LINEAR = re.compile(
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")  # their matrices are [K, N], in no linear layer
 # Servers fuse each of these into one matrix, with one global scale.
 _FUSED = (
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
+    namings.SEPARATE[:2],
+    namings.NUMBERED[:2],
     ("q_proj", "k_proj", "v_proj"),
     ("wq", "wk", "wv"),
     ("q_a_proj", "kv_a_proj_with_mqa"),

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 import nvfp4
+from nvfp4._checkpoints import namings
 
-_GATE = re.compile(r"(.+)\.(gate_proj|gate_up_proj|w1)")
+_GATE = re.compile(rf"(.+)\.({namings.GATE}|{namings.GATE_UP}|{namings.NUMBERED[0]})")
 
 
 class Layer(NamedTuple):
@@ -35,5 +36,6 @@ def mlp_layers(model: str, count: int) -> Iterator[Layer]:
     if not gates:
         raise ValueError(f"{model} has no safetensors with float gate_proj, gate_up_proj or w1 weights")
     for match in gates[:count]:
-        parts = ("w1", "w3") if match[2] == "w1" else ("gate_proj", "up_proj")
+        # A checkpoint gives the halves of a fused layer under the separate names.
+        parts = (namings.NUMBERED if match[2] in namings.NUMBERED else namings.SEPARATE)[:2]
         yield Layer(match[1], *(_floats(checkpoint, model, f"{match[1]}.{part}") for part in parts))

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
+from nvfp4._checkpoints import namings
 from nvfp4.torch._modules import as_tensor
 from nvfp4.torch._recognize import floats_of, is_stacked
 from nvfp4.torch._replace import Report, replace_mlps
-from nvfp4.torch._state import PROJECTIONS
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
@@ -74,7 +74,7 @@ class _Filler:
 
     def _read_experts(self, name: str, module: nn.Module) -> None:
         """transformers stacks them, and a checkpoint may not."""
-        for projection, weight, bias in zip(PROJECTIONS, *floats_of(module), strict=True):
+        for projection, weight, bias in zip(namings.SEPARATE, *floats_of(module), strict=True):
             layer = f"{name}.{projection}"
             self._copy(weight, layer, self._checkpoint[layer])
             if bias is not None:
@@ -90,14 +90,14 @@ class _Filler:
         stacks = {
             name: module
             for name, module in model.named_modules()
-            if is_stacked(module) and f"{name}.gate_proj" in self._checkpoint
+            if is_stacked(module) and f"{name}.{namings.GATE}" in self._checkpoint
         }
         for parameter, names in tied.items():
             real = nn.Parameter(torch.empty_like(parameter, device=self._device), requires_grad=False)
             for name in names:
                 owner, _, key = name.rpartition(".")
                 setattr(model.get_submodule(owner), key, real)
-            if not (owner in stacks and key.startswith(("gate_up_proj", "down_proj"))):
+            if not (owner in stacks and key.startswith(namings.FUSED)):
                 self._read(real, names)
         for name, module in stacks.items():
             self._read_experts(name, module)

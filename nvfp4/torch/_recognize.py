@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_LINEARS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("gate_up_proj", "down_proj"))
-_STACKS = ("gate_up_proj", "down_proj")
-_STACK_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+from nvfp4._checkpoints import namings
+
+_LINEARS = (namings.SEPARATE, namings.NUMBERED, namings.FUSED)
+_STACKS = namings.FUSED
+_STACK_BIASES = tuple(f"{name}_bias" for name in _STACKS)
 _K, _N = 24, 8  # of the made-up weights: unequal, so that a wrong transpose cannot pass
 _TOLERANCE = 1e-3  # of a token's largest result. float32 errs by 1e-6, and GELU differs by 1e-1
 

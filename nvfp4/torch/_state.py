@@ -9,10 +9,9 @@ from torch import Tensor
 
 import nvfp4
 from nvfp4 import QuantizedTensor
+from nvfp4._checkpoints import namings
 from nvfp4.reference.tensor import GLOBAL_KINDS
 from nvfp4.torch import _stored
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class State(NamedTuple):
@@ -32,7 +31,7 @@ class State(NamedTuple):
 def _layer_names(experts: int | None) -> list[list[str]]:
     """For each projection, the start of each expert's keys."""
     starts = [""] if experts is None else [f"{expert}." for expert in range(experts)]
-    return [[f"{start}{projection}." for start in starts] for projection in PROJECTIONS]
+    return [[f"{start}{projection}." for start in starts] for projection in namings.SEPARATE]
 
 
 def _layers(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:

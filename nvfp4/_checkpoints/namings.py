@@ -1,0 +1,11 @@
+"""Lists the names that models give to the projections of a gated feed-forward block.
+
+A *naming* lists gate, up and down in that order, or one layer that holds both gate and up, and then down.
+"""
+
+GATE, UP, DOWN, GATE_UP = "gate_proj", "up_proj", "down_proj", "gate_up_proj"
+
+SEPARATE = (GATE, UP, DOWN)
+FUSED = (GATE_UP, DOWN)
+NUMBERED = ("w1", "w3", "w2")
+OPENAI = ("mlp1", "mlp2")  # Other models use these names for an MLP that has no gate.
