@@ -24,10 +24,9 @@ def _random_layers(count: int) -> Iterator[Layer]:
 
 def _distance(h: np.ndarray, x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> float:
     """Relative L2, from the textbook formula in float64."""
-    from scipy.special import expit
-
     g, u = (x.astype(np.float64) @ weight.astype(np.float64).T for weight in (gate, up))
-    truth = g * expit(g) * u
+    with np.errstate(over="ignore"):  # An infinite exp gives the right limit, which is 0.
+        truth = g / (1 + np.exp(-g)) * u
     return float(np.linalg.norm(h.astype(np.float64) - truth) / (np.linalg.norm(truth) or 1))
 
 
