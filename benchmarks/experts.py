@@ -68,12 +68,10 @@ def time_model(name: str, rounds: int = 3, uniform: bool = False) -> None:
             check_peer("Humming", result, hidden)
 
         calls["ours"] = [partial(nvfp4.gate_up_swiglu, rows, w, **groups) for w in firsts]
-        calls["products"] = [
-            partial(nvfp4.mlp, rows, *w, **groups) for w in zip(firsts, seconds, strict=True)
-        ]
+        calls["gemms"] = [partial(nvfp4.mlp, rows, *w, **groups) for w in zip(firsts, seconds, strict=True)]
         calls["moe"] = [partial(nvfp4.moe, x, *w, ids, weights) for w in zip(firsts, seconds, strict=True)]
-        grouped, indexed, ours, products, whole = microseconds(calls, rounds).values()
-        ratios = f"{min(grouped, indexed) / ours:.2f}", whole, f"{1 - products / whole:.0%}"
+        grouped, indexed, ours, gemms, whole = microseconds(calls, rounds).values()
+        ratios = f"{min(grouped, indexed) / ours:.2f}", whole, f"{1 - gemms / whole:.0%}"
         table_row(name, tokens, "Zipf" if skew else "uniform", ours, grouped, indexed, *ratios)
 
 

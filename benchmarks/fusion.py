@@ -17,6 +17,7 @@ from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.gpu import get_gpu
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map
 from nvfp4.cuda_kernels.runtime.signature import U64, KernelSpec, Pointer
+from nvfp4.reference.arrays import ceil_div
 
 M, K, N = 2048, 1536, 8960
 
@@ -64,8 +65,9 @@ def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: s
     gate, up = (nvfp4.gemm(x, w, out_dtype=dtype, split_k=1) for w in weights)
     out, spec = x.new_empty(M, N), Activation(dtype)
     arguments = Arguments(gate.data_ptr(), up.data_ptr(), out.data_ptr(), M * N // 16)
-    blocks, stream = -(-arguments.blocks // spec.threads), torch.cuda.current_stream().cuda_stream
-    get_gpu(x.device.index).launch(spec, arguments, Grid(blocks, dependent=True), stream)
+    ctas = ceil_div(arguments.blocks, spec.threads)
+    stream = torch.cuda.current_stream().cuda_stream
+    get_gpu(x.device.index).launch(spec, arguments, Grid(ctas, dependent=True), stream)
     return out
 
 

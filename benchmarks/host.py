@@ -39,7 +39,7 @@ def timings(function: Callable[..., Any], xs: list[Any], w: Any, outs: list[Any]
 
 
 def libraries() -> dict[str, tuple[Callable[[torch.Tensor], Any], Callable[..., Any]]]:
-    """How to make each one's arrays, and its own product."""
+    """How to make each one's arrays, and its own gemm."""
     found: dict[str, Any] = {"torch": (lambda tensor: tensor, torch.mm)}
     if importlib.util.find_spec("cupy"):
         import cupy
@@ -55,17 +55,17 @@ def libraries() -> dict[str, tuple[Callable[[torch.Tensor], Any], Callable[..., 
 def main() -> None:
     w = nvfp4.pack(*random_weights(N, K))
     table_head("host us", "M", "call", "out=", "out=, rotating", "no out", "no out, rotating")
-    for name, (convert, product) in libraries().items():
+    for name, (convert, gemm) in libraries().items():
         for m in (1, 64):
             xs, outs = ([gaussian(m, width) for _ in range(_ADDRESSES)] for width in (K, N))
             ours, results = list(map(convert, xs)), list(map(convert, outs))
             fused = f"gate_up_swiglu, {nvfp4.plan(ours[0], w).kernel} kernel"
             table_row(name, m, fused, *timings(nvfp4.gate_up_swiglu, ours, w, results))
 
-            # CuPy's product is native only in float16.
+            # CuPy's gemm is native only in float16.
             halves, results = ([convert(tensor.half()) for tensor in tensors] for tensors in (xs, outs))
             dense = convert(gaussian(K, N).half())
-            table_row(name, m, f"float16 {product.__name__}", *timings(product, halves, dense, results))
+            table_row(name, m, f"float16 {gemm.__name__}", *timings(gemm, halves, dense, results))
 
 
 if __name__ == "__main__":

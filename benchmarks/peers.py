@@ -31,8 +31,8 @@ def _gate(stacked, result, n: tl.constexpr, width: tl.constexpr, early: tl.const
     tl.store(result + token * n + columns, tl.sigmoid(gate) * gate * up, inside)
 
 
-def then_activation(product: Callable[[], Any], dependent_launch: bool = False) -> torch.Tensor:
-    stacked, width = product(), 1024
+def then_activation(gemm: Callable[[], Any], dependent_launch: bool = False) -> torch.Tensor:
+    stacked, width = gemm(), 1024
     m, n = len(stacked), stacked.shape[1] // 2
     result = stacked.new_empty(m, n)
     _gate[triton.cdiv(n, width), m](stacked, result, n, width, dependent_launch, launch_pdl=dependent_launch)
@@ -49,14 +49,14 @@ def _nbytes(q: nvfp4.QuantizedTensor) -> int:
 
 
 def cublas_gemm(q: nvfp4.QuantizedTensor) -> Peer:
-    """The product alone."""
+    """The gemm alone."""
     dense = [nvfp4.dequantize(q, "bfloat16") for _ in copies(4 * q.codes.nbytes)]
     return lambda x: [partial(torch.mm, x, weight.T) for weight in dense]
 
 
 def cublas_bf16(q: nvfp4.QuantizedTensor) -> Peer:
-    products = cublas_gemm(q)
-    return lambda x: [partial(then_activation, product) for product in products(x)]
+    gemms = cublas_gemm(q)
+    return lambda x: [partial(then_activation, gemm) for gemm in gemms(x)]
 
 
 def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
@@ -65,10 +65,10 @@ def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
         nvfp4.QuantizedTensor(q.codes.clone(), q.scales.clone(), q.global_scale) for _ in copies(_nbytes(q))
     ]
 
-    def product(x: torch.Tensor, weight: nvfp4.QuantizedTensor) -> torch.Tensor:
+    def gemm(x: torch.Tensor, weight: nvfp4.QuantizedTensor) -> torch.Tensor:
         return x @ nvfp4.dequantize(weight, "bfloat16").T
 
-    return lambda x: [partial(then_activation, partial(product, x, weight)) for weight in stored]
+    return lambda x: [partial(then_activation, partial(gemm, x, weight)) for weight in stored]
 
 
 def bitsandbytes_nf4(q: nvfp4.QuantizedTensor) -> Peer:

@@ -8,9 +8,9 @@ Schedule = dict[str, Any]  # Humming's tuning configuration
 
 class Tiling(NamedTuple):
     instruction: str
-    block: tuple[int, int, int]  # tokens, weight rows, k
-    warp: tuple[int, int]  # weight rows, k; a warp takes all of the block's tokens
-    blocks_per_sm: int = 1
+    tile: tuple[int, int, int]  # tokens, weight rows, k
+    warp: tuple[int, int]  # weight rows, k; a warp takes all of the tile's tokens
+    ctas_per_sm: int = 1
     stream_k: bool = True
     tma: bool = True  # with a warpgroup that only loads
     stages: int = 4
@@ -19,9 +19,9 @@ class Tiling(NamedTuple):
     def schedule(self, evict_weights: bool) -> Schedule:
         return {
             "mma_type": self.instruction,
-            "block_shape": self.block,
-            "warp_shape": (self.block[0], *self.warp),
-            "num_ctas_per_sm": self.blocks_per_sm,
+            "block_shape": self.tile,
+            "warp_shape": (self.tile[0], *self.warp),
+            "num_ctas_per_sm": self.ctas_per_sm,
             "use_stream_k": self.stream_k,
             "use_tma": self.tma,
             "use_warp_spec": self.tma,
@@ -32,12 +32,12 @@ class Tiling(NamedTuple):
         }
 
 
-def _mma(block: tuple[int, int, int], warp: tuple[int, int], blocks_per_sm: int, **options: Any) -> Tiling:
-    return Tiling("mma", block, warp, blocks_per_sm, **{"tma": False} | options)
+def _mma(tile: tuple[int, int, int], warp: tuple[int, int], ctas_per_sm: int, **options: Any) -> Tiling:
+    return Tiling("mma", tile, warp, ctas_per_sm, **{"tma": False} | options)
 
 
-def _wgmma(*block: Any, warp: tuple[int, int] = (32, 64), **options: Any) -> Tiling:
-    return Tiling("wgmma", block, warp, **options)
+def _wgmma(*tile: Any, warp: tuple[int, int] = (32, 64), **options: Any) -> Tiling:
+    return Tiling("wgmma", tile, warp, **options)
 
 
 # These beat the defaults in a search on an H100. By the layer's K and N, and then M.
@@ -55,7 +55,7 @@ _KNOWN = {
     },
     (8192, 28672): {
         16: _mma((16, 256, 64), (64, 32), 2),
-        64: _wgmma(64, 256, 64, warp=(64, 64), blocks_per_sm=2),
+        64: _wgmma(64, 256, 64, warp=(64, 64), ctas_per_sm=2),
         128: _wgmma(128, 256, 64),
     },
 }
@@ -73,7 +73,7 @@ _NARROW = {
         _mma((16, 64, 256), (32, 64), 2),
         _mma((16, 128, 128), (64, 32), 1, stages=6),
     ),
-    32: (_wgmma(32, 128, 128), _wgmma(32, 128, 128, blocks_per_sm=2), _mma((32, 64, 256), (64, 32), 1)),
+    32: (_wgmma(32, 128, 128), _wgmma(32, 128, 128, ctas_per_sm=2), _mma((32, 64, 256), (64, 32), 1)),
     48: (_wgmma(48, 128, 128), _wgmma(48, 256, 128, warp=(64, 64))),
     64: (_wgmma(64, 128, 128), _wgmma(64, 256, 128, warp=(64, 64)), _wgmma(32, 128, 128)),
     96: (_wgmma(96, 128, 128), _wgmma(48, 128, 128), _wgmma(48, 256, 128, warp=(64, 64))),

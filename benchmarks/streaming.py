@@ -27,20 +27,20 @@ from benchmarks.harness import (
 TOKENS = (1, 8, 16)
 
 _STREAM_BYTES = 2**31
-_BLOCKS = ((2048, 4), (4096, 4), (8192, 8), (16384, 8))  # words, warps
+_CTA_SHAPES = ((2048, 4), (4096, 4), (8192, 8), (16384, 8))  # the words and the warps of one CTA
 
 
 @triton.jit
-def _sum_blocks(words, sums, length, width: tl.constexpr, early: tl.constexpr):  # noqa: ANN001, ANN202
+def _sum_words(words, sums, length, width: tl.constexpr, early: tl.constexpr):  # noqa: ANN001, ANN202
     if early:  # as our kernels do, read while the previous launch ends
         tl_cuda.gdc_launch_dependents()
-    block = tl.program_id(0)
-    places = block * width + tl.arange(0, width)
+    cta = tl.program_id(0)
+    places = cta * width + tl.arange(0, width)
     values = tl.load(words + places, mask=places < length, other=0, eviction_policy="evict_first")
     total = tl.sum(values)
     if early:
         tl_cuda.gdc_wait()
-    tl.store(sums + block, total)
+    tl.store(sums + cta, total)
 
 
 def random_words(nbytes: int) -> torch.Tensor:
@@ -51,9 +51,9 @@ def readers(buffers: Sequence[torch.Tensor]) -> dict[str, list[Call]]:
     """For each shape of block, calls that read one buffer each. A checksum shows that they read all of it."""
     length, expected = len(buffers[0]), int(buffers[0].sum())
     found: dict[str, list[Call]] = {}
-    for (width, warps), early in product(_BLOCKS, (False, True)):
+    for (width, warps), early in product(_CTA_SHAPES, (False, True)):
         sums = buffers[0].new_zeros(triton.cdiv(length, width))
-        launch = partial(_sum_blocks[(len(sums),)], num_warps=warps, launch_pdl=early)
+        launch = partial(_sum_words[(len(sums),)], num_warps=warps, launch_pdl=early)
         name = f"{width // 256} KB blocks{' with dependent launch' if early else ''}"
         found[name] = [partial(launch, words, sums, length, width, early) for words in buffers]
         found[name][0]()

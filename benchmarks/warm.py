@@ -69,7 +69,7 @@ def _compile_humming(options: argparse.Namespace) -> dict[str, Future[Any]]:
     return started
 
 
-def _products(options: argparse.Namespace, share: int) -> None:
+def _gemms(options: argparse.Namespace, share: int) -> None:
     """Every process lists the same distinct kernels of ours, and runs its share of them."""
     cases = [
         ("gate_up_swiglu", shape, tokens, ["bfloat16"]) for shape, tokens in _fused_cases(options).items()
@@ -123,7 +123,7 @@ def _other_tasks(options: argparse.Namespace) -> dict[str, Task]:
         tasks["quantizers"] = _quantizers
     for name in options.models if "experts" in options.benchmarks else ():
         tasks |= {f"{name}, {m} tokens": partial(_moe, name, m) for m, _ in experts.CASES[name]}
-    return tasks | {f"products {share}": partial(_products, options, share) for share in range(_PROCESSES)}
+    return tasks | {f"products {share}": partial(_gemms, options, share) for share in range(_PROCESSES)}
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ from nvfp4._checkpoints.conventions import NF4_CODEBOOK, NF4_STATE
 from nvfp4._checkpoints.faults import unsupported
 from nvfp4._checkpoints.files import FLOATS, parse_object
 from nvfp4._checkpoints.tensors import LayerTensors
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import FORMATS, NF4_VALUES
 from nvfp4.reference.tensor import QuantizedTensor
 
@@ -34,7 +35,7 @@ def _nested_absmax(layer: LayerTensors, state: dict[str, Any], blocks: int) -> n
     assert size is not None
     codes = _vector(layer, "absmax", ("U8",), blocks)
     table = _vector(layer, "nested_quant_map", ("F32",), 256)
-    outer = _vector(layer, "nested_absmax", ("F32",), -(-blocks // size))
+    outer = _vector(layer, "nested_absmax", ("F32",), ceil_div(blocks, size))
     with np.errstate(all="ignore"):
         return table[codes] * np.repeat(outer, min(size, blocks))[:blocks] + np.float32(offset)
 
@@ -54,9 +55,9 @@ def read_nf4(layer: LayerTensors) -> QuantizedTensor:
     count = math.prod(shape)
     # For sharded training the same bytes are stored under a float dtype.
     codes = layer.read(layer.convention.weight, ("U8", "I8", *FLOATS)).reshape(-1).view(np.uint8)
-    if codes.size != -(-count // 2):
+    if codes.size != ceil_div(count, 2):
         raise layer.fault("shape", f"the weight has {codes.size:,} bytes, but its quant_state says {shape}")
-    blocks = -(-count // _BLOCK)
+    blocks = ceil_div(count, _BLOCK)
     if "nested_offset" in state or layer.has(".weight.nested_absmax"):
         absmax = _nested_absmax(layer, state, blocks)
     else:

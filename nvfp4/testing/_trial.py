@@ -8,6 +8,7 @@ import numpy as np
 
 from nvfp4._api.stack import stack
 from nvfp4._explain import explain
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.quantization import quantize
 from nvfp4.reference.tensor import QuantizedTensor
@@ -47,7 +48,7 @@ class Declaration:
 
     def fit(self, m: int, n: int, k: int) -> tuple[int, int, int]:
         """The nearest shape that is allowed."""
-        m, n, k = (-(-size // unit) * unit for size, unit in zip((m, n, k), self.multiples, strict=True))
+        m, n, k = (ceil_div(size, unit) * unit for size, unit in zip((m, n, k), self.multiples, strict=True))
         return min(m, self.max_m or m), n, k
 
 
@@ -94,7 +95,7 @@ class Trial:
     ) -> tuple[Any, Weights, np.ndarray]:
         """x, the stacks and the offsets. `sizes` broadcasts to [gate and up, expert]."""
         unit = self.declared.multiples[0]
-        ends = np.cumsum([-(-count // unit) * unit for count in counts])
+        ends = np.cumsum([ceil_div(count, unit) * unit for count in counts])
         m, n, k = self.declared.fit(int(ends[-1]), n, k)
         pair = (stack(self.weight(n, k, s) for s in row) for row in np.broadcast_to(sizes, (2, len(counts))))
         return self.x(self.values(m, k)), self.both(*pair), np.minimum(ends, m).astype(np.int32)
