@@ -1,4 +1,4 @@
-"""`gemm` on Llama-3-8B's down projection, against its peers. Needs torch, triton and humming-kernels.
+"""Times `gemm` and its peers on Llama-3-8B's down projection. It needs torch, triton and humming-kernels.
 
 No tuned Humming schedule is known for this shape, so a few are screened for each M and the best is timed.
 """
@@ -28,11 +28,11 @@ from benchmarks.harness import (
 K, N = 14336, 4096
 TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 8192)
 
-_TIE = 1.03  # one turn cannot rank schedules that are this close
+_TIE = 1.03  # One round of timing cannot rank schedules that are this close.
 
 
 def screen(layers: list[Any], x: torch.Tensor, ours: torch.Tensor, log: list[str]) -> dict[str, list[Call]]:
-    """Humming's fastest schedule in one turn, and the next if it is close."""
+    """Returns the calls of Humming's fastest schedule in one round, and of the runner-up if it is close."""
     valid = {}
     for name, schedule in schedules.narrow_candidates(layers[0], len(x)).items():
         calls: list[Call] = [partial(layer, x, **schedules.options(schedule)) for layer in layers]
@@ -55,7 +55,9 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     (weights,) = random_weights(N, K, 1)
-    packed, layers, cublas = packed_copies(weights), peers.humming_layers(weights), peers.cublas_gemm(weights)
+    packed = packed_copies(weights)
+    layers = peers.humming_layers(weights)
+    cublas = peers.cublas_gemm(weights)
     table_head(
         "M",
         "tile",
@@ -67,16 +69,19 @@ def main() -> None:
         "over cuBLAS",
         "Humming's schedule",
     )
-    speedups, log = [], list[str]()
+    speedups = []
+    log = list[str]()
     for m in options.tokens:
         x = gaussian(m, K)
-        result, plan = checked("gemm", x, packed[0]), nvfp4.plan(x, packed[0])
+        result = checked("gemm", x, packed[0])
+        plan = nvfp4.plan(x, packed[0])
         calls = {"nvfp4": [partial(nvfp4.gemm, x, w) for w in packed], "cuBLAS": cublas(x)}
         check_peer("cuBLAS", calls["cuBLAS"][0](), result)
         finalists = screen(layers, x, result, log)
         times = microseconds(calls | finalists, options.rounds)
         winner = min(finalists, key=times.__getitem__)
-        ours, others = times["nvfp4"], (times[winner], times["cuBLAS"])
+        ours = times["nvfp4"]
+        others = times[winner], times["cuBLAS"]
         speedups.append(times[winner] / ours)
         table_row(
             m,

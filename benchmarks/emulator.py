@@ -1,4 +1,4 @@
-"""How long the emulator takes for a fused call, on each backend and for each kind of x. It needs no GPU."""
+"""Times a fused call on the emulator, for each backend and each kind of x. It needs no GPU."""
 
 import time
 
@@ -16,9 +16,10 @@ def main() -> None:
     x = rng.standard_normal((M, K)).astype("bfloat16")
     print("| backend | bfloat16 x, s | NVFP4 x, s |\n| --- | --- | --- |")
     for backend in GPU_BACKENDS:
-        w, seconds = nvfp4.pack(gate, up, backend=backend, emulate=True), []
+        w = nvfp4.pack(gate, up, backend=backend, emulate=True)
+        seconds = []
         for given in (x, nvfp4.quantize(x)):
-            report = nvfp4.verify(given, w)  # which also compiles
+            report = nvfp4.verify(given, w)  # This also compiles the kernel.
             assert report, report
             start = time.perf_counter()
             nvfp4.gate_up_swiglu(given, w)

@@ -1,4 +1,7 @@
-"""Grouped calls against Humming, and the whole `moe` call. Needs torch, triton and humming-kernels."""
+"""Times grouped calls against Humming, and times the whole `moe` call.
+
+It needs torch, triton and humming-kernels.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -27,7 +30,7 @@ class Model(NamedTuple):
 
 
 MODELS = {"Qwen3-30B-A3B": Model(128, 2048, 768, 8), "DeepSeek-like": Model(32, 7168, 2048, 8)}
-# Tokens, and the exponent of a Zipf law over the experts.
+# Each case gives the number of tokens, and the exponent of a Zipf law that spreads them over the experts.
 CASES = {
     "Qwen3-30B-A3B": [(16, 0), (256, 0), (4096, 0), (256, 1), (4096, 1)],
     "DeepSeek-like": [(16, 0), (1024, 0)],
@@ -41,7 +44,7 @@ def _stack(q: nvfp4.QuantizedTensor, experts: int) -> nvfp4.QuantizedTensor:
 
 
 def random_experts(name: str) -> list[nvfp4.QuantizedTensor]:
-    """Gate, up and down."""
+    """Returns random stacks of gate, up and down weights in the shapes of the model `name`."""
     experts, k, n, _ = MODELS[name]
     return [_stack(q, experts) for q in (*random_weights(experts * n, k), *random_weights(experts * k, n, 1))]
 
@@ -50,13 +53,16 @@ def time_model(name: str, rounds: int = 3, uniform: bool = False) -> None:
     experts, k, _, top_k = MODELS[name]
     *pair, down = random_experts(name)
     firsts = packed_copies(*pair)
-    seconds, humming = [nvfp4.pack(down) for _ in firsts], peers.humming_experts(peers.stacked(*pair))
+    seconds = [nvfp4.pack(down) for _ in firsts]
+    humming = peers.humming_experts(peers.stacked(*pair))
     for tokens, skew in CASES[name]:
         if uniform and skew:
             continue
         odds = torch.arange(1, experts + 1, device="cuda").float() ** -skew
-        ids, x = odds.expand(tokens, -1).multinomial(top_k).int(), gaussian(tokens, k)
-        weights, order = torch.rand(tokens, top_k, device="cuda"), ids.flatten().argsort(stable=True)
+        ids = odds.expand(tokens, -1).multinomial(top_k).int()
+        x = gaussian(tokens, k)
+        weights = torch.rand(tokens, top_k, device="cuda")
+        order = ids.flatten().argsort(stable=True)
         groups = {"expert_offsets": ids.flatten().bincount(minlength=experts).cumsum(0).int()}
         rows = x[order // top_k]
 

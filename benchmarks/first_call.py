@@ -1,4 +1,4 @@
-"""How long the first call takes in a new process, with an empty and a warm kernel cache. Needs torch."""
+"""Times the first call in a new process, with an empty and a warm kernel cache. It needs torch."""
 
 import os
 import subprocess
@@ -22,13 +22,11 @@ print(f"{{packed - start:.2f}} {{time.perf_counter() - packed:.2f}}", "numba" in
 
 def main() -> None:
     table_head("M", "cache", "import, quantize and pack, s", "first fused call, s", "Numba imported")
-    for m in (1, 192):  # the smallest kernel and the largest
+    for m in (1, 192):  # These take the smallest kernel and the largest.
         with tempfile.TemporaryDirectory() as cache:
             for state in ("empty", "warm"):
-                command, environment = (
-                    [sys.executable, "-c", _FIRST_CALL.format(m=m)],
-                    {"NVFP4_CACHE_DIR": cache},
-                )
+                command = [sys.executable, "-c", _FIRST_CALL.format(m=m)]
+                environment = {"NVFP4_CACHE_DIR": cache}
                 table_row(
                     m,
                     state,

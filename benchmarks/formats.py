@@ -1,4 +1,7 @@
-"""The fused call on each format of weights, and bitsandbytes on NF4. Needs torch, triton and bitsandbytes."""
+"""Times the fused call on each format of weights, and bitsandbytes on NF4.
+
+It needs torch, triton and bitsandbytes.
+"""
 
 from functools import partial
 

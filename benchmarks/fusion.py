@@ -1,4 +1,7 @@
-"""The fused call against two `gemm` calls and an activation kernel with the same arithmetic. Needs torch."""
+"""Times the fused call against two `gemm` calls and an activation kernel with the same arithmetic.
+
+It needs torch.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -26,15 +29,14 @@ class Arguments(NamedTuple):
     gate: Pointer
     up: Pointer
     out: Pointer
-    blocks: U64  # of 16 values
+    blocks: U64  # the number of 16-value blocks
 
 
 @dataclass(frozen=True)
 class Activation(KernelSpec):
     dtype: str
-    source: str = hashlib.sha256(
-        Path(__file__).read_bytes()
-    ).hexdigest()  # the cache does not watch this file
+    # The kernel cache does not watch this file, so its hash is made part of the spec.
+    source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
     builder = "benchmarks.fusion:build"
     arguments = Arguments
@@ -63,7 +65,8 @@ def build(spec: Activation, target: str) -> DeviceFunction:
 
 def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: str) -> torch.Tensor:
     gate, up = (nvfp4.gemm(x, w, out_dtype=dtype, split_k=1) for w in weights)
-    out, spec = x.new_empty(M, N), Activation(dtype)
+    out = x.new_empty(M, N)
+    spec = Activation(dtype)
     arguments = Arguments(gate.data_ptr(), up.data_ptr(), out.data_ptr(), M * N // 16)
     ctas = ceil_div(arguments.blocks, spec.threads)
     stream = torch.cuda.current_stream().cuda_stream
@@ -72,7 +75,8 @@ def separate(x: torch.Tensor, weights: tuple[nvfp4.PackedWeights, ...], dtype: s
 
 
 def time_format(format: str) -> None:
-    x, (gate, up) = gaussian(M, K), random_weights(N, K, format=format)
+    x = gaussian(M, K)
+    gate, up = random_weights(N, K, format=format)
     pairs = packed_copies(gate, up)
     singles = [(nvfp4.pack(gate), nvfp4.pack(up)) for _ in pairs]
     contenders = {"fused": [partial(nvfp4.gate_up_swiglu, x, w, split_k=1) for w in pairs]}
@@ -80,7 +84,8 @@ def time_format(format: str) -> None:
         contenders[f"separate, {dtype} intermediates"] = [
             partial(separate, x, weights, dtype) for weights in singles
         ]
-    times, fused = microseconds(contenders, rounds=5), contenders["fused"][0]().view(torch.int16)
+    times = microseconds(contenders, rounds=5)
+    fused = contenders["fused"][0]().view(torch.int16)
     for name, calls in contenders.items():
         differing = int((calls[0]().view(torch.int16) != fused).sum())
         table_row(

@@ -1,4 +1,4 @@
-"""Gaussian layers, and interleaved graph timing of torch calls."""
+"""Makes Gaussian layers, and times torch calls by replaying their CUDA graphs in turn."""
 
 import argparse
 import math
@@ -18,7 +18,7 @@ TOKENS = (1, 16, 64, 128, 256, 2048, 8192)
 
 _ROTATION_BYTES = 300e6  # six times an H100's L2
 _GRAPH_MICROSECONDS = 2000
-_PEER_TOLERANCE = 0.01  # relative L2; the peers round intermediate results to bfloat16
+_PEER_TOLERANCE = 0.01  # This is a relative L2 error. The peers round intermediate results to bfloat16.
 
 
 def parser_with_rounds(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
@@ -34,13 +34,13 @@ def gaussian(rows: int, k: int, deviation: float = 1.0) -> torch.Tensor:
 
 
 def random_weights(n: int, k: int, count: int = 2, format: str = "nvfp4") -> list[nvfp4.QuantizedTensor]:
-    """They share any global scale, since the peers take gate and up as one matrix."""
+    """Returns `count` weights that share any global scale, since the peers take gate and up as one matrix."""
     amax = 6 * k**-0.5 if format in ("nvfp4", "fp4") else None
     return [nvfp4.quantize(gaussian(n, k, k**-0.5), format, amax=amax) for _ in range(count)]
 
 
 def copies(nbytes: float) -> range:
-    """Enough copies of some weights that no call finds them in L2."""
+    """Returns a range over enough copies of `nbytes` of weights that no call finds its own in L2."""
     return range(math.ceil(_ROTATION_BYTES / nbytes))
 
 
@@ -52,8 +52,9 @@ def packed_copies(*parts: nvfp4.QuantizedTensor, backend: str = "auto") -> list[
 
 
 def checked(op: str, x: Any, w: nvfp4.PackedWeights, column_step: int = 37, **options: Any) -> torch.Tensor:
-    """Our result, once three of its rows have been sampled and found to have the oracle's bits."""
-    result, m = getattr(nvfp4, op)(x, w, **options), x.shape[0]
+    """Runs our operation and returns the result, after checking samples of three rows against the oracle."""
+    result = getattr(nvfp4, op)(x, w, **options)
+    m = x.shape[0]
     sample = {"rows": [0, m // 2, m - 1], "cols": slice(None, None, column_step)}
     report = nvfp4.verify(x, w, op=op, result=result, **sample, **options)
     assert report, report
@@ -78,8 +79,9 @@ def capture(calls: Sequence[Call]) -> Call:
 
 
 def microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 3) -> dict[str, float]:
-    """For one call of each contender, from graphs of about 2 ms that cycle through its calls."""
-    gpu, stream = get_gpu(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
+    """Returns each contender's time for one call, from graphs of about 2 ms that cycle through its calls."""
+    gpu = get_gpu(torch.cuda.current_device())
+    stream = torch.cuda.current_stream().cuda_stream
     replays, counts = {}, {}
     for name, calls in contenders.items():
         for call in calls:

@@ -1,4 +1,7 @@
-"""Host time of an eager call, on a layer so small that the GPU keeps up. Needs torch, and times CuPy too."""
+"""Measures the host time of an eager call, on a layer so small that the GPU keeps up.
+
+It needs torch, and also times CuPy if that is installed.
+"""
 
 import importlib.util
 import statistics
@@ -13,13 +16,15 @@ import torch
 import nvfp4
 from benchmarks.harness import gaussian, random_weights, table_head, table_row
 
-K, N = 256, 8192  # wide enough that one token gets the kernel that it would on a real layer
-_CALLS, _ROUNDS = 200, 7  # a round must not fill the launch queue, or the host would wait for the GPU
+K, N = 256, 8192  # N is wide enough that one token gets the kernel that it would on a real layer.
+_CALLS = 200  # A round must not fill the launch queue, or the host would wait for the GPU.
+_ROUNDS = 7
 _ADDRESSES = 200
 
 
 def host_microseconds(function: Callable[..., Any], xs: list[Any], w: Any, outs: list[Any]) -> float:
-    calls, rounds = list(islice(cycle(zip(xs, outs, strict=True)), _CALLS)), []
+    calls = list(islice(cycle(zip(xs, outs, strict=True)), _CALLS))
+    rounds = []
     for _ in range(1 + _ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -30,7 +35,7 @@ def host_microseconds(function: Callable[..., Any], xs: list[Any], w: Any, outs:
 
 
 def timings(function: Callable[..., Any], xs: list[Any], w: Any, outs: list[Any]) -> list[float]:
-    """With `out` and without, each at fixed and at rotating addresses."""
+    """Returns the host times with `out` and without it, each at fixed and at rotating addresses."""
     return [
         host_microseconds(function, xs[:count], w, given[:count])
         for given in (outs, [None] * len(outs))
@@ -39,7 +44,7 @@ def timings(function: Callable[..., Any], xs: list[Any], w: Any, outs: list[Any]
 
 
 def libraries() -> dict[str, tuple[Callable[[torch.Tensor], Any], Callable[..., Any]]]:
-    """How to make each one's arrays, and its own gemm."""
+    """Returns, for each array library, a function that converts a torch tensor to it, and its own GEMM."""
     found: dict[str, Any] = {"torch": (lambda tensor: tensor, torch.mm)}
     if importlib.util.find_spec("cupy"):
         import cupy
@@ -62,7 +67,7 @@ def main() -> None:
             fused = f"gate_up_swiglu, {nvfp4.plan(ours[0], w).kernel} kernel"
             table_row(name, m, fused, *timings(nvfp4.gate_up_swiglu, ours, w, results))
 
-            # CuPy's gemm is native only in float16.
+            # CuPy's GEMM is native only in float16.
             halves, results = ([convert(tensor.half()) for tensor in tensors] for tensors in (xs, outs))
             dense = convert(gaussian(K, N).half())
             table_row(name, m, f"float16 {gemm.__name__}", *timings(gemm, halves, dense, results))

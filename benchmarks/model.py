@@ -1,4 +1,4 @@
-"""Decoding speed and memory of a Llama-3-8B-shaped transformers model, before and after `replace_mlps`.
+"""Measures a Llama-3-8B-shaped model's decoding speed and memory, before and after `replace_mlps`.
 
 The weights are random. One greedy step, the whole model and the choice of token, is captured in a CUDA graph
 and replayed. With `--device cpu` and small sizes the same steps run without a graph.
@@ -25,9 +25,10 @@ class Decoder:
     """Keeps its token, position, keys and values on the device, so that a step never involves the host."""
 
     def __init__(self, model: Any, batch: int, length: int) -> None:
-        config, self.model = model.config, model
+        config = model.config
+        self.model = model
         layer_arguments = inspect.signature(model.model.layers[0].forward).parameters
-        self.keyword = "cache" if "cache" in layer_arguments else "past_key_values"  # it was renamed
+        self.keyword = "cache" if "cache" in layer_arguments else "past_key_values"  # Versions differ.
         shape = config.num_hidden_layers, 2, batch, config.num_key_value_heads, length, config.head_dim
         self.cache = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self.slots = torch.arange(length, device=model.device)
@@ -38,12 +39,13 @@ class Decoder:
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, ...]:
-        """What attention layers call on their cache."""
+        """Stores a step's keys and values, and returns the layer's cache. Attention layers call this."""
         pairs = zip(self.cache[layer].unbind(), (keys, values), strict=True)
         return tuple(stored.index_copy_(2, self.position, new) for stored, new in pairs)
 
     def step(self) -> None:
-        llama, positions = self.model.model, self.position[None]
+        llama = self.model.model
+        positions = self.position[None]
         hidden = llama.embed_tokens(self.tokens.index_select(1, self.position))
         rotations = llama.rotary_emb(hidden, positions)
         mask = (self.slots <= self.position).expand(len(hidden), 1, 1, -1)
@@ -57,7 +59,7 @@ class Decoder:
         """Decodes from the start, and returns the seconds that it took."""
         self.position.zero_()
         self.tokens[:, 1:] = -1
-        self.position.item()  # waits for the device
+        self.position.item()  # This waits for the device.
         start = time.perf_counter()
         for _ in range(count):
             step()
@@ -78,8 +80,9 @@ def _captured(decoder: Decoder) -> Callable[[], object]:
 
 
 def tokens_per_second(model: Any, batch: int, length: int) -> tuple[float, bool]:
-    """And whether the graph's first tokens are those of eager steps."""
-    decoder, checked = Decoder(model, batch, length), min(_CHECKED_STEPS, length)
+    """Returns the decoding speed, and whether the graph's first tokens are those of eager steps."""
+    decoder = Decoder(model, batch, length)
+    checked = min(_CHECKED_STEPS, length)
     decoder.run(decoder.step, checked)
     eager = decoder.tokens[:, : checked + 1].clone()
     step = _captured(decoder)

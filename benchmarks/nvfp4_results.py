@@ -1,4 +1,4 @@
-"""NVFP4 results from the epilogue, against bfloat16 ones that are quantized afterwards. Needs torch."""
+"""Times NVFP4 results from the epilogue against bfloat16 ones that are quantized later. It needs torch."""
 
 from functools import partial
 

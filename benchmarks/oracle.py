@@ -1,4 +1,4 @@
-"""The oracle's speed on the CPU, against torchao's quantizer and the float64 BLAS product. Needs torchao."""
+"""Times the oracle on the CPU, against torchao's quantizer and a float64 BLAS GEMM. It needs torchao."""
 
 import statistics
 import time
@@ -18,7 +18,7 @@ def compare(title: str, ours: Callable[[], object], peer: Callable[[], object]) 
     samples: tuple[list[float], ...] = ([], [])
     for _ in range(5):
         for call, times in zip((ours, peer), samples, strict=True):
-            time.sleep(0.3)  # BLAS and OpenMP threads spin for a while after their work
+            time.sleep(0.3)  # BLAS and OpenMP threads spin for a while after their work.
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
@@ -45,7 +45,8 @@ def main() -> None:
     weights = rng.standard_normal((2, N, K), np.float32) / K**0.5
     for dtype in ("bfloat16", "float32"):
         compare_quantizers(weights[0].astype(dtype))
-    x, pair = rng.standard_normal((M, K)).astype("bfloat16"), [nvfp4.quantize(weight) for weight in weights]
+    x = rng.standard_normal((M, K)).astype("bfloat16")
+    pair = [nvfp4.quantize(weight) for weight in weights]
     wide_x, wide_weights = x.astype(np.float64), weights.reshape(2 * N, K).astype(np.float64)
     compare(
         f"exact gate_up_swiglu, {M} tokens, against the float64 product",

@@ -1,4 +1,4 @@
-"""Other ways to compute the layer: one GEMM over gate and up stacked, then an activation kernel.
+"""Computes the layer with other libraries: one GEMM over gate and up stacked, then an activation kernel.
 
 Each peer maps x to a list of calls, one for each of its copies of the weights.
 """
@@ -24,15 +24,18 @@ def _gate(stacked, result, n: tl.constexpr, width: tl.constexpr, early: tl.const
     if early:
         tl_cuda.gdc_launch_dependents()
         tl_cuda.gdc_wait()
-    token, columns = tl.program_id(1), tl.program_id(0) * width + tl.arange(0, width)
-    row, inside = stacked + token * 2 * n, columns < n
+    token = tl.program_id(1)
+    columns = tl.program_id(0) * width + tl.arange(0, width)
+    row = stacked + token * 2 * n
+    inside = columns < n
     gate = tl.load(row + columns, inside).to(tl.float32)
     up = tl.load(row + n + columns, inside).to(tl.float32)
     tl.store(result + token * n + columns, tl.sigmoid(gate) * gate * up, inside)
 
 
 def then_activation(gemm: Callable[[], Any], dependent_launch: bool = False) -> torch.Tensor:
-    stacked, width = gemm(), 1024
+    stacked = gemm()
+    width = 1024
     m, n = len(stacked), stacked.shape[1] // 2
     result = stacked.new_empty(m, n)
     _gate[triton.cdiv(n, width), m](stacked, result, n, width, dependent_launch, launch_pdl=dependent_launch)
@@ -49,7 +52,7 @@ def _nbytes(q: nvfp4.QuantizedTensor) -> int:
 
 
 def cublas_gemm(q: nvfp4.QuantizedTensor) -> Peer:
-    """The gemm alone."""
+    """Returns a peer that runs only cuBLAS's bfloat16 GEMM, with no activation."""
     dense = [nvfp4.dequantize(q, "bfloat16") for _ in copies(4 * q.codes.nbytes)]
     return lambda x: [partial(torch.mm, x, weight.T) for weight in dense]
 
@@ -60,7 +63,7 @@ def cublas_bf16(q: nvfp4.QuantizedTensor) -> Peer:
 
 
 def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
-    """Expands the weights into a scratch matrix on every call."""
+    """Returns a peer that expands the weights into a scratch matrix on every call, and then runs cuBLAS."""
     stored = [
         nvfp4.QuantizedTensor(q.codes.clone(), q.scales.clone(), q.global_scale) for _ in copies(_nbytes(q))
     ]
@@ -72,12 +75,13 @@ def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
 
 
 def bitsandbytes_nf4(q: nvfp4.QuantizedTensor) -> Peer:
-    """On the same bytes."""
+    """Returns a peer that runs bitsandbytes on the same NF4 bytes."""
     from bitsandbytes import matmul_4bit
     from bitsandbytes.functional import QuantState, get_4bit_type
 
     def load() -> Callable[[torch.Tensor], torch.Tensor]:
-        absmax, codebook = q.scales.flatten().clone(), get_4bit_type("nf4", "cuda")
+        absmax = q.scales.flatten().clone()
+        codebook = get_4bit_type("nf4", "cuda")
         state = QuantState(absmax, torch.Size(q.shape), codebook, 64, "nf4", torch.bfloat16)
         return partial(matmul_4bit, B=q.codes.reshape(-1, 1).clone(), quant_state=state)
 
@@ -104,7 +108,10 @@ def humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:
 
 
 def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, torch.Tensor], list[Call]]:
-    """`f(kind, x, topk_ids)`, with its default schedules. x is sorted for "grouped_contiguous"."""
+    """Returns `f(kind, x, topk_ids)`, which makes the calls of Humming's experts with its default schedules.
+
+    For the kind "grouped_contiguous", the rows of x must be sorted by expert.
+    """
     from humming.testing.data import generate_moe_tensors
 
     layers = humming_layers(q)
@@ -129,7 +136,7 @@ def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, to
 
 
 def tuned_humming(q: nvfp4.QuantizedTensor) -> Peer:
-    """With dependent launch for both kernels, and the best known schedule."""
+    """Returns a peer that runs Humming's best known schedule, with dependent launch for both kernels."""
     layers = humming_layers(q)
 
     def calls(x: torch.Tensor) -> list[Call]:

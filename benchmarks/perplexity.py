@@ -1,4 +1,4 @@
-"""Perplexity and a sample of text from a small model: as it is, and after `nvfp4 convert` and `load_model`.
+"""Shows a small model's perplexity and a sample of its text, before and after `nvfp4 convert`.
 
 The default text, perplexity.txt, was written by a language model for this benchmark.
 """
@@ -18,7 +18,7 @@ _QUESTION = "Why is the sky blue?"
 
 
 def report(name: str, model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int) -> None:
-    """The whole text is one sequence, and every token but the first is scored."""
+    """Prints a model's row. The whole text is one sequence, and every token but the first is scored."""
     logits = model(ids[None]).logits[0, :-1].float()
     perplexity = torch.nn.functional.cross_entropy(logits, ids[1:]).exp()
     chat = [{"role": "user", "content": _QUESTION}]

@@ -1,4 +1,4 @@
-"""Draws the CSV of `benchmarks.sweep` as an SVG of speed-up against M. Needs matplotlib."""
+"""Draws the CSV of `benchmarks.sweep` as an SVG of speed-up against M. It needs matplotlib."""
 
 import argparse
 import csv
@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _PEERS = {"humming": "Humming", "cublas": "cuBLAS bf16"}
-# Okabe and Ito's colours, with markers so that no line is told by colour alone.
+# These are Okabe and Ito's colours. Each has a marker, so that no line is told by colour alone.
 _STYLES = (
     ("#0072B2", "o"),
     ("#D55E00", "s"),
@@ -22,7 +22,7 @@ _STYLES = (
 
 
 def read_speedups(path: Path, peer: str) -> dict[str, dict[int, float]]:
-    """By the layer's label, and then M."""
+    """Returns the speed-ups over `peer`, by the layer's label and then by M."""
     layers: dict[str, dict[int, float]] = defaultdict(dict)
     with path.open(newline="") as file:
         for row in csv.DictReader(file):

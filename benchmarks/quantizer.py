@@ -1,4 +1,7 @@
-"""`quantize` to NVFP4 with each recipe, against gemlite's Triton kernel. Needs torch, triton and gemlite."""
+"""Times `quantize` to NVFP4 with each recipe, against gemlite's Triton kernel.
+
+It needs torch, triton and gemlite.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,11 +25,11 @@ SIZE = 8192
 _AMAX = 6.0
 _GLOBAL_SCALE = _AMAX / (6 * 448)
 _CHECKED_ROWS = slice(None, None, 127)
-_TOLERANCE = 0.1  # relative L2; rounding Gaussian data to NVFP4 costs 0.095
+_TOLERANCE = 0.1  # This is a relative L2 error. Rounding Gaussian data to NVFP4 costs 0.095.
 
 
 def ours(x: torch.Tensor, recipe: str) -> Callable[[torch.Tensor], Any]:
-    """The quantizer, once it has given the oracle's bytes on some rows of x."""
+    """Returns our quantizer, after checking that it gives the oracle's bytes on some rows of x."""
     quantize = partial(nvfp4.quantize, recipe=recipe, amax=_AMAX)
     found, expected = quantize(x), quantize(x[_CHECKED_ROWS].cpu())
     assert torch.equal(found.codes[_CHECKED_ROWS].cpu(), expected.codes), f"{recipe}: the codes differ"
@@ -35,7 +38,10 @@ def ours(x: torch.Tensor, recipe: str) -> Callable[[torch.Tensor], Any]:
 
 
 def gemlite(x: torch.Tensor) -> Callable[[torch.Tensor], Any]:
-    """It rounds ties in its own way, so its values are checked and not its bytes. It tunes itself here."""
+    """Returns gemlite's quantizer, after a first call in which it tunes itself.
+
+    It rounds ties in its own way, so its values are checked and not its bytes.
+    """
     from gemlite.quant_utils import scale_activations_nvfp4
 
     quantize = partial(scale_activations_nvfp4, meta_scale=torch.tensor([1 / _GLOBAL_SCALE], device="cuda"))
@@ -52,7 +58,8 @@ def main() -> None:
     xs = [gaussian(SIZE, SIZE) for _ in range(3)]
     quantizers = {"gemlite": gemlite(xs[0])} | {f"`{recipe}`": ours(xs[0], recipe) for recipe in RECIPES}
     calls = {name: [partial(quantize, x) for x in xs] for name, quantize in quantizers.items()}
-    times, moved = microseconds(calls, options.rounds), xs[0].nbytes + SIZE * SIZE * 9 // 16
+    times = microseconds(calls, options.rounds)
+    moved = xs[0].nbytes + SIZE * SIZE * 9 // 16
     table_head(f"{SIZE} x {SIZE} bfloat16, scale given", "us", "TB/s read and written", "over gemlite")
     for name, time in times.items():
         table_row(name, time, f"{moved / time / 1e6:.2f}", f"{times['gemlite'] / time:.2f}")

@@ -1,4 +1,4 @@
-"""Humming's schedules: its defaults, better ones where they are known, and candidates where they are not."""
+"""Lists Humming's schedules: its defaults, better ones where they are known, and otherwise candidates."""
 
 import json
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Tiling(NamedTuple):
     warp: tuple[int, int]  # weight rows, k; a warp takes all of the tile's tokens
     ctas_per_sm: int = 1
     stream_k: bool = True
-    tma: bool = True  # with a warpgroup that only loads
+    tma: bool = True  # whether a producer warpgroup loads with TMA
     stages: int = 4
     multicast: int = 1
 
@@ -40,7 +40,7 @@ def _wgmma(*tile: Any, warp: tuple[int, int] = (32, 64), **options: Any) -> Tili
     return Tiling("wgmma", tile, warp, **options)
 
 
-# These beat the defaults in a search on an H100. By the layer's K and N, and then M.
+# These beat the defaults in a search on an H100. They are keyed by the layer's K and N, and then by M.
 _KNOWN = {
     (1536, 8960): {
         1: _mma((8, 64, 256), (32, 64), 3, stream_k=False, stages=6),
@@ -60,8 +60,9 @@ _KNOWN = {
     },
 }
 
-# For N = 4096, by the largest M that they serve. The defaults cut so narrow a layer into up to eight parts
-# along K, so these need fewer parts, or none where 128 whole tiles nearly fill an H100.
+# These are the candidates for N = 4096, keyed by the largest M that they serve. On so narrow a layer the
+# defaults use split-K with up to eight splits, so these need fewer splits, or none where 128 whole tiles
+# nearly fill an H100.
 _NARROW = {
     8: (
         _mma((8, 128, 128), (32, 64), 2),
@@ -94,7 +95,7 @@ _NARROW = {
         _wgmma(176, 256, 64),
     ),
 }
-_EVICT_UP_TO = 256  # tokens; with more, the weights are read often enough to be worth keeping in L2
+_EVICT_UP_TO = 256  # With more tokens, the weights are read often enough to be worth keeping in L2.
 
 
 def default(layer: Any, m: int, kind: str = "dense") -> Schedule:
@@ -104,7 +105,10 @@ def default(layer: Any, m: int, kind: str = "dense") -> Schedule:
 
 
 def best_known(layer: Any, m: int) -> Schedule:
-    """For gate and up stacked. A searched schedule serves every M in the range of the default it beat."""
+    """Returns the best known schedule for a layer of gate and up stacked.
+
+    A schedule from the search serves every M in the range of the default that it beat.
+    """
     from humming.tune import get_heuristics_config
 
     table = get_heuristics_config(layer.humming_config, gemm_type="dense")
@@ -116,8 +120,12 @@ def best_known(layer: Any, m: int) -> Schedule:
 
 
 def narrow_candidates(layer: Any, m: int) -> dict[str, Schedule]:
-    """By a short description. Dependent launch can slow a schedule, so the default is also tried without."""
-    plain, others = default(layer, m), next(found for last, found in _NARROW.items() if m <= last)
+    """Returns the schedules to screen for a narrow layer, keyed by a short description.
+
+    Dependent launch can slow a schedule, so the default is also tried without it.
+    """
+    plain = default(layer, m)
+    others = next(found for last, found in _NARROW.items() if m <= last)
     named = {f"default {describe(each)}": each for each in (plain, plain | {"use_pdl": True})}
     return named | {describe(each): each for each in (other.schedule(m <= _EVICT_UP_TO) for other in others)}
 
@@ -135,6 +143,6 @@ def describe(schedule: Schedule) -> str:
 
 
 def options(schedule: Schedule, kind: str = "dense") -> dict[str, str]:
-    """The arguments with which a layer runs one schedule, and compiles no other."""
+    """Returns the arguments with which a layer runs one schedule, and compiles no other."""
     chosen = {"tuning_config": json.dumps(schedule, sort_keys=True)}
     return chosen if kind == "dense" else chosen | {"compute_config": json.dumps({"gemm_type": kind})}

@@ -1,4 +1,4 @@
-"""The fused call at small M, as a share of the rate at which the card can read. Needs torch and triton."""
+"""Compares the fused call at small M with the rate at which the card can read. It needs torch and triton."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -32,7 +32,7 @@ _CTA_SHAPES = ((2048, 4), (4096, 4), (8192, 8), (16384, 8))  # the words and the
 
 @triton.jit
 def _sum_words(words, sums, length, width: tl.constexpr, early: tl.constexpr):  # noqa: ANN001, ANN202
-    if early:  # as our kernels do, read while the previous launch ends
+    if early:  # Read while the previous launch ends, as our kernels do.
         tl_cuda.gdc_launch_dependents()
     cta = tl.program_id(0)
     places = cta * width + tl.arange(0, width)
@@ -48,8 +48,12 @@ def random_words(nbytes: int) -> torch.Tensor:
 
 
 def readers(buffers: Sequence[torch.Tensor]) -> dict[str, list[Call]]:
-    """For each shape of block, calls that read one buffer each. A checksum shows that they read all of it."""
-    length, expected = len(buffers[0]), int(buffers[0].sum())
+    """Returns, for each shape of CTA, calls that read one buffer each.
+
+    A checksum shows that they read all of it.
+    """
+    length = len(buffers[0])
+    expected = int(buffers[0].sum())
     found: dict[str, list[Call]] = {}
     for (width, warps), early in product(_CTA_SHAPES, (False, True)):
         sums = buffers[0].new_zeros(triton.cdiv(length, width))
@@ -89,7 +93,8 @@ def main() -> None:
     for layer in options.layers:
         k, n = LAYERS[layer]
         pair = random_weights(n, k)
-        packed, nbytes = packed_copies(*pair), sum(q.codes.nbytes + q.scales.nbytes for q in pair)
+        packed = packed_copies(*pair)
+        nbytes = sum(q.codes.nbytes + q.scales.nbytes for q in pair)
         name, read = _best_reader([random_words(nbytes) for _ in copies(nbytes)])
         notes.append(f"The {layer} layer's codes and scales are {nbytes / 1e6:.1f} MB, read in {name}.")
         calls = {"stream": stream, "read": read}
@@ -98,7 +103,8 @@ def main() -> None:
             checked("gate_up_swiglu", x, packed[0])
             calls[str(m)] = [partial(nvfp4.gate_up_swiglu, x, w) for w in packed]
         times = microseconds(calls, options.rounds)
-        peak, read_time = _STREAM_BYTES / times.pop("stream") / 1e6, times.pop("read")
+        peak = _STREAM_BYTES / times.pop("stream") / 1e6
+        read_time = times.pop("read")
         for m, time in times.items():
             rate = nbytes / time / 1e6
             table_row(

@@ -1,4 +1,7 @@
-"""The fused call at many M, to find cliffs. Needs torch, and for the peers triton and humming-kernels."""
+"""Times the fused call at many M, to find cliffs.
+
+It needs torch, and the peers need triton and humming-kernels.
+"""
 
 import argparse
 import csv
@@ -25,7 +28,7 @@ from benchmarks.harness import (
     tile_name,
 )
 
-# Llama-3.2-1B, Qwen2.5-7B and Llama-2-13B.
+# The added shapes are those of Llama-3.2-1B, Qwen2.5-7B and Llama-2-13B.
 SHAPES = LAYERS | {"1B": (2048, 8192), "7B": (3584, 18944), "13B": (5120, 13824)}
 
 _EDGES = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768)  # where a tile may be full
@@ -63,7 +66,8 @@ def layer_argument(text: str) -> str:
 
 def time_layer(layer: str, tokens: Sequence[int], with_peers: bool, rounds: int) -> Iterator[Point]:
     k, n = shape_of(layer)
-    pair, others = random_weights(n, k), {}
+    pair = random_weights(n, k)
+    others = {}
     packed = packed_copies(*pair)
     if with_peers:
         from benchmarks import peers
@@ -72,7 +76,8 @@ def time_layer(layer: str, tokens: Sequence[int], with_peers: bool, rounds: int)
         others = {"humming": peers.tuned_humming(stacked), "cublas": peers.cublas_bf16(stacked)}
     for m in tokens:
         x = gaussian(m, k)
-        result, plan = checked("gate_up_swiglu", x, packed[0], column_step=499), nvfp4.plan(x, packed[0])
+        result = checked("gate_up_swiglu", x, packed[0], column_step=499)
+        plan = nvfp4.plan(x, packed[0])
         calls = {name: peer(x) for name, peer in others.items()}
         for name in others:
             check_peer(name, calls[name][0](), result)
@@ -81,7 +86,7 @@ def time_layer(layer: str, tokens: Sequence[int], with_peers: bool, rounds: int)
 
 
 def summary(points: Sequence[Point]) -> list[str]:
-    """Of one layer: the worst step, and for each peer the least speed-up and the geometric mean."""
+    """Returns a layer's cells: its worst step, and each peer's least and geometric mean speed-up."""
     times = {point.m: point.nvfp4 for point in points}
     steps = [(times[m + 1] / times[m] - 1, m) for m in times if m + 1 in times]
     step, m = max(steps, default=(None, 0))
@@ -118,7 +123,7 @@ def main() -> None:
             others = [time for time in (point.humming, point.cublas) if time]
             speedups = (f"{time / point.nvfp4:.2f}" for time in others)
             table_row(layer, point.m, point.tile, point.split, point.nvfp4, *others, *speedups)
-            if options.csv:  # each time, so that a run that is cut short keeps its points
+            if options.csv:  # It is written at each point, so that a run that is cut short keeps its points.
                 _write_csv(options.csv, points)
     table_head(
         "layer", "worst step", *(f"{kind} over {name}" for name in peer_names for kind in ("least", "mean"))

@@ -21,13 +21,13 @@ from benchmarks import activations, down, experts, peers, quantizer, schedules, 
 from benchmarks.harness import LAYERS, TOKENS, gaussian, random_weights
 
 _BENCHMARKS = ("dense", "down", "sweep", "experts", "activations", "streaming", "quantizer")
-_PROCESSES = 8  # each holds a CUDA context and a layer or two
+_PROCESSES = 8  # Each holds a CUDA context and a layer or two.
 
 Task = Callable[[], object]
 
 
 def _fused_cases(options: argparse.Namespace) -> dict[tuple[int, int], set[int]]:
-    """The values of M, by K and N, at which the fused call meets Humming."""
+    """Returns the values of M, keyed by K and N, at which the fused call is timed against Humming."""
     cases = {shape: set(TOKENS) for shape in LAYERS.values()} if "dense" in options.benchmarks else {}
     for layer in options.layers if "sweep" in options.benchmarks else ():
         cases.setdefault(sweep.shape_of(layer), set()).update(sweep.TOKENS)
@@ -55,10 +55,11 @@ def _humming_kernels(options: argparse.Namespace) -> Iterator[tuple[Any, schedul
 
 
 def _compile_humming(options: argparse.Namespace) -> dict[str, Future[Any]]:
-    """Threads are enough, since Humming hands each kernel to a compiler process."""
+    """Compiles Humming's kernels. Threads are enough, since it hands each kernel to a compiler process."""
     from humming.kernel.humming import HummingKernel
 
-    device, started = torch.cuda.current_device(), {}
+    device = torch.cuda.current_device()
+    started = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for layer, schedule, kind in _humming_kernels(options):
             chosen = schedules.options(schedule, kind)
@@ -70,7 +71,7 @@ def _compile_humming(options: argparse.Namespace) -> dict[str, Future[Any]]:
 
 
 def _gemms(options: argparse.Namespace, share: int) -> None:
-    """Every process lists the same distinct kernels of ours, and runs its share of them."""
+    """Runs one process's share of our distinct GEMM kernels, which every process lists in the same order."""
     cases = [
         ("gate_up_swiglu", shape, tokens, ["bfloat16"]) for shape, tokens in _fused_cases(options).items()
     ]
@@ -96,7 +97,8 @@ def _gemms(options: argparse.Namespace, share: int) -> None:
 
 
 def _moe(name: str, tokens: int) -> None:
-    model, (*pair, second) = experts.MODELS[name], experts.random_experts(name)
+    model = experts.MODELS[name]
+    *pair, second = experts.random_experts(name)
     weights, ids = torch.rand(tokens, model.experts, device="cuda").topk(model.top_k)
     nvfp4.moe(gaussian(tokens, model.k), nvfp4.pack(*pair), nvfp4.pack(second), ids.int(), weights)
     torch.cuda.synchronize()
@@ -133,7 +135,8 @@ def main() -> int:
         "--layers", nargs="+", type=sweep.layer_argument, default=list(sweep.SHAPES), help="of the sweep"
     )
     parser.add_argument("--models", nargs="+", choices=experts.MODELS, default=list(experts.MODELS))
-    options, start = parser.parse_args(), time.perf_counter()
+    options = parser.parse_args()
+    start = time.perf_counter()
     # CUDA does not survive a fork.
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         ours = {name: pool.submit(task) for name, task in _other_tasks(options).items()}

@@ -1,4 +1,4 @@
-"""A SwiGLU block split over several processes, checked against the whole block.
+"""Splits a SwiGLU block over several processes, and checks the result against the whole block's.
 
     torchrun --standalone --nproc-per-node 2 examples/tensor_parallel.py [--device cuda]
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 import nvfp4.torch
 from nvfp4 import QuantizedTensor
 
-BLOCK = 16  # of NVFP4
+BLOCK = 16  # the number of values that share a scale in NVFP4
 
 
 class ParallelMLP(torch.nn.Module):
@@ -31,7 +31,7 @@ class ParallelMLP(torch.nn.Module):
         self.down = nvfp4.torch.pack(mine(down, "k"), device=device)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """In float32, so that the caller rounds the sum once. A bias of down would be added after it."""
+        """Returns float32, so that the caller rounds the sum once. A bias of down is added after the sum."""
         partial = nvfp4.torch.mlp(x, self.gate_up, self.down, out_dtype=torch.float32, split_k=1)
         dist.all_reduce(partial)
         return partial
@@ -52,7 +52,7 @@ def main() -> None:
     backend = "nccl" if options.device == "cuda" else "gloo"
     dist.init_process_group(backend, options.init_method, rank=rank, world_size=world)
 
-    torch.manual_seed(0)  # the same tensors in every process, as if from one checkpoint
+    torch.manual_seed(0)  # Every process makes the same tensors, as if it read them from one checkpoint.
     k, n = 256, 43 * BLOCK
     gate, up, down = (
         nvfp4.quantize(torch.randn(shape) / shape[1] ** 0.5) for shape in ((n, k), (n, k), (k, n))

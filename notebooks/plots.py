@@ -1,4 +1,4 @@
-"""The notebooks' pictures. The notebooks compute the data, and this module only draws it."""
+"""Draws the notebooks' pictures. The notebooks compute the data, and this module only draws it."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,12 +11,12 @@ from matplotlib.patches import ConnectionPatch, Patch, Rectangle
 from matplotlib.ticker import PercentFormatter
 from matplotlib_inline.backend_inline import set_matplotlib_formats
 
-# From Okabe and Ito's palette, whose colours stay apart for colour-blind readers.
+# These colours are from Okabe and Ito's palette, and stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, SKY, RED, PINK = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#D55E00", "#CC79A7"
 INK, GREY, PALE = "#222222", "#767676", "#E8E8E8"
 FORMAT_COLOURS = {"nvfp4": BLUE, "mxfp4": ORANGE, "nf4": GREEN, "fp4": GREY}
 MINUS = "\N{MINUS SIGN}"
-# Paul Tol's light scheme, for labelled cells, in the order that nvfp4.layout uses.
+# Labelled cells take Paul Tol's light scheme, in the order that nvfp4.layout uses.
 LIGHT = "#77AADD", "#EEDD88", "#EE8866", "#99DDFF", "#44BB99", "#FFAABB", "#BBCC33", "#DDDDDD"
 WIDTH = 9.5  # inches
 
@@ -43,11 +43,12 @@ def tint(colour: str, strength: float = 0.3) -> tuple[float, ...]:
 
 
 def boxes(ax: Axes, y: float, name: str, texts: Sequence[str], colour: object = PALE, span: int = 1) -> None:
-    """A named row of boxes, each `span` columns wide. `colour` may be a list, with one for each."""
+    """Draws a named row of boxes, each `span` columns wide. `colour` may be a list, with one for each box."""
     for i, text in enumerate(texts):
         face = colour[i] if isinstance(colour, list) else colour
         ax.add_patch(Rectangle((i * span - 0.5, y - 0.5), span, 1, facecolor=face, edgecolor="white", lw=2))
-        label, size = text.replace("-", MINUS), 10 if span == 1 else 11
+        label = text.replace("-", MINUS)
+        size = 10 if span == 1 else 11
         ax.text(i * span + (span - 1) / 2, y, label, ha="center", va="center", size=size)
     ax.text(-0.7, y, name, ha="right", va="center")
 
@@ -99,7 +100,7 @@ def scale_errors(wanted: np.ndarray, stored: Series) -> None:
 
 
 def levels_over_data(scaled: Series, levels: Series) -> None:
-    """For each format, a histogram of values as their block's scale leaves them, and the format's levels."""
+    """Draws each format's levels over a histogram of values that are divided by their block's maximum."""
     _, axes = subplots(len(scaled), figsize=(WIDTH, 1.7 * len(scaled) + 0.4), sharex=True)
     for ax, name, colour in zip(axes, scaled, (BLUE, GREEN), strict=True):
         ax.hist(scaled[name].ravel(), np.linspace(-1, 1, 81), density=True, color=tint(GREY))
@@ -114,9 +115,10 @@ def levels_over_data(scaled: Series, levels: Series) -> None:
 def microblock(
     block: np.ndarray, unit: float, codes: np.ndarray, levels: np.ndarray, packed: np.ndarray, scale: int
 ) -> None:
-    """Sixteen weights over the levels that `unit` gives them, and below that what is stored."""
+    """Draws 16 weights over the levels that `unit` gives them, and below that the bytes that are stored."""
     _, (top, table) = subplots(2, figsize=(WIDTH + 0.8, 6.4), height_ratios=(3, 2), sharex=True)
-    k, rounded = np.arange(len(block)), levels[codes]
+    k = np.arange(len(block))
+    rounded = levels[codes]
     top.hlines(np.unique(levels) * unit, -0.5, 15.5, color=PALE, zorder=0)
     top.bar(k, block, 0.6, color=tint(SKY, 0.6), label="weight")
     top.vlines(k, block, rounded * unit, color=RED, lw=2.5, label="rounding error")
@@ -150,7 +152,7 @@ def microblock(
 
 
 def errors_by_format(errors: Mapping[tuple[str, str | None], Sequence[float]]) -> None:
-    """A bar for the mean of each (format, recipe), and a dot for each matrix."""
+    """Draws a bar for the mean error of each (format, recipe), and a dot for each matrix."""
     _, ax = subplots(figsize=(WIDTH, 4.2))
     for y, ((format, _), values) in enumerate(errors.items()):
         ax.barh(y, np.mean(values), 0.75, color=tint(FORMAT_COLOURS[format], 0.55))
@@ -167,7 +169,7 @@ def block_maxima(maxima: Mapping[tuple[str, str], np.ndarray], largest: float) -
     for ax, ((format, recipe), values) in zip(axes, maxima.items(), strict=True):
         bins = np.arange(2.5, 8.2, 1 / 8)
         ax.axvspan(largest, bins[-1], color=tint(GREY, 0.12), lw=0)
-        inside = np.where(values == largest, largest - 0.01, values)  # the top level itself is not clipped
+        inside = np.where(values == largest, largest - 0.01, values)  # The top level is not clipped.
         ax.hist(inside.ravel(), bins, color=FORMAT_COLOURS[format])
         ax.axvline(largest, color=INK, lw=1)
         ax.set_ylabel(f"{format.upper()}\n{recipe}", rotation=0, ha="right", va="center")
@@ -179,7 +181,7 @@ def block_maxima(maxima: Mapping[tuple[str, str], np.ndarray], largest: float) -
 
 
 def disagreement(names: Sequence[str], shares: Series) -> None:
-    """For each kind of byte, the share that differs between each two recipes."""
+    """Draws, for each kind of byte, the share that differs between each pair of recipes."""
     _, axes = subplots(1, len(shares), figsize=(WIDTH, 3.7), sharey=True)
     most = max(share.max() for share in shares.values())
     for ax, (title, share) in zip(axes, shares.items(), strict=True):
@@ -195,13 +197,17 @@ def disagreement(names: Sequence[str], shares: Series) -> None:
 
 
 def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) -> None:
-    """Each stage is a grid of scale numbers, 4 * row + block, with the names of its axes."""
+    """Draws where each scale lies at each step of a swizzle, with arrows that follow one scale.
+
+    Each item of `stages` is a grid of scale numbers, 4 * row + block, and the names of its two axes.
+    """
     figure, axes = subplots(1, len(stages), figsize=(WIDTH, 6), width_ratios=(4, 16, 16))
     figure.get_layout_engine().set(wspace=0.1)
     shades = np.array([[tint(colour, 1), tint(colour, 0.7)] for colour in LIGHT[:4]])
     spots = []
     for ax, (title, (grid, down, across)) in zip(axes, stages.items(), strict=True):
-        row, (height, width) = grid // 4, grid.shape
+        row = grid // 4
+        height, width = grid.shape
         ax.imshow(shades[row // 32, row % 2], aspect=1 / 4.6, interpolation="nearest")
         ax.hlines(np.arange(32, height, 32) - 0.5, -0.5, width - 0.5, color="white", lw=3)
         spots.append(np.argwhere(grid == followed)[:, ::-1])
@@ -219,7 +225,7 @@ def journey(stages: Mapping[str, tuple[np.ndarray, str, str]], followed: int) ->
 
 
 def scale_words(lanes: Series, followed: int) -> None:
-    """For each selector, the lane whose register is read for each row."""
+    """Draws, for each selector, the lane whose register is read for each row."""
     _, ax = subplots(figsize=(WIDTH, 1.7))
     boxes(ax, 0, "lane", [str(lane) for lane in range(32)], "white")
     for y, ((name, of_row), colour) in enumerate(zip(lanes.items(), (SKY, ORANGE), strict=True), 1):
@@ -232,12 +238,14 @@ def scale_words(lanes: Series, followed: int) -> None:
 
 
 def owners(designs: Series) -> None:
-    """For each design, the thread that finishes each output of one microblock."""
+    """Draws, for each design, the thread that finishes each output of one microblock."""
     _, ax = subplots(figsize=(WIDTH + 0.8, 0.7 * len(designs) + 0.8))
     boxes(ax, 0, "output", [str(output) for output in range(16)], "white")
     for i, (name, threads) in enumerate(designs.items()):
         warp, lane = np.divmod(threads, 32)
-        y, count, warps = 1 + 1.4 * i, len(set(threads)), len(set(warp))
+        y = 1 + 1.4 * i
+        count = len(set(threads))
+        warps = len(set(warp))
         hues = np.unique(lane, return_inverse=True)[1] % len(LIGHT)
         faces = [tint(LIGHT[hue], 1 if w == warp[0] else 0.35) for hue, w in zip(hues, warp, strict=True)]
         boxes(ax, y, name, [f"T{thread}" for thread in threads], faces)
@@ -262,7 +270,7 @@ def ulp_histogram(distances: Series, reach: int = 30) -> None:
 
 
 def alignment(terms: Series, top: int, kept: int, total: float, result: float) -> None:
-    """The bits of each term, cut `kept` bits below 2**top; then the total's, cut to those of `result`."""
+    """Draws each term's bits, cut `kept` bits below 2**top, and the total's, cut to those of `result`."""
     _, ax = subplots(figsize=(WIDTH, 6.2))
 
     def bits(y: float, value: float, cut: int) -> None:
@@ -275,7 +283,8 @@ def alignment(terms: Series, top: int, kept: int, total: float, result: float) -
 
     for y, value in enumerate(terms.values()):
         bits(y, value, top - kept)
-    last, cut = len(terms) + 0.7, int(np.log2(np.spacing(np.float32(abs(result)))))
+    last = len(terms) + 0.7
+    cut = int(np.log2(np.spacing(np.float32(abs(result)))))
     bits(last, total, cut)
     ax.vlines([top - kept - 0.5, cut - 0.5], [-1.6, last - 0.7], [len(terms) - 0.4, last + 0.7], color=INK)
     ax.annotate("", (top - kept - 0.5, -1.1), (top - 0.5, -1.1), arrowprops={"arrowstyle": "<->"})
@@ -296,7 +305,7 @@ def alignment(terms: Series, top: int, kept: int, total: float, result: float) -
 
 
 def drift(distances: Mapping[int, Mapping[str, float]]) -> None:
-    """For each K, some named distances."""
+    """Draws a line against K for each named distance from the float64 sum."""
     sizes = list(distances)
     _, ax = subplots(figsize=(WIDTH, 3.8))
     styles = [(GREY, "", "--"), (BLUE, "o", "-"), (ORANGE, "s", "-")]
