@@ -15,12 +15,12 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 
 class Audit:
-    """Making one runs it.
+    """Checks a whole checkpoint when it is constructed, and holds what it found.
 
     Attributes:
-        errors: faults that spoil the model.
-        notes: what is valid, but may be misread elsewhere.
-        formats: of each layer that could be read; "float" if it is not quantized.
+        errors: the faults that spoil the model.
+        notes: findings that are valid, but that another library may misread.
+        formats: the format of each layer that could be read, or "float" if it is not quantized.
     """
 
     def __init__(self, source: Source, progress: Callable[[Any], Iterable[Layer]] = iter) -> None:
@@ -35,10 +35,12 @@ class Audit:
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
+        """Records a fault that the body raises as an error, and lets the audit go on."""
         try:
             yield
         except Fault as fault:
-            self.errors.append(type(fault)(*fault.args))  # a copy: a traceback would keep tensors alive
+            # The fault is copied, because its traceback would keep tensors alive.
+            self.errors.append(type(fault)(*fault.args))
 
     def _check_all(self, progress: Callable[[Any], Iterable[Layer]]) -> None:
         model = self._model
@@ -58,8 +60,9 @@ class Audit:
         self.errors = list(unique.values())
 
     def _check_index(self) -> None:
-        """For the tensors that belong to no layer."""
-        store, named = self._model.store, {fault.detail for fault in self.errors}
+        """Finds the lost or missing tensors that no layer's check has reported."""
+        store = self._model.store
+        named = {fault.detail for fault in self.errors}
         for name, shard in store.shards.items():
             try:
                 store.entry(name)
@@ -69,7 +72,8 @@ class Audit:
 
     def _check_weight(self, layer: Layer) -> None:
         weight = layer.unscaled()
-        self._shapes[layer.name], self.formats[layer.name] = weight.shape, layer.format or "float"
+        self._shapes[layer.name] = weight.shape
+        self.formats[layer.name] = layer.format or "float"
         if isinstance(weight, QuantizedTensor):
             flaws = *values.unusable_scales(weight), *values.erasing_scales(weight)
             self.errors += layer.faults(flaws, layer.convention.scales)
@@ -78,7 +82,8 @@ class Audit:
             self.errors += layer.faults(values.float_flaws(weight, stacked, "weights"), None)
 
     def _check_bias(self, layer: Layer) -> None:
-        bias, suffix = layer.bias(), layer.convention.bias
+        bias = layer.bias()
+        suffix = layer.convention.bias
         if bias is None:
             return
         shape = self._shapes.get(layer.name)
@@ -87,7 +92,8 @@ class Audit:
             raise layer.fault("shape", f"the bias has shape {list(bias.shape)} and the weight {list(shape)}")
 
     def _check_globals(self, layer: Layer) -> None:
-        convention, wanted = layer.convention, []
+        convention = layer.convention
+        wanted = []
         with self._noting():
             if layer.format == "nvfp4":
                 calibrated = layer.scheme.calibrated or layer.has(convention.input_global)
@@ -124,7 +130,7 @@ class Audit:
                     self._compare_globals(gate, up)
 
     def _check_optional(self, layers: list[Layer], field: str) -> None:
-        """Among layers that work together, all have such a tensor or none does."""
+        """Checks that all of these layers have the optional tensor `field`, or that none does."""
         suffixes = [(layer, suffix) for layer in layers if (suffix := getattr(layer.convention, field))]
         if any(layer.has(suffix) for layer, suffix in suffixes):
             for layer, suffix in suffixes:
@@ -132,6 +138,7 @@ class Audit:
                     layer.entry(suffix)
 
     def _compare_globals(self, gate: Layer, up: Layer) -> None:
+        """Adds a note wherever gate and up have different global scales."""
         convention = gate.convention
         for suffix, outcome in (
             (
@@ -144,7 +151,7 @@ class Audit:
             if suffix is None or pair[0] is None or pair[1] is None:
                 continue
             if pair[0].size != pair[1].size and pair[0].ndim == pair[1].ndim:
-                continue  # the stacks differ in E, which is an error already
+                continue  # The stacks differ in E, which is an error already.
             for expert, (a, b) in enumerate(np.broadcast(pair[0], pair[1])):
                 if a != b:
                     detail = f"gate and up differ in {suffix[1:]}, {a!s} and {b!s}; {outcome}"

@@ -1,4 +1,4 @@
-"""A feed-forward block, ready for `mlp` or `moe`."""
+"""Reads a feed-forward block from a checkpoint, and packs it for `mlp` or `moe`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +18,19 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A SwiGLU block's weights on the host, from `Checkpoint.block`. The names are those of `nvfp4.mlp`.
+    """A SwiGLU block's weights and options on the host, as `Checkpoint.block` reads them.
+
+    The attributes have the names of the arguments of `nvfp4.pack` and `nvfp4.mlp`.
 
     Attributes:
-        gate, up: [N, K], or [E, N, K] for experts.
-        down: [K, N], or [E, K, N].
+        gate, up: the weights of the first GEMM: [N, K], or [E, N, K] for experts.
+        down: the weight of the second GEMM: [K, N], or [E, K, N] for experts.
         bias: None, or `(gate_bias, up_bias)`, either of which may be None.
-        down_bias: None, [K] or [E, K].
-        x_global_scale, hidden_global_scale: calibrated float32 scalars or [E]; None if there are none.
-        global_kind: whether those two are to "multiply" or "divide" by.
-        limit, alpha, beta: of the activation.
+        down_bias: the bias of the down projection, [K] or [E, K], or None.
+        x_global_scale, hidden_global_scale: the calibrated global scales of x and of the hidden values, as
+            float32 scalars or [E]. They are None if the checkpoint was not calibrated.
+        global_kind: "multiply" or "divide", which says how decoding applies those two scales.
+        limit, alpha, beta: the parameters of the activation.
     """
 
     gate: QuantizedTensor
@@ -45,7 +48,10 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class PackedBlock:
-    """From `Checkpoint.pack`, for `nvfp4.mlp(x, p.w_gate_up, p.w_down, **p.options)` or `nvfp4.moe`."""
+    """A feed-forward block's packed weights and call options, as `Checkpoint.pack` returns them.
+
+    Run it with `nvfp4.mlp(x, p.w_gate_up, p.w_down, **p.options)`, or with `nvfp4.moe` if it has experts.
+    """
 
     w_gate_up: PackedWeights
     w_down: PackedWeights
@@ -69,6 +75,7 @@ def _bias(model: Model, name: str, weight: QuantizedTensor) -> np.ndarray | None
 
 
 def _input_scales(model: Model, names: list[str]) -> dict[str, Any]:
+    """Returns the fields of `Block` that describe its calibrated input scales."""
     scales = [projections.read_input_scale(model, name) for name in names]
     present = [scale for scale in scales if scale is not None]
     kind = model.members(names[0])[0].convention.global_kind
@@ -85,6 +92,7 @@ def _input_scales(model: Model, names: list[str]) -> dict[str, Any]:
 
 
 def read_block(model: Model, block: str, names: list[str]) -> Block:
+    """Reads the block named `block`, whose projections are `names`, and splits a fused gate and up."""
     first = names[0]
     stacked = first not in model.layers or first.rpartition(".")[0].endswith("experts")
     options = gating(settings_for(model.config, block), model.family(first), stacked, model.label, block)

@@ -1,4 +1,4 @@
-"""`open_checkpoint`."""
+"""Defines `open_checkpoint`, and the `Checkpoint` mapping that it returns."""
 
 import difflib
 import os
@@ -17,7 +17,10 @@ _HALVES = (namings.GATE, namings.UP)
 
 
 def _hint(name: object, known: Iterable[str], otherwise: str) -> str:
-    """Only names with the same numbers are compared, since a large model has 100,000."""
+    """Suggests the known name that is closest to `name`, or returns `otherwise`.
+
+    Only names with the same digits are compared, since a large model has 100,000 names.
+    """
     digits = [char for char in str(name) if char.isdigit()]
     alike = [other for other in known if [char for char in other if char.isdigit()] == digits]
     close = difflib.get_close_matches(str(name), alike[:1000], 1)
@@ -25,7 +28,7 @@ def _hint(name: object, known: Iterable[str], otherwise: str) -> str:
 
 
 class Checkpoint(Mapping[str, Any]):
-    """A model's weights by layer name. Made by `nvfp4.open_checkpoint`.
+    """A read-only mapping from a model's layer names to their weights, made by `nvfp4.open_checkpoint`.
 
     `ckpt[name]` reads a QuantizedTensor, or a float NumPy array if the layer is not quantized, as [N, K] or
     [E, N, K]. Nothing is cached and no file stays open.
@@ -39,12 +42,12 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def config(self) -> dict[str, Any]:
-        """The contents of config.json; empty if there is none."""
+        """The contents of config.json, or an empty dict if the model has no such file."""
         return self._model.config
 
     @property
     def tensors(self) -> Mapping[str, np.ndarray]:
-        """Every tensor as it is stored, by its full name. Each is read when it is looked up."""
+        """A mapping from each tensor's full name to its stored values, which are read at each look-up."""
         return self._model.store
 
     @property
@@ -53,7 +56,7 @@ class Checkpoint(Mapping[str, Any]):
         return self._model.blocks()
 
     def _resolve(self, name: object) -> tuple[str, int | None] | None:
-        """The projection that holds `name`, and which half of it is meant."""
+        """Returns the projection that holds `name` and which half of it is meant, or None if none does."""
         if not isinstance(name, str):
             return None
         if self._model.has(name):
@@ -93,7 +96,7 @@ class Checkpoint(Mapping[str, Any]):
         return f"Checkpoint({self._model.label!r}, layers={len(self)})"
 
     def bias(self, name: str) -> np.ndarray | None:
-        """A layer's bias, [N] or [E, N], in its stored dtype; None if it has none."""
+        """Returns a layer's bias, [N] or [E, N], in its stored dtype, or None if it has none."""
         projection, half = self._find(name)
         bias = projections.read_bias(self._model, projection)
         if bias is None or half is None:
@@ -101,7 +104,7 @@ class Checkpoint(Mapping[str, Any]):
         return projections.half_of_bias(self._model, projection, bias, half)
 
     def input_scale(self, name: str) -> tuple[Any, str] | None:
-        """`(global_scale, global_kind)` for quantizing a layer's input; None if it was not calibrated.
+        """Returns `(global_scale, global_kind)` for a layer's input, or None if it was not calibrated.
 
         The scale is a float32 number, or [E] where each expert has its own.
         """
@@ -112,7 +115,7 @@ class Checkpoint(Mapping[str, Any]):
         return scale[()], self._model.members(projection)[0].convention.global_kind
 
     def block(self, name: str) -> Block:
-        """Reads a block such as "model.layers.0.mlp": its three weights, or those of its routed experts.
+        """Reads the three weights of a block such as "model.layers.0.mlp", or those of its routed experts.
 
         Raises ValueError if one of them is not quantized, or the activation is not SwiGLU.
         """
@@ -131,11 +134,13 @@ class Checkpoint(Mapping[str, Any]):
         device: Any = None,
         emulate: bool = False,
     ) -> PackedBlock:
-        """Reads a block and packs it. The last three arguments are those of `nvfp4.pack`.
+        """Reads a feed-forward block and packs it for `nvfp4.mlp` or `nvfp4.moe`.
+
+        `backend`, `device` and `emulate` are passed to `nvfp4.pack`.
 
         Args:
             activation_format: None for 16-bit activations, whatever the checkpoint was calibrated for.
-                Otherwise that of `nvfp4.mlp`; "nvfp4" uses the calibrated scales if there are any.
+                Otherwise a format that `nvfp4.mlp` takes; "nvfp4" uses any calibrated scales.
         """
         block = self.block(name)
         try:
@@ -145,7 +150,9 @@ class Checkpoint(Mapping[str, Any]):
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
-    """Opens a model's safetensors files. Only the config and the headers are read until a layer is asked for.
+    """Opens a model's safetensors files as a mapping from layer names to weights.
+
+    Only the config and the headers are read until a layer is asked for.
 
     Args:
         path: a folder, one safetensors file, or a Hugging Face name, whose shards are downloaded as needed.

@@ -1,4 +1,8 @@
-"""How each exporter names a layer's tensors. The tensors present decide, since skip lists are patterns."""
+"""Lists how each exporter names a layer's tensors.
+
+A layer's convention is told from the tensors that are present, because a config lists the layers that were
+left unquantized only as patterns.
+"""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +10,7 @@ from typing import NamedTuple
 
 
 class Convention(NamedTuple):
-    """What follows the layer's name. None stands for a tensor that the convention does not have."""
+    """The suffixes that an exporter adds to a layer's name, with None for a tensor that it does not store."""
 
     weight: str
     bias: str
@@ -31,7 +35,8 @@ BITSANDBYTES = Convention(".weight", ".bias", ".weight.absmax")
 NF4_CODEBOOK = ".weight.quant_map"
 NF4_STATE = ".weight.quant_state.bitsandbytes__nf4"
 
-# The most telling first. Any one tensor marks a layer, so that the absence of the others is noticed.
+# The most specific patterns come first. Any one tensor marks a layer, so that the absence of the others is
+# noticed.
 _MARKS = [
     (re.compile(pattern), convention)
     for pattern, convention in (
@@ -48,12 +53,12 @@ _MARKS = [
 
 
 def natural_order(name: str) -> list[str | int]:
-    """Layer 2 comes before layer 10."""
+    """Returns a sort key under which layer 2 comes before layer 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,9})", name))]
 
 
 def find_layers(tensors: Iterable[str]) -> dict[str, Convention]:
-    """From names alone, so that nothing need be downloaded."""
+    """Returns each layer's convention. It uses only the tensors' names, so nothing need be downloaded."""
     ranks: dict[str, int] = {}
     for tensor in tensors:
         for rank, (pattern, _) in enumerate(_MARKS):

@@ -31,12 +31,13 @@ def _tensor(layer: Layer) -> str:
 
 
 def _floats(layer: Layer) -> np.ndarray:
-    """A view as [N, K] or [E, N, K]."""
+    """Reads a layer's float weight, and returns a view of it as [N, K] or [E, N, K]."""
     values = layer.read(layer.convention.weight)
     return values.swapaxes(1, 2) if layer.transposed else values
 
 
 def _amax(layer: Layer, values: np.ndarray) -> np.float32:
+    """Returns the largest magnitude in `values`, or raises a fault if one is not finite in float32."""
     try:
         return finite_amax(values, check_finite=True)
     except ValueError:
@@ -46,10 +47,12 @@ def _amax(layer: Layer, values: np.ndarray) -> np.float32:
 
 
 class Conversion:
-    """Everything that can be refused without reading a tensor is refused when this is made.
+    """A planned conversion of one float checkpoint, which `run` carries out.
+
+    The constructor refuses everything that can be refused without reading a tensor.
 
     Attributes:
-        read_bytes, written_bytes: of the tensors.
+        read_bytes, written_bytes: the total size of the source's tensors, and of the result's.
     """
 
     def __init__(
@@ -61,8 +64,10 @@ class Conversion:
         exclude: Sequence[str],
         overwrite: bool,
     ) -> None:
-        self._source, self._destination = source, destination.expanduser().resolve()
-        self._convention, self._overwrite = CONVENTIONS[convention], overwrite
+        self._source = source
+        self._destination = destination.expanduser().resolve()
+        self._convention = CONVENTIONS[convention]
+        self._overwrite = overwrite
         self._recipe = convention.replace("-", "_")
         if isinstance(source, Folder) and source.path.resolve().is_relative_to(self._destination):
             raise ValueError(f"{destination} holds the model that is being converted; name a new folder")
@@ -86,7 +91,7 @@ class Conversion:
         return entry.stop - entry.start
 
     def _plan_shards(self) -> list[list[Slot]]:
-        """One for each of the source's."""
+        """Returns the tensors of each output shard. There is one shard for each of the source's."""
         store = self._model.store
         shards: dict[str, list[Slot]] = defaultdict(list)
         for name, shard in store.shards.items():
@@ -102,6 +107,7 @@ class Conversion:
         return [shards[shard] for shard in sorted(shards)]
 
     def _write_layer(self, writer: Writer, layer: Layer, shared: np.float32 | None) -> None:
+        """Quantizes and writes a layer. `shared` is its group's largest magnitude, or None if it is alone."""
         values = _floats(layer)
         for pieces in self._pieces[_tensor(layer)]:
             amax = max(_amax(layer, values[piece.part]) for piece in pieces) if shared is None else shared
@@ -129,7 +135,10 @@ class Conversion:
             write_json(folder / MODELOPT_CONFIG, exports.modelopt_config(ignore))
 
     def run(self, advance: Callable[[int], object]) -> None:
-        """`advance` is told of each tensor's bytes, which add up to `read_bytes`."""
+        """Writes the new checkpoint, and calls `advance` with the size of each source tensor that is done.
+
+        Those sizes add up to `read_bytes`.
+        """
         store = self._model.store
         with staged(self._destination, self._overwrite, self.written_bytes) as folder:
             self._write_side_files(folder)

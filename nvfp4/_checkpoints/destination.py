@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""Writes a folder so that it appears whole or not at all."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
-    """`destination` is resolved."""
+    """Raises ValueError unless a checkpoint may be written at `destination`, which is a resolved path."""
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -28,7 +28,7 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(destination: Path, overwrite: bool, nbytes: int) -> Iterator[Path]:
-    """An empty folder beside `destination`, which takes its place if the block ends well."""
+    """Yields an empty folder, which is renamed to `destination` if the `with` body raises nothing."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(destination.parent).free) < nbytes:
         raise OSError(f"{destination} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free")
@@ -40,11 +40,11 @@ def staged(destination: Path, overwrite: bool, nbytes: int) -> Iterator[Path]:
         for path in new.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        check_destination(destination, overwrite)  # it may have appeared meanwhile
+        check_destination(destination, overwrite)  # It may have appeared meanwhile.
         if destination.exists():
             destination.rename(old)
         new.rename(destination)
     finally:
-        if old.exists() and new.exists():  # stopped between the two renames
+        if old.exists() and new.exists():  # The work stopped between the two renames.
             old.rename(destination)
         shutil.rmtree(scratch)

@@ -1,4 +1,4 @@
-"""What a conversion writes for each layer, and in the config. Every later release must read it."""
+"""Defines what a conversion writes for each layer and in the config. Every later release must read it."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _WEIGHTS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOC
 
 
 class Piece(NamedTuple):
-    """One quantized layer, made of `layer.weight()[part]`."""
+    """One quantized layer of the output, which is made from `layer.weight()[part]` of a source layer."""
 
     name: str
     convention: Convention
@@ -26,8 +26,10 @@ class Piece(NamedTuple):
     part: tuple[int | slice, ...] = ()
 
     def slots(self) -> list[Slot]:
+        """Returns the name, dtype and shape of its codes, its block scales and its global scale."""
         *experts, n, k = self.shape
-        convention, transposed = self.convention, self.convention == conventions.MODELOPT_STACK
+        convention = self.convention
+        transposed = self.convention == conventions.MODELOPT_STACK
         codes, scales = ((*experts, k // per, n) if transposed else (n, k // per) for per in (2, BLOCK))
         return [
             Slot(f"{self.name}{convention.weight}", "U8", codes),
@@ -36,13 +38,13 @@ class Piece(NamedTuple):
         ]
 
     def tensors(self, q: QuantizedTensor) -> list[np.ndarray]:
-        """In the order of `slots`."""
+        """Returns the arrays of `q` as they are stored, in the order of `slots`."""
         parts = [part.swapaxes(1, 2) if part.ndim == 3 else part for part in (q.codes, q.scales)]
         return [*parts, np.asarray(q.global_scale, np.float32)]
 
 
 def pieces(layer: Layer, convention: Convention) -> Iterator[list[Piece]]:
-    """In sets that share a global scale."""
+    """Yields the pieces that a source layer becomes, in lists whose members share a global scale."""
     shape = layer.entry(layer.convention.weight).shape
     if len(shape) == 2:
         yield [Piece(layer.name, convention, shape)]
@@ -53,10 +55,11 @@ def pieces(layer: Layer, convention: Convention) -> Iterator[list[Piece]]:
                 "pass --convention modelopt, or --exclude '*.experts'"
             )
         yield [Piece(layer.name, conventions.MODELOPT_STACK, (shape[0], shape[2], shape[1]))]
-    else:  # both exporters store these as one ordinary layer for each expert
+    else:  # Both exporters store an [E, N, K] stack as one ordinary layer for each expert.
         if layer.has(layer.convention.bias):
             raise ValueError(f"{layer.name} is a stack whose row order is not known; --exclude '*.experts'")
-        (prefix, _, last), (experts, n, k) = layer.name.rpartition("."), shape
+        prefix, _, last = layer.name.rpartition(".")
+        experts, n, k = shape
         parts = {last: range(n)}
         if last == namings.GATE_UP:
             parts = {namings.GATE: range(n // 2), namings.UP: range(n // 2, n)}
@@ -68,7 +71,10 @@ def pieces(layer: Layer, convention: Convention) -> Iterator[list[Piece]]:
 
 
 def _producer() -> dict[str, str]:
-    """Servers refuse any other name, so it and the version say whose layout this is."""
+    """Returns the config's "producer" entry.
+
+    Servers refuse any name but "modelopt", so the name and version describe the layout and not the writer.
+    """
     return {"name": "modelopt", "version": "0.49.0", "written_by": f"nvfp4 {nvfp4.__version__}"}
 
 
@@ -95,6 +101,6 @@ def quantization_config(convention: Convention, ignore: list[str]) -> dict[str, 
 
 
 def modelopt_config(ignore: list[str]) -> dict[str, Any]:
-    """hf_quant_config.json."""
+    """Returns the contents of hf_quant_config.json."""
     settings = {"quant_algo": "W4A16_NVFP4", "kv_cache_quant_algo": None, "group_size": BLOCK}
     return {"producer": _producer(), "quantization": settings | {"exclude_modules": ignore}}

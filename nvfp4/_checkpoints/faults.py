@@ -1,4 +1,4 @@
-"""What can be wrong with a checkpoint. The reader raises these, and the audit lists them."""
+"""Defines the faults that a checkpoint can have. The reader raises them, and the audit lists them."""
 
 import re
 
@@ -6,7 +6,10 @@ _EXPERT = re.compile(r"(?:^|\.)experts\.(\d+)\.")
 
 
 class Fault(ValueError):
-    """`kind` is one of the words listed in docs/checkpoints.md, which scripts depend on."""
+    """Something that is wrong with a checkpoint, with the file, layer and expert where it was found.
+
+    `kind` is one of the words listed in docs/checkpoints.md, which scripts depend on.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,7 @@ class Fault(ValueError):
 
 
 class Lost(Fault):
-    """A tensor in a file that is itself at fault."""
+    """The fault of a tensor that cannot be read because its file is missing, damaged or truncated."""
 
 
 def unsupported(what: str, file: object, layer: str | None = None) -> Fault:

@@ -1,4 +1,4 @@
-"""The two kinds of file in a checkpoint: JSON and safetensors.
+"""Reads the two kinds of file in a checkpoint: JSON and safetensors.
 
 The safetensors library vouches for each header. The bytes are read here, since it cannot give FP8 to
 NumPy, and its memory map would keep every page that was read in the process.
@@ -31,7 +31,7 @@ AGAIN = "download or export it again"
 
 
 class Entry(NamedTuple):
-    """Where one tensor lies."""
+    """One tensor's file, dtype and shape, and the range of bytes that it takes in that file."""
 
     path: Path
     dtype: str
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
 
 class Truncated(Fault):
-    """A file with a whole header, which says what it should have held."""
+    """The fault of a file that is cut short after its header, which still says what it should have held."""
 
     entries: dict[str, Entry]
     size: int
@@ -56,7 +56,7 @@ def tensor_bytes(dtype: str, shape: tuple[int, ...]) -> int:
 
 def parse_object(text: bytes, file: object, layer: str | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(text)  # given bytes, it recognises byte-order marks and UTF-16
+        value = json.loads(text)  # Given bytes, it recognises byte-order marks and UTF-16.
     except (ValueError, RecursionError) as error:
         raise Fault("damaged", f"not valid JSON ({error}); correct it, or {AGAIN}", file, layer) from None
     if not isinstance(value, dict):
@@ -88,7 +88,10 @@ def _header_text(path: Path, size: int) -> bytes:
 
 
 def _check_entry(entry: Entry, base: int) -> None:
-    """The library refuses a truncated file whole, but an audit reads what is left of it."""
+    """Raises ValueError if an entry's offsets and shape are invalid or disagree.
+
+    The library cannot do this for a truncated file, which it refuses whole, but an audit reads what is left.
+    """
     if entry.start < base or not all(type(n) is int and n >= 0 for n in (*entry.shape, *entry[-2:])):
         raise ValueError
     if entry.dtype in DTYPES and tensor_bytes(entry.dtype, entry.shape) != entry.stop - entry.start:
@@ -100,7 +103,8 @@ def read_header(path: Path) -> dict[str, Entry]:
 
     size = path.stat().st_size
     text = _header_text(path, size)
-    base, entries = LENGTH_BYTES + len(text), {}
+    base = LENGTH_BYTES + len(text)
+    entries = {}
     try:
         for name, info in json.loads(text).items():
             if name != "__metadata__":

@@ -1,4 +1,4 @@
-"""What the config says about a block: its activation, and how many experts it has."""
+"""Reads what the config says about a block: its activation, and how many experts it has."""
 
 import re
 from typing import Any
@@ -8,12 +8,12 @@ from nvfp4._checkpoints.faults import Fault
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act")
 _SWIGLU = ("silu", "swish", "swiglu")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_SHIFTED_UP = ("gpt_oss", "minimax_m3")  # they multiply by up + 1
+_SHIFTED_UP = ("gpt_oss", "minimax_m3")  # These families multiply by up + 1.
 _ONLY_EXPERTS_CLAMP = ("hy_v4",)
 
 
 def settings_for(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The part of a multimodal model's config that governs a layer."""
+    """Returns the part of a config that governs the layer `name`, since a multimodal model has several."""
     tower = re.search(r"vision|visual|audio", name)
     key = "text_config" if tower is None else "audio_config" if tower[0] == "audio" else "vision_config"
     if not isinstance(part := config.get(key), dict):
@@ -22,12 +22,15 @@ def settings_for(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def expert_count(settings: dict[str, Any]) -> int:
-    """0 if it is not stated."""
+    """Returns the number of experts that the config states, or 0 if it states none."""
     return next((settings[key] for key in _EXPERT_COUNTS if type(settings.get(key)) is int), 0)
 
 
 def gating(settings: dict[str, Any], family: str, stacked: bool, file: str, name: str) -> dict[str, Any]:
-    """`limit`, `alpha` and `beta`. `family` is the model_type."""
+    """Returns the `limit`, `alpha` and `beta` of a block's activation, or raises a fault if it is not SwiGLU.
+
+    `family` is the config's model_type, and `stacked` says whether the block is a stack of experts.
+    """
 
     def refuse(what: str) -> Fault:
         detail = f"{what}; run its layers one by one with nvfp4.gemm, and apply the activation yourself"
@@ -39,7 +42,7 @@ def gating(settings: dict[str, Any], family: str, stacked: bool, file: str, name
             raise Fault("damaged", f"{key} is {value!r} in the config; make it a positive number", file, name)
         return None if value is None else float(value)
 
-    default = "gelu_pytorch_tanh" if "gemma" in family else "silu"  # configs may leave their default out
+    default = "gelu_pytorch_tanh" if "gemma" in family else "silu"  # A config may leave its default out.
     activation = next((settings[key] for key in _ACTIVATION_KEYS if settings.get(key)), default)
     shifted = family.startswith(_SHIFTED_UP)
     if str(activation).lower() not in (*_SWIGLU, *(["swigluoai"] if shifted else [])):

@@ -1,4 +1,4 @@
-"""One stored layer: its tensors, checked against each other."""
+"""Decodes one stored layer, and checks its tensors against each other."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Layer(LayerTensors):
 
     @property
     def format(self) -> str | None:
-        """None for floats."""
+        """The name of the layer's quantized format, or None if it holds floats."""
         convention = self.convention
         if convention.scales is None:
             return None
@@ -41,12 +41,13 @@ class Layer(LayerTensors):
         return "nvfp4" if self.entry(convention.scales).dtype == "F8_E4M3" else "mxfp4"
 
     def unscaled(self) -> Weight:
-        """The weight as [N, K] or [E, N, K], with a global scale of 1."""
+        """Reads the weight as [N, K] or [E, N, K], with a global scale of 1 in place of the stored one."""
         if self.format is None:
             return self._floats()
         return read_nf4(self) if self.format == "nf4" else self._fp4(self.format)
 
     def weight(self) -> Weight:
+        """Reads the weight with its global scale, and refuses scales that cannot be used."""
         q = self.unscaled()
         if not isinstance(q, QuantizedTensor):
             return q
@@ -80,7 +81,7 @@ class Layer(LayerTensors):
         if self.name in pair and all(name in self.store for name in pair):
             entries = [self.store.entry(name) for name in pair]
             if all(len(entry.shape) == 3 for entry in entries):
-                if any(entry.dtype == "U8" for entry in entries):  # ModelOpt left only this one as floats
+                if any(entry.dtype == "U8" for entry in entries):  # ModelOpt left only this one as floats.
                     return True
                 (_, a, b), (_, c, d) = (entry.shape for entry in entries)
                 if (a, b) in ((2 * d, c), (d, 2 * c)):
@@ -90,7 +91,8 @@ class Layer(LayerTensors):
         )
 
     def _fp4(self, format: str) -> QuantizedTensor:
-        convention, block_bytes = self.convention, _BLOCK_BYTES[format]
+        convention = self.convention
+        block_bytes = _BLOCK_BYTES[format]
         assert convention.scales
         if (stored := self.entry(convention.weight)).dtype.startswith("F8"):
             raise unsupported(f"an FP8 weight ({stored})", self.file(), self.name)
@@ -114,12 +116,12 @@ class Layer(LayerTensors):
         return QuantizedTensor(codes, scales, format=format)
 
     def _experts(self) -> tuple[int, ...]:
-        """(E,) for a stack, and otherwise ()."""
+        """Returns (E,) for a stack of experts, and () for a matrix."""
         shape = self.entry(self.convention.weight).shape
         return shape[:1] if len(shape) >= 3 else ()
 
     def unchecked_scale(self, suffix: str) -> np.ndarray:
-        """A global scale: float32 [], or [E]."""
+        """Reads a global scale as a float32 scalar or [E], without checking its values."""
         values = self.read(suffix, ("F32", "BF16", "F16")).astype(np.float32)
         if values.size == 1:
             return values.reshape(())

@@ -1,4 +1,4 @@
-"""How a checkpoint's layers fit together: experts into stacks, and projections into blocks."""
+"""Works out how a checkpoint's layers fit together: experts into stacks, and projections into blocks."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ from nvfp4._checkpoints.sources import Source
 from nvfp4._checkpoints.store import Store
 
 _EXPERT = re.compile(r"((?:.+\.)?experts)\.(\d{1,9})\.([^.]+)")
-_MAX_EXPERTS = 1 << 16  # so that one wrong number cannot fill the memory with names
+_MAX_EXPERTS = 1 << 16  # Without a limit, one wrong number could fill the memory with names.
 _NAMINGS = (namings.SEPARATE, namings.FUSED, namings.NUMBERED, namings.OPENAI)
 _GPT_OSS = (conventions.GPT_OSS, conventions.OPENAI)
 
@@ -24,7 +24,7 @@ def join(prefix: str, name: str) -> str:
 
 
 class Model:
-    """Built from names alone.
+    """A checkpoint's config, layers and blocks, which are found from the tensors' names alone.
 
     A *projection* is a stored layer, or a name such as `mlp.experts.up_proj` for that layer of every expert.
     """
@@ -49,7 +49,7 @@ class Model:
         return projection in self.layers or projection in self._stacks
 
     def roll_call(self, projection: str) -> tuple[list[Layer], list[Fault]]:
-        """The layer itself or that of each expert, and a fault for each that is absent."""
+        """Returns the stored layers that make up a projection, and a fault for each that is absent."""
         prefix, _, last = projection.rpartition(".")
         names = [projection]
         if projection not in self.layers and prefix in self._counts:
@@ -62,6 +62,7 @@ class Model:
         return [self.layers[name] for name in names if name in self.layers], faults
 
     def members(self, projection: str) -> list[Layer]:
+        """Returns the stored layers that make up a projection, or raises a fault if one is absent."""
         members, faults = self.roll_call(projection)
         if faults:
             raise faults[0]
@@ -82,7 +83,7 @@ class Model:
         return None
 
     def projections(self, block: str) -> list[str] | None:
-        """Those that a block should have, or None if there is no such block."""
+        """Returns the names of the projections that a block should have, or None if it is no block."""
         return self._projections_at(block) or self._projections_at(join(block, "experts"))
 
     def blocks(self) -> list[str]:
@@ -95,7 +96,7 @@ class Model:
         return sorted(blocks, key=conventions.natural_order)
 
     def family(self, projection: str) -> str:
-        """The model_type. Where no config states it, the tensor names still give gpt-oss away."""
+        """Returns the model_type. Where no config states it, gpt-oss is recognised by its tensor names."""
         stated = str(settings_for(self.config, projection).get("model_type") or "")
         layer = self.layers.get(projection)
         if layer is None or stated.startswith("gpt_oss"):
@@ -109,7 +110,7 @@ class Model:
 
 
 def check_alike(members: Sequence[Layer], descriptions: Sequence[str]) -> list[Fault]:
-    """Experts that differ from most of the others."""
+    """Returns a fault for each expert whose description differs from the most common one."""
     usual = max(dict.fromkeys(descriptions), key=descriptions.count)
     return [
         layer.fault("shape", f"it is {own}, but the other experts are {usual}")
@@ -119,7 +120,7 @@ def check_alike(members: Sequence[Layer], descriptions: Sequence[str]) -> list[F
 
 
 def check_chain(shapes: Mapping[str, tuple[int, ...]], file: str) -> None:
-    """`shapes` are those of a block's projections, in order."""
+    """Raises a fault unless the shapes of a block's projections, in their naming's order, fit together."""
     for name, shape in shapes.items():
         if len(shape) not in (2, 3):
             raise Fault("shape", f"it has shape {list(shape)}, and is not a matrix; {AGAIN}", file, name)

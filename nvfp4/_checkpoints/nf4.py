@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 layers."""
+"""Reads the NF4 layers that bitsandbytes writes."""
 
 import math
 from typing import Any

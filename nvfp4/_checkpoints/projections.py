@@ -1,4 +1,4 @@
-"""Reads a projection whole: experts are stacked, and fused gate and up rows are parted."""
+"""Reads a projection whole: experts are stacked, and fused gate and up rows are separated."""
 
 import math
 from collections.abc import Callable
@@ -40,6 +40,7 @@ def read_weight(model: Model, projection: str) -> Weight:
 def _read_optional(
     model: Model, projection: str, read: Callable[[Layer], np.ndarray | None], what: str
 ) -> np.ndarray | None:
+    """Reads an optional tensor of a projection, stacked over its experts, of which all or none have it."""
     members = model.members(projection)
     values = [read(layer) for layer in members]
     present = [value for value in values if value is not None]
@@ -74,11 +75,12 @@ def _interleaved(model: Model, fused: str, shape: tuple[int, ...], axis: int) ->
 
 
 def half_of_bias(model: Model, fused: str, bias: np.ndarray, which: int) -> np.ndarray:
-    """`which` is 0 for the gate, and 1 for up."""
+    """Returns the gate's part of a fused layer's bias if `which` is 0, and up's part if it is 1."""
     return _half(bias, which, _interleaved(model, fused, bias.shape, -1), -1)
 
 
 def half_of_weight(model: Model, fused: str, weight: Weight, which: int) -> Weight:
+    """Returns the gate's rows of a fused layer's weight if `which` is 0, and up's rows if it is 1."""
     interleaved = _interleaved(model, fused, weight.shape, -2)
     if not isinstance(weight, QuantizedTensor):
         return _half(weight, which, interleaved, -2)

@@ -1,4 +1,4 @@
-"""What the config files say about quantization, and the refusal of formats that only look like ours."""
+"""Reads what the config files say about quantization, and refuses formats that only look like ours."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +23,7 @@ _FOREIGN_TENSORS = {
 
 
 class Scheme(NamedTuple):
-    """`calibrated` says that every NVFP4 layer should have an input scale."""
+    """The format that the config states, if any, and whether every NVFP4 layer should have an input scale."""
 
     format: str | None = None
     calibrated: bool = False
@@ -86,7 +86,8 @@ def _scheme(settings: dict[str, Any], file: Path) -> Scheme:
 
 
 def read_config(source: Source) -> tuple[dict[str, Any], Scheme]:
-    config, scheme = {}, Scheme()
+    config = {}
+    scheme = Scheme()
     if file := source.fetch(CONFIG):
         config = read_json(file)
         for holder in (config, _section(config, "text_config", file)):
@@ -99,7 +100,7 @@ def read_config(source: Source) -> tuple[dict[str, Any], Scheme]:
 
 
 def refuse_foreign_tensors(names: Iterable[str], label: str) -> None:
-    """A lone file has no config to give it away."""
+    """Refuses an unsupported format by its tensors' names, since a lone file has no config that states it."""
     for name in names:
         for ending, what in _FOREIGN_TENSORS.items():
             if name.endswith(ending) and name[: -len(ending)][-1:] in (".", "_"):

@@ -1,4 +1,4 @@
-"""Which layers a conversion quantizes, and which of them share a global scale."""
+"""Chooses which layers a conversion quantizes, and which of them share a global scale."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ _NOT_LINEAR = re.compile(
     r"(^|\.)(lm_head|shared_head|router|gate|\w*expert_gate)(\.|$)"
     r"|(^|[._])(emb|embed|embeddings?|embed_\w+|wte|wpe|\w*norm|\w*bias|\w*table|conv\w*)$"
 )
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")  # their matrices are [K, N], in no linear layer
+# These families keep their matrices as [K, N], in Conv1D modules and not in linear layers.
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
 # Servers fuse each of these into one matrix, with one global scale.
 _FUSED = (
     namings.SEPARATE[:2],
@@ -32,12 +33,12 @@ _FUSED = (
 
 
 class Selection(NamedTuple):
-    """What becomes of a model's matrices.
+    """The division of a model's matrices into those that are quantized and those that are not.
 
     Attributes:
         groups: the layers to quantize; those of a group share a global scale.
         kept: the names of the matrices that stay as floats.
-        ragged: those of them that were wanted, but whose K is not a multiple of 16.
+        ragged: the names in `kept` that were selected, but whose K is not a multiple of 16.
     """
 
     groups: list[list[Layer]]
@@ -56,6 +57,7 @@ def _is_matrix(layer: Layer) -> bool:
 
 
 def _group(name: str) -> tuple[str, str]:
+    """Returns a key that is equal for the layers that a server fuses into one matrix."""
     prefix, _, last = name.rpartition(".")
     return prefix, next((fused[0] for fused in _FUSED if last in fused), last)
 

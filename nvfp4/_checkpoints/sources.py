@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, or the Hugging Face hub."""
+"""Fetches a checkpoint's files from a folder or from the Hugging Face hub."""
 
 import os
 import re
@@ -20,14 +20,14 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, name: str) -> Path | None:
-        """The file on this machine, or None if there is no such file."""
+        """Returns a local path to the file, or None if there is no such file."""
 
     @abstractmethod
     def listing(self) -> list[str]:
-        """The files at the top, hidden ones aside."""
+        """Returns the names of the top-level files that are not hidden."""
 
     def describe(self, name: str) -> str:
-        """A file, for a message."""
+        """Returns what a message calls the file."""
         return f"{self.label}/{name}"
 
     def index(self) -> Path | None:
@@ -35,7 +35,7 @@ class Source(ABC):
 
     @abstractmethod
     def shards(self) -> list[str]:
-        """The files to read where there is no index."""
+        """Returns the names of the safetensors files to read if there is no index."""
 
 
 class Folder(Source):
@@ -72,7 +72,7 @@ class Folder(Source):
 
 
 class OneFile(Folder):
-    """The config files beside it still apply."""
+    """A source that is one safetensors file or one index. The config files beside it still apply."""
 
     def __init__(self, path: Path) -> None:
         if path.suffix in (*_PICKLES, ".gguf"):
@@ -89,13 +89,14 @@ class OneFile(Folder):
 
 
 class Hub(Source):
-    """Downloads each file when it is first read."""
+    """A model on the Hugging Face hub, each of whose files is downloaded when it is first read."""
 
     local = False
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.label, self._revision = name, revision
-        self._snapshot: Path | None = None  # the cache's folder, once a file has come
+        self.label = name
+        self._revision = revision
+        self._snapshot: Path | None = None  # the cache's folder, once a file has been fetched
 
     def _library(self) -> Any:
         try:
@@ -123,10 +124,10 @@ class Hub(Source):
             raise self._failure(error) from None
         except EntryNotFoundError:
             return None
-        except Exception as error:  # the hub's errors come from whichever HTTP library it uses
+        except Exception as error:  # The hub's errors come from whichever HTTP library it uses.
             raise self._failure(error) from None
         self._snapshot = self._snapshot or path.parent
-        if path.parent.parent.name == "snapshots":  # later files must come from the same commit
+        if path.parent.parent.name == "snapshots":  # Later files must come from the same commit.
             self._revision = path.parent.name
         return path
 

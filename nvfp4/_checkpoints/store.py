@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, whichever files they are in."""
+"""Finds a checkpoint's tensors by name, whichever files they are in."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
@@ -16,7 +16,7 @@ def _read_index(path: Path) -> dict[str, str]:
         raise Fault("damaged", f"it has no weight_map from tensors to files; {AGAIN}", path)
     # Names are checked and links are not, because the hub's cache is made of links.
     for shard in set(shards.values()):
-        name = PureWindowsPath(shard)  # which takes both kinds of slash
+        name = PureWindowsPath(shard)  # A Windows path takes both kinds of slash.
         if name.anchor or ".." in name.parts:
             raise Fault("damaged", f"{shard!r} points outside the folder; do not trust this index", path)
         if name.suffix != ".safetensors" or "\0" in shard:
@@ -25,15 +25,17 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 class Store(Mapping[str, np.ndarray]):
-    """Each look-up reads one tensor into a new array. No file is kept open.
+    """A mapping from names to tensors. Each look-up reads into a new array, and no file is kept open.
 
     Attributes:
-        shards: each tensor's file.
-        faults: of the files that could not be read, by their names. Only a tolerant store outlives one.
+        shards: the name of each tensor's file.
+        faults: the fault of each file that could not be read, by the file's name. Only a tolerant store
+            collects these; any other raises the first.
     """
 
     def __init__(self, source: Source, tolerant: bool = False) -> None:
-        self.source, self._tolerant = source, tolerant
+        self.source = source
+        self._tolerant = tolerant
         self.faults: dict[str, Fault] = {}
         self._headers: dict[str, dict[str, Entry]] = {}
         if index := source.index():
@@ -67,7 +69,8 @@ class Store(Mapping[str, np.ndarray]):
         if name not in self.shards:
             raise KeyError(f"{self.source.label} has no tensor {name!r}")
         shard = self.shards[name]
-        entry, fault = self._header(shard).get(name), self.faults.get(shard)
+        entry = self._header(shard).get(name)
+        fault = self.faults.get(shard)
         if fault and not (isinstance(fault, Truncated) and entry and entry.stop <= fault.size):
             raise Lost(fault.kind, f"{name} is lost, since the file is {fault.kind}; {AGAIN}", fault.file)
         if entry is None:

@@ -29,6 +29,7 @@ class LayerTensors:
         return suffix is not None and self.name + suffix in self.store
 
     def file(self, suffix: str | None = None) -> str:
+        """Returns a message's name for the file that holds a tensor, which is the weight by default."""
         shard = self.store.shards.get(self.name + (self.convention.weight if suffix is None else suffix))
         return self.store.source.label if shard is None else self.store.source.describe(shard)
 
@@ -39,6 +40,7 @@ class LayerTensors:
         return [self.fault(flaw.kind, flaw.detail, suffix, flaw.expert) for flaw in flaws]
 
     def entry(self, suffix: str, dtypes: tuple[str, ...] | None = None) -> Entry:
+        """Returns a tensor's header entry, or raises a fault if it is missing or has none of `dtypes`."""
         if not self.has(suffix):
             raise self.fault("missing", f"{label(suffix)} is missing")
         try:

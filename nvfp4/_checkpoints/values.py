@@ -10,13 +10,15 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 
 class Flaw(NamedTuple):
+    """A bad value that was found in an array. It becomes a `Fault` once its layer and file are added."""
+
     kind: str
     detail: str
     expert: int | None
 
 
 def _flaws(kind: str, wrong: np.ndarray, stacked: bool, noun: str) -> Iterator[Flaw]:
-    """One for each expert that has any."""
+    """Yields one flaw for the array, or for each expert of a stack, in which `wrong` marks any value."""
     word = "NaN" if kind == "nan" else kind
     for expert, part in enumerate(wrong if stacked else [wrong]):
         if count := np.count_nonzero(part):
@@ -33,7 +35,7 @@ def float_flaws(values: np.ndarray, stacked: bool, noun: str) -> Iterator[Flaw]:
 
 
 def global_flaws(values: np.ndarray, name: str) -> Iterator[Flaw]:
-    """`values` is a scalar, or [E]."""
+    """Yields a flaw for each global scale that is not positive and finite. `values` is a scalar or [E]."""
     for expert, value in enumerate(values.reshape(-1)):
         if not 0 < value < np.inf:
             kind = "nan" if np.isnan(value) else "zero" if value == 0 else "negative"
@@ -42,8 +44,9 @@ def global_flaws(values: np.ndarray, name: str) -> Iterator[Flaw]:
 
 
 def unusable_scales(q: QuantizedTensor) -> Iterator[Flaw]:
-    """Block scales that the reader refuses."""
-    scales, stacked = q.scales, q.scales.ndim == 3
+    """Yields flaws for the block scales that the reader refuses."""
+    scales = q.scales
+    stacked = q.scales.ndim == 3
     if q.format == "nf4":
         yield from float_flaws(scales, stacked, "block scales")
     elif q.format == "mxfp4":
@@ -54,7 +57,7 @@ def unusable_scales(q: QuantizedTensor) -> Iterator[Flaw]:
 
 
 def _holds_values(q: QuantizedTensor, blocks: np.ndarray) -> np.ndarray:
-    """Those of `blocks` with a code that does not mean zero."""
+    """Narrows the mask `blocks` to the blocks that have a code that does not mean zero."""
     if not blocks.any():
         return blocks
     if q.format == "nf4":
@@ -66,12 +69,13 @@ def _holds_values(q: QuantizedTensor, blocks: np.ndarray) -> np.ndarray:
 
 
 def erasing_scales(q: QuantizedTensor) -> Iterator[Flaw]:
-    """Block scales that decode, but wipe out or flip their values.
+    """Yields flaws for the block scales that decode, but wipe out their values or flip their signs.
 
     Over a block of zeros they are harmless, and some quantizers write them there.
     """
-    stacked, noun = q.scales.ndim == 3, "block scales"
-    if q.format != "mxfp4":  # whose scales are all powers of two
+    stacked = q.scales.ndim == 3
+    noun = "block scales"
+    if q.format != "mxfp4":  # MXFP4's scales are all powers of two, so none is zero.
         yield from _flaws("zero", _holds_values(q, q.scales == 0), stacked, noun)
     if q.format == "nf4":
         yield from _flaws("negative", _holds_values(q, q.scales < 0), stacked, noun)

@@ -12,7 +12,7 @@ from nvfp4._checkpoints.sources import INDEX, SINGLE
 
 
 class Slot(NamedTuple):
-    """A tensor that is to be written."""
+    """The name, dtype and shape of a tensor that is to be written."""
 
     name: str
     dtype: str
@@ -33,7 +33,8 @@ def _write_header(path: Path, slots: Sequence[Slot]) -> dict[str, Entry]:
     # With the widest dtypes first, every tensor is aligned.
     for slot in sorted(slots, key=lambda slot: (-DTYPES[slot.dtype].itemsize, slot.name)):
         span = offset, offset + slot.nbytes
-        header[slot.name], offset = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": span}, span[1]
+        header[slot.name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": span}
+        offset = span[1]
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(LENGTH_BYTES, "little") + text)
@@ -45,7 +46,7 @@ def _write_header(path: Path, slots: Sequence[Slot]) -> dict[str, Entry]:
 
 
 class Writer:
-    """The headers and the index are written at once, and the tensors then in any order."""
+    """Writes the headers and the index when it is constructed, and then takes the tensors in any order."""
 
     def __init__(self, folder: Path, shards: Sequence[Sequence[Slot]]) -> None:
         self._unwritten: dict[str, Entry] = {}

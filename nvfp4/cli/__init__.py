@@ -1,4 +1,4 @@
-"""The `nvfp4` command."""
+"""Parses the arguments of the `nvfp4` command, and runs the subcommand's module."""
 
 import argparse
 import sys
@@ -65,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=module.run)
         return sub
 
-    run_demo, _, run_bench = command("demo", demo), command("info", info), command("bench", bench)
+    run_demo = command("demo", demo)
+    command("info", info)
+    run_bench = command("bench", bench)
     run_demo.add_argument("--model", help=f"{_MODEL} (default: random weights)")
     run_demo.add_argument("--layers", type=_positive, default=3, help="how many to run (default: 3)")
     run_demo.add_argument("--tokens", type=_positive, default=32, help="rows of x (default: 32)")
@@ -92,13 +94,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if a result or a checkpoint was wrong, or 2 if the command could not run."""
+    """Runs the command. Returns 0, or 1 if a result or a checkpoint was wrong, or 2 if it could not run."""
     options = vars(_parser().parse_args(argv))
     run = options.pop("run")
     del options["command"]
     try:
         return run(**options)
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader has left, as it does under `| head`.
         return 2
     except KeyboardInterrupt:
         return 130

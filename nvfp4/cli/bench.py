@@ -38,13 +38,15 @@ def _median_of_three(call: Callable[[], object]) -> float:
 
 class CpuTimer:
     def __init__(self, w: nvfp4.PackedWeights, dense: np.ndarray | None) -> None:
-        self._w, self._wide = w, None if dense is None else dense.astype(np.float64)
+        self._w = w
+        self._wide = None if dense is None else dense.astype(np.float64)
         self.method = "On the CPU, which is slow and says nothing of a GPU; median of 3."
         if dense is not None:
             self.method += "\nThe peer is NumPy's float64 product alone."
 
     def __call__(self, x: Any, out_dtype: str, peer_x: np.ndarray | None = None) -> Timing:
-        out, peer = np.empty((x.shape[0], self._w.shape[0]), out_dtype), None
+        out = np.empty((x.shape[0], self._w.shape[0]), out_dtype)
+        peer = None
         ours = _median_of_three(partial(nvfp4.gate_up_swiglu, x, self._w, out=out))
         if self._wide is not None and peer_x is not None:
             peer = _median_of_three(partial(np.matmul, peer_x.astype(np.float64), self._wide.T))
@@ -52,7 +54,7 @@ class CpuTimer:
 
 
 def _timer(w: nvfp4.PackedWeights, dense: np.ndarray | None = None) -> Timer:
-    """`dense` is gate and up stacked and unquantized, for a peer."""
+    """Returns a timer for the device of `w`. `dense` is gate and up, stacked as floats, for a peer."""
     if w.device is None:
         return CpuTimer(w, dense)
     from nvfp4.cli.gpu_bench import GpuTimer
@@ -76,7 +78,8 @@ def _layer(k: int, n: int, tokens: list[int] | None, format: str, x_format: str 
     w = _packed(dense, format, backend)
     types = f"{format} weights, {x_format or 'bfloat16'} x, bfloat16 results"
     print(f"gate_up_swiglu on {w.backend}: K={k}, N={n}, Gaussian data, {types}.")
-    timer, wrong = _timer(w, dense), False
+    timer = _timer(w, dense)
+    wrong = False
     print(timer.method)
     print(f"\n{'M':>6}{'us':>12}{'TFLOP/s':>10}{'weights GB/s':>14}{'peer us':>12}{'speed-up':>10}  bits")
     for m in tokens or ([1, 16, 128] if w.device is None else [1, 16, 64, 128, 256, 2048, 8192]):
@@ -92,12 +95,14 @@ def _layer(k: int, n: int, tokens: list[int] | None, format: str, x_format: str 
 
 
 def _dual_gemm(backend: str) -> int:
-    rng, wrong = np.random.default_rng(0), False
+    rng = np.random.default_rng(0)
+    wrong = False
     times: list[float] = []
     print("GPU MODE's nvfp4_dual_gemm: NVFP4 x and weights, float16 results. The data is Gaussian.")
     for (m, n, k), published in DUAL_GEMM.items():
         w = _packed(_gaussian(rng, 2 * n, k, k**-0.5), "nvfp4", backend)
-        x, timer = nvfp4.quantize(_gaussian(rng, m, k)), _timer(w)
+        x = nvfp4.quantize(_gaussian(rng, m, k))
+        timer = _timer(w)
         if not times:
             print(f"gate_up_swiglu on {w.backend}. {timer.method}\n")
             print(f"{'M':>6}{'N':>6}{'K':>6}{'our us':>14}{'B200 bound, us*':>18}  bits", flush=True)

@@ -13,7 +13,7 @@ from nvfp4._checkpoints.sources import locate
 
 @contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """By default it ends the process at once, which would leave the partial folder behind."""
+    """Turns SIGTERM into SystemExit, since ending at once would leave the partial folder behind."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

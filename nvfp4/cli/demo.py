@@ -10,7 +10,7 @@ from nvfp4._backends import select
 from nvfp4.cli.models import Layer, mlp_layers
 from nvfp4.cuda_kernels.runtime import toolchain
 
-_N, _K = 1536, 576  # SmolLM2-135M's
+_N, _K = 1536, 576  # the layer shape of SmolLM2-135M
 _ROWS, _COLS = slice(8), slice(512)  # the corner that a fingerprint covers
 _EMULATED_TOKENS, _EMULATED_N, _EMULATED_K = 16, 64, 512
 _TOLERANCE = 2.0**-8  # the unit roundoff of a bfloat16 result
@@ -23,7 +23,7 @@ def _random_layers(count: int) -> Iterator[Layer]:
 
 
 def _distance(h: np.ndarray, x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> float:
-    """Relative L2, from the textbook formula in float64."""
+    """Returns the relative L2 distance of `h` from the textbook SwiGLU formula in float64."""
     g, u = (x.astype(np.float64) @ weight.astype(np.float64).T for weight in (gate, up))
     with np.errstate(over="ignore"):  # An infinite exp gives the right limit, which is 0.
         truth = g / (1 + np.exp(-g)) * u
@@ -39,7 +39,7 @@ def _run_layer(layer: Layer, tokens: int, backend: str) -> bool:
     report = nvfp4.verify(x, w, result=h, split_k=1)
     quantized = nvfp4.verify(nvfp4.quantize(x), w)
     arithmetic = _distance(h, x, nvfp4.dequantize(gate), nvfp4.dequantize(up))
-    if report.plan.summation.adder in ("hopper", "blackwell"):  # which add 16-bit products alike
+    if report.plan.summation.adder in ("hopper", "blackwell"):  # Both add 16-bit products alike.
         source, corner = "computed by the GPU", h[_ROWS, _COLS]
     else:
         source = "predicted for Hopper"
@@ -56,7 +56,7 @@ def _run_layer(layer: Layer, tokens: int, backend: str) -> bool:
 
 
 def _run_blackwell(layer: Layer) -> bool:
-    """A corner of the layer, through the PTX of both Blackwell kernels."""
+    """Runs a corner of the layer on both emulated Blackwell kernels, and returns whether they are right."""
     if not toolchain.is_installed():
         print(f"The Blackwell kernels are not emulated. To see them, {toolchain.INSTALL_HINT}.\n")
         return True

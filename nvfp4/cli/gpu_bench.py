@@ -1,4 +1,4 @@
-"""The GPU side of `nvfp4 bench`. It needs no array library, and uses torch for a peer if it is there."""
+"""Times `nvfp4 bench` on a GPU. It needs no array library, and uses torch for a peer if it is installed."""
 
 import math
 from functools import partial
@@ -17,8 +17,10 @@ from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.arrays import Array
 
-_L2_MULTIPLE = 6  # of weights to rotate through, so that no call finds its own in the cache
-_MIN_CALLS, _MAX_COPIES = 12, 256
+# The copies of the weights fill L2 this many times over, so that no call finds its own in the cache.
+_L2_MULTIPLE = 6
+_MIN_CALLS = 12
+_MAX_COPIES = 256
 
 
 def _torch_with_cuda() -> Any:
@@ -46,7 +48,7 @@ class ResidentCall(HostMemory):
         return self._arguments[argument]
 
     def scratch(self, nbytes: int) -> int:
-        """A call has one at most, for x in the form that its kernel reads."""
+        """Returns the same buffer each time. A call needs one at most, for x as its kernel reads it."""
         self._workspace = self._workspace or super().scratch(nbytes)
         return self._workspace
 
@@ -61,7 +63,8 @@ class ResidentCall(HostMemory):
 class GpuTimer:
     def __init__(self, w: nvfp4.PackedWeights, dense: np.ndarray | None) -> None:
         assert isinstance(w, DeviceWeights) and isinstance(w._device, Gpu)
-        self._w, self._gpu = w, w._device
+        self._w = w
+        self._gpu = w._device
         self._torch: Any = None if dense is None else _torch_with_cuda()
         self._stream = timing.new_stream(self._gpu)
         self._origin = Origin("torch", self._gpu.index)
@@ -81,9 +84,12 @@ class GpuTimer:
         return min(math.ceil(_L2_MULTIPLE * self._gpu.l2_bytes / nbytes), _MAX_COPIES)
 
     def _peer(self, host_x: np.ndarray) -> tuple[timing.Call, int]:
-        torch, x = self._torch, self._origin.from_numpy(host_x)
+        """Captures cuBLAS GEMMs in a graph, and returns its replay function and the number of GEMMs."""
+        torch = self._torch
+        x = self._origin.from_numpy(host_x)
         dense = self._dense * math.ceil(_MIN_CALLS / len(self._dense))
-        stream, graph = torch.cuda.ExternalStream(self._stream, self._gpu.index), torch.cuda.CUDAGraph()
+        stream = torch.cuda.ExternalStream(self._stream, self._gpu.index)
+        graph = torch.cuda.CUDAGraph()
         out = x @ dense[0].T
         with torch.cuda.graph(graph, stream=stream):
             for weight in dense:
@@ -99,7 +105,8 @@ class GpuTimer:
         call = ResidentCall(self._w, x, out_dtype, self._stream)
         copies = self._copies * math.ceil(_MIN_CALLS / len(self._copies))
         launches = [partial(call.launch, w) for w in copies]
-        replays, peer_calls = {"ours": timing.capture(self._gpu, self._stream, launches)}, 0
+        replays = {"ours": timing.capture(self._gpu, self._stream, launches)}
+        peer_calls = 0
         if self._torch and peer_x is not None:
             replays["peer"], peer_calls = self._peer(peer_x)
         times = timing.time_in_turn(self._gpu, self._stream, replays)

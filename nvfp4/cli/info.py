@@ -11,7 +11,7 @@ from nvfp4.cuda_kernels.runtime import cache, toolchain
 
 
 def machine() -> Iterator[str]:
-    """What a bug report needs. It names no path or host."""
+    """Yields the lines about this machine that a bug report needs. They name no path or host."""
     yield (
         f"nvfp4 {nvfp4.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
         f"{platform.system()} {platform.machine()}"

@@ -26,11 +26,11 @@ def _floats(checkpoint: nvfp4.Checkpoint, model: str, name: str) -> np.ndarray:
         raise ValueError(f"{name} is {weight.format}; the demo takes a model that is not quantized")
     if weight.ndim not in (2, 3):
         raise ValueError(f"{name} has shape {weight.shape}, and is not a matrix")
-    return weight if weight.ndim == 2 else weight[0].copy()  # of a stack, the first expert
+    return weight if weight.ndim == 2 else weight[0].copy()  # A stack gives its first expert.
 
 
 def mlp_layers(model: str, count: int) -> Iterator[Layer]:
-    """The first `count` SwiGLU layers of a local folder or a Hugging Face model."""
+    """Yields the first `count` SwiGLU layers of a local folder or a Hugging Face model."""
     checkpoint = nvfp4.open_checkpoint(model)
     gates = [match for name in checkpoint if (match := _GATE.fullmatch(name))]
     if not gates:

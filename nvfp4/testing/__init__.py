@@ -1,4 +1,4 @@
-"""Tests for anyone's kernel: a comparison of bits, and a conformance suite. It does not import pytest."""
+"""Tests anyone's kernel, with a comparison of bits and a conformance suite. It does not import pytest."""
 
 from nvfp4.testing._bits import assert_bit_exact
 from nvfp4.testing._suite import Case, kernel_cases, quantizer_cases

@@ -17,7 +17,7 @@ _PADDING_ROWS = 256
 
 
 def mapped(change: Callable[[Array], Array], value: Any) -> Any:
-    """Of an array, or of a tensor's codes and scales."""
+    """Applies `change` to an array, or to the codes and the block scales of a QuantizedTensor."""
     if isinstance(value, QuantizedTensor):
         return replace(value, codes=change(value.codes), scales=change(value.scales))
     return change(value)
@@ -33,13 +33,17 @@ def overwrite(target: Any, source: Any, rows: slice = slice(None)) -> None:
 class Library:
     def __init__(self, name: str) -> None:
         self.name = name.removesuffix("-cuda")
-        self.module, device = importlib.import_module(self.name), None
+        self.module = importlib.import_module(self.name)
+        device = None
         if name in GPU_LIBRARIES:
             device = self.module.cuda.Device().id if name == "cupy" else self.module.cuda.current_device()
         self._origin = Origin(self.name, device)
 
     def move(self, value: Any, padding: int | None = None) -> Any:
-        """A copy, which a kernel cannot spoil the original through. `padding` is the byte to follow it."""
+        """Copies a value into this library, so that a kernel cannot spoil the original.
+
+        If `padding` is given, the memory after each array is filled with that byte.
+        """
 
         def one(array: np.ndarray) -> Array:
             if padding is None or not array.size:

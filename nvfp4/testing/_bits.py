@@ -1,4 +1,4 @@
-"""`assert_bit_exact`."""
+"""Compares the bits of arrays and QuantizedTensors, and describes the differences."""
 
 import sys
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _SHOWN = 5
 def _on_host(value: Any, argument: str) -> np.ndarray:
     array = adopt(value, argument)[0]
     if is_torch(array) and (name := dtype_name(array.dtype)).startswith(("float8", "float4")):
-        data = to_numpy(array.view(sys.modules["torch"].uint8))  # torch does not export these types
+        data = to_numpy(array.view(sys.modules["torch"].uint8))  # torch does not export these types.
         return data.view(name) if name in np.sctypeDict else data
     array = to_numpy(array)
     if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
@@ -28,7 +28,7 @@ def _on_host(value: Any, argument: str) -> np.ndarray:
 
 
 def _nature(actual: np.ndarray, expected: np.ndarray) -> str:
-    """Of values that all differ."""
+    """Returns a clause that says how these floats differ, or "". Every pair given has different bits."""
     if "float" not in actual.dtype.name:
         return ""
     with np.errstate(invalid="ignore"):
@@ -56,7 +56,7 @@ def _array_differences(actual: np.ndarray, expected: np.ndarray, noun: str) -> I
 
 
 def _codes(q: QuantizedTensor) -> np.ndarray:
-    """One for each value, so that positions are the values' own."""
+    """Unpacks the codes to one for each value, so that a code's index is its value's."""
     if q.format == "fp8":
         return q.codes
     return unpack_nibbles(q.codes << 4 | q.codes >> 4 if q.format == "nf4" else q.codes)
@@ -75,7 +75,7 @@ def _tensor_differences(actual: QuantizedTensor, expected: QuantizedTensor) -> I
 
 
 def differences(actual: Any, expected: Any) -> list[str]:
-    """In lines of words; none if the bits are the same."""
+    """Returns lines of text that describe the differences, or no lines if the bits are the same."""
     quantized = [isinstance(value, QuantizedTensor) for value in (actual, expected)]
     if all(quantized):
         return list(_tensor_differences(tensor_to_numpy(actual), tensor_to_numpy(expected)))
@@ -85,10 +85,12 @@ def differences(actual: Any, expected: Any) -> list[str]:
 
 
 def assert_bit_exact(actual: Any, expected: Any) -> None:
-    """Raises AssertionError, with the count and the first few differences, unless the bits are the same.
+    """Asserts that two arrays, or two QuantizedTensors, have the same bits.
 
-    Both are arrays, of any libraries and devices, or both are QuantizedTensors. Shapes and dtypes must be
-    equal too. -0 is not +0, and a NaN equals only a NaN with the same bits.
+    The AssertionError gives the number of differences and the first few.
+
+    The arrays may be of any libraries and on any devices. Shapes and dtypes must be equal too.
+    -0 is not +0, and a NaN equals only a NaN with the same bits.
     """
     __tracebackhide__ = True
     if lines := differences(actual, expected):

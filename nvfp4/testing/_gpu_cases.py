@@ -1,4 +1,4 @@
-"""Cases that only a GPU can show: streams, graphs, and offsets beyond 32 bits."""
+"""Defines the cases that need a GPU: streams, graphs, and offsets beyond 32 bits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,9 @@ class _Stream:
     """A stream that does not wait for the default one, in CuPy or torch."""
 
     def __init__(self, library: Library) -> None:
-        self._module, self._cuda, self._is_cupy = library.module, library.module.cuda, library.name == "cupy"
+        self._module = library.module
+        self._cuda = library.module.cuda
+        self._is_cupy = library.name == "cupy"
         self._stream = self._cuda.Stream(non_blocking=True) if self._is_cupy else self._cuda.Stream()
 
     def current(self) -> Any:
@@ -43,7 +45,7 @@ class _Stream:
         return array.copy() if self._is_cupy else array.clone()
 
     def capture(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """What `work` returned, and a function that replays it."""
+        """Captures `work` in a CUDA graph, and returns its result and a function that replays the graph."""
         if not self._is_cupy:
             graph = self._cuda.CUDAGraph()
             with self._cuda.graph(graph, stream=self._stream):
@@ -61,8 +63,10 @@ class _Stream:
 def current_stream(t: Trial) -> None:
     """The kernel runs on the current stream: after a slow producer of x, and before the result's reader."""
     x, weights = t.inputs(9, 128, 256)
-    call, given, stream = t.bind(weights), t.library.move(x), _Stream(t.library)
-    for _ in range(3):  # early laps load kernels and fill memory pools, which may wait for the device
+    call = t.bind(weights)
+    given = t.library.move(x)
+    stream = _Stream(t.library)
+    for _ in range(3):  # Early laps load kernels and fill memory pools, which may wait for the device.
         x = t.x(t.values(*x.shape))
         source = t.library.move(x)
         stream.wait_for_device()
@@ -77,9 +81,11 @@ def current_stream(t: Trial) -> None:
 @RULES.add("graphs")
 def graph_replay(t: Trial) -> None:
     """A captured call sees x, and any expert_offsets, as they are at each replay."""
-    grouped, stream = "expert_offsets" in t.declared.supports, _Stream(t.library)
+    grouped = "expert_offsets" in t.declared.supports
+    stream = _Stream(t.library)
     x, weights, offsets = t.grouped([5, 0, 15], 128, 256) if grouped else (*t.inputs(20, 128, 256), None)
-    call, given = t.bind(weights), t.library.move(x)
+    call = t.bind(weights)
+    given = t.library.move(x)
     options = {"expert_offsets": t.library.move(offsets)} if grouped else {}
     stream.wait_for_device()
     with stream.current():
@@ -102,7 +108,8 @@ def graph_replay(t: Trial) -> None:
 def beyond_32_bits(t: Trial) -> None:
     """x has more than 2**31 values, so its last rows are out of a 32-bit index's reach."""
     x, weights = t.inputs(4, 16, 7168)
-    m, last = t.declared.fit(299_600, 1, 1)[0], slice(-x.shape[0], None)
+    m = t.declared.fit(299_600, 1, 1)[0]
+    last = slice(-x.shape[0], None)
     small = t.library.move(x)
     large = mapped(lambda part: zeros_beside(part, (m, part.shape[1]), dtype_name(part.dtype)), small)
     overwrite(large, small, last)

@@ -1,4 +1,4 @@
-"""Cases for an NVFP4 quantizer. All but the last hold for every recipe."""
+"""Defines the cases for an NVFP4 quantizer. All but the last hold for every recipe."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ _TIES = (_GRID[:-1] + _GRID[1:]) / 2
 
 
 def _filled(t: Trial, blocks: Any) -> np.ndarray:
-    """Each is padded with zeros, and they repeat to fill a shape that is allowed."""
+    """Pads each block with zeros, and repeats the blocks to fill a shape that the quantizer allows."""
     m, _, k = t.declared.fit(len(blocks), 1, BLOCK)
     padded = [np.pad(np.asarray(block, np.float64), (0, BLOCK - len(block))) for block in blocks]
     return np.resize(padded, (m, k))
@@ -35,7 +35,7 @@ def _quantized(t: Trial, values: np.ndarray, **options: Any) -> QuantizedTensor:
 
 
 def _require_values(t: Trial, blocks: Any, decoded: Any, global_scale: float = 1.0) -> None:
-    """Recipes differ on the sign of zero, so that is dropped."""
+    """Requires `blocks` to decode to `decoded` once quantized, but for zero's sign, where recipes differ."""
     got = dequantize(_quantized(t, _filled(t, blocks), global_scale=global_scale)) + np.float32(0)
     require_same_bits(got, _filled(t, decoded).astype(np.float32) + np.float32(0), "Once decoded")
 
@@ -92,7 +92,8 @@ def zero_tensor(t: Trial) -> None:
 def nan_stays_in_its_row(t: Trial) -> None:
     """Rows of NaN or Inf change no other row, not even through the tensor's maximum."""
     m, _, k = t.declared.fit(6, 1, 64)
-    values, decoded = t.values(m, k), []
+    values = t.values(m, k)
+    decoded = []
     for options in (
         [{"global_scale": 2.0**-8}, {}] if "amax" in t.declared.supports else [{"global_scale": 1.0}]
     ):
@@ -106,12 +107,13 @@ def nan_stays_in_its_row(t: Trial) -> None:
 def recipe_bytes(t: Trial) -> None:
     """The bytes are the recipe's own, where dividing differs from multiplying by a reciprocal, too."""
     m, _, k = t.declared.fit(130, 1, 80)
-    values = t.values(m, k).astype("bfloat16").astype(np.float32)  # few bits, and so many ties
+    values = t.values(m, k).astype("bfloat16").astype(np.float32)  # Values with few bits give many ties.
     values[0, : 2 * BLOCK] = np.pad([11.25, 2.34375, -0.0], (0, 2 * BLOCK - 3))
     values[1] *= 2.0**-8
-    x, recipe = values.astype(t.declared.x_type), t.declared.recipe
+    x = values.astype(t.declared.x_type)
+    recipe = t.declared.recipe
     got, expected = _quantized(t, x, global_scale=1.0), quantize(x, recipe=recipe, global_scale=1.0)
-    got = replace(got, global_kind=expected.global_kind)  # a global of 1 is the same of either kind
+    got = replace(got, global_kind=expected.global_kind)  # A scale of 1 is the same in either kind.
     require_same_bits(got, expected, f"Against {recipe}, with a global scale of 1")
     if "amax" in t.declared.supports:
         require_same_bits(_quantized(t, x), quantize(x, recipe=recipe), f"Against {recipe}")

@@ -1,4 +1,4 @@
-"""The lists that cases are entered in."""
+"""Defines the lists that the conformance cases are registered in."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,9 @@ Body = Callable[[Trial], None]
 
 
 class Rule(NamedTuple):
-    body: Body  # its name is the case's, and its docstring is shown on failure
+    """A case's function, the features that a kernel must support for it, and any further condition."""
+
+    body: Body  # Its name is the case's, and its docstring is shown on failure.
     needs: tuple[str, ...]
     when: Callable[[Declaration], bool]
 

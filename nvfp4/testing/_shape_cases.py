@@ -1,4 +1,4 @@
-"""Cases about edges: of tiles, of experts, and of the memory that the operands lie in."""
+"""Defines the cases about the edges of tiles, of experts, and of the memory that the operands lie in."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from nvfp4.testing._trial import WITH_GLOBALS, Trial, require_same_bits
 
 RULES = Rules()
 
-_NAN_BYTE = 0xFF  # in every float type and every kind of scale
+_NAN_BYTE = 0xFF  # This byte makes a NaN in every float type and every kind of scale.
 
 
 def _distinct(t: Trial, shapes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
@@ -21,7 +21,7 @@ def _distinct(t: Trial, shapes: list[tuple[int, int, int]]) -> list[tuple[int, i
 
 
 def _kept(got: Any) -> Any:
-    """A kernel may write its next result over this one."""
+    """Copies a result to the host, since a kernel may write its next result over this one."""
     return mapped(np.copy, on_host(got, "the result"))
 
 
@@ -93,8 +93,9 @@ def no_tokens(t: Trial) -> None:
 
 
 def _views(t: Trial, x: np.ndarray) -> Iterator[tuple[str, Any, np.ndarray]]:
-    """Each has a name, and the values that it holds."""
-    (m, k), move = x.shape, t.library.move
+    """Yields strided views made from x, each as its description, the view and the values that it holds."""
+    m, k = x.shape
+    move = t.library.move
     wide = np.full((m, k + 64), np.nan, x.dtype)
     wide[:, :k] = x
     yield "the first columns of a wider array", move(wide)[:, :k], x
@@ -102,7 +103,7 @@ def _views(t: Trial, x: np.ndarray) -> Iterator[tuple[str, Any, np.ndarray]]:
     yield "every other column", move(x.repeat(2, 1))[:, ::2], x
     yield "one element past an aligned address", move(np.append(x[0, :1], x))[1:].reshape(m, k), x
     yield "one row, broadcast", t.library.module.broadcast_to(move(x[:1]), (m, k)), x[[0] * m]
-    if t.library.name != "torch":  # which has no negative strides
+    if t.library.name != "torch":  # torch has no negative strides.
         yield "reversed", move(x[::-1])[::-1], x
 
 
@@ -119,7 +120,8 @@ def views(t: Trial) -> None:
 def repeatable(t: Trial) -> None:
     """Twenty runs give the same bits, at a shape where K is likely to be split."""
     x, weights = t.inputs(3, 16, 1024)
-    call, given = t.bind(weights), t.library.move(x)
+    call = t.bind(weights)
+    given = t.library.move(x)
     first = _kept(call(given))
     t.judge(first, x, weights)
     for run in range(2, 21):
@@ -130,7 +132,8 @@ def repeatable(t: Trial) -> None:
 def batch_invariant(t: Trial) -> None:
     """A token has the same bits alone as in a large batch."""
     x, weights = t.inputs(257, 16, 1024)
-    call, unit = t.bind(weights), t.declared.multiples[0]
+    call = t.bind(weights)
+    unit = t.declared.multiples[0]
     together = _kept(call(t.library.move(x)))
     t.judge(together, x, weights)
     for row in (0, x.shape[0] - unit):

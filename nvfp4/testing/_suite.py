@@ -21,26 +21,33 @@ def _features(rules: Iterable[Rule]) -> list[str]:
 
 
 class Case:
-    """One seeded test, from `kernel_cases` or `quantizer_cases`. `str(case)` makes its pytest id.
+    """One seeded conformance test, made by `kernel_cases` or `quantizer_cases`.
+
+    `str(case)` makes its pytest id.
 
     Attributes:
-        name: such as "k_tail". It is the same for each type of x.
+        name: the case's name, such as "k_tail". It is the same for each type of x.
     """
 
     def __init__(self, rule: Rule, declared: Declaration) -> None:
-        self.name, self._rule, self._declared = rule.body.__name__, rule, declared
+        self.name = rule.body.__name__
+        self._rule = rule
+        self._declared = declared
 
     def __repr__(self) -> str:
         return f"{self.name}-{self._declared.x_type}"
 
     def check(self, kernel: Callable[..., Any], *, pack: Callable[..., Any] | None = None) -> None:
-        """Raises AssertionError, with the rule that was broken and `explain`'s diagnosis, if it fails.
+        """Runs the case on a kernel, and raises AssertionError if the kernel fails it.
+
+        The error gives the rule that was broken and `explain`'s diagnosis.
 
         Args:
-            kernel: called as `kernel(x, gate, up)`, `kernel(x, weight)` or, for a quantizer,
-                `kernel(x, global_scale=g)`. It gets a keyword option only in cases about that option.
-            pack: for a kernel that arranges its weights beforehand. It gets the weights and any `bias`,
-                and the kernel is then called as `kernel(x, packed)`.
+            kernel: the function to test. It is called as `kernel(x, gate, up)`, `kernel(x, weight)` or, for a
+                quantizer, `kernel(x, global_scale=g)`. It gets a keyword option only in cases about that
+                option.
+            pack: a function that arranges the weights beforehand, if the kernel has one. It gets the weights
+                and any `bias`, and the kernel is then called as `kernel(x, packed)`.
         """
         __tracebackhide__ = True
         if not callable(kernel) or not (pack is None or callable(pack)):
@@ -54,7 +61,7 @@ class Case:
 
 
 def _chosen(argument: str, given: Any, choices: Iterable[str]) -> list[str]:
-    """One name or several. A dtype stands for its name."""
+    """Returns one name or several as a list, after checking them. A dtype stands for its name."""
     many = isinstance(given, Iterable) and not isinstance(given, str)
     names = [name if isinstance(name, str) else dtype_name(name) for name in (given if many else [given])]
     for name in names:
@@ -96,20 +103,23 @@ def kernel_cases(
     k_multiple: int = 1,
     max_m: int | None = None,
 ) -> list[Case]:
-    """The conformance suite for a kernel, which is only ever given what is declared here.
+    """Returns the conformance cases for a GEMM or fused SwiGLU kernel.
+
+    The cases give the kernel only the inputs that are declared here.
 
     Args:
-        op: "gate_up_swiglu" or "gemm".
-        format: of the weights.
-        x: a type or a list of them: "bfloat16", "float16", "float32", or a format that these weights take.
+        op: the operation that the kernel computes: "gate_up_swiglu" or "gemm".
+        format: the format of the weights.
+        x: the type of x, or a list of types: "bfloat16", "float16", "float32", or a format that these weights
+            take.
         supports: any of the options "bias", "limit", "alpha", "beta" and "expert_offsets"; "global_kind",
             "empty" and "strided" inputs; "deterministic" and "batch_invariant" bits; and on a GPU "streams",
             "graphs" and "large". Each adds cases.
-        library: of the arrays that it is given: "numpy", "torch", "torch-cuda" or "cupy".
+        library: the array library of the kernel's inputs: "numpy", "torch", "torch-cuda" or "cupy".
         m_multiple: M, and each expert's share of it, is rounded up to a multiple of this.
-        n_multiple: likewise N.
-        k_multiple: likewise K, which is always a multiple of the format's block.
-        max_m: the most tokens that it takes.
+        n_multiple: N is rounded up to a multiple of this.
+        k_multiple: K is rounded up to a multiple of this, and always to one of the format's block.
+        max_m: the most tokens that the kernel takes.
     """
     check_choice("op", op, ("gate_up_swiglu", "gemm"))
     check_choice("format", format, ACTIVATION_FORMATS)
@@ -133,12 +143,13 @@ def quantizer_cases(
     m_multiple: int = 1,
     k_multiple: int = 1,
 ) -> list[Case]:
-    """The conformance suite for a quantizer, which takes x and a `global_scale` to multiply by on decoding.
+    """Returns the conformance cases for an NVFP4 quantizer.
 
-    It returns an NVFP4 QuantizedTensor. The other arguments are those of `kernel_cases`.
+    The quantizer takes x and a `global_scale` to multiply by on decoding, and returns an NVFP4
+    QuantizedTensor. The arguments that are not listed here are those of `kernel_cases`.
 
     Args:
-        recipe: whose bytes it claims, if any.
+        recipe: the recipe whose bytes the quantizer claims to produce, if any.
         supports: "amax" if it finds a global scale when given none, and "nan" if it takes NaN and Inf.
     """
     _check_sizes(m_multiple=m_multiple, k_multiple=k_multiple)

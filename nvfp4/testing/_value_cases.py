@@ -1,4 +1,4 @@
-"""Cases about what the codes, the scales and the options mean."""
+"""Defines the cases about what the codes, the scales and the options mean."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ RULES = Rules()
 def _spelled(
     format: str, shape: tuple[int, int], codes: Any, scales: Any, global_: float = 1
 ) -> QuantizedTensor:
-    """From the values of E2M1 codes and the bytes of scales, which broadcast."""
+    """Builds a tensor from E2M1 values and the bytes of block scales, both of which broadcast to `shape`."""
     packed = pack_nibbles(encode_e2m1(np.broadcast_to(codes, shape)))
     scales = np.broadcast_to(scales, FORMATS[format].shapes(shape)[1]).astype(np.uint8, order="C")
     return QuantizedTensor(packed, scales, global_, format=format)
@@ -74,7 +74,8 @@ def nibble_order(t: Trial) -> None:
 @RULES.add(when=lambda d: d.format in ("nvfp4", "mxfp4"))
 def every_code_and_scale(t: Trial) -> None:
     """Each code under each scale is decoded exactly. Shortcuts tend to flush the subnormal scales."""
-    format, (m, n, k) = t.declared.format, t.declared.fit(16, 127, 32)
+    format = t.declared.format
+    m, n, k = t.declared.fit(16, 127, 32)
     one, scales = (0x38, np.arange(127)) if format == "nvfp4" else (E8M0_ONE, np.arange(115, 140))
     codes = E2M1_VALUES[(np.arange(k) + np.arange(n)[:, None]) % 16]
     table, ones = _spelled(format, (n, k), codes, np.resize(scales, (n, 1))), _spelled(format, (n, k), 1, one)

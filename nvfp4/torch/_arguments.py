@@ -1,4 +1,7 @@
-"""A caller's arguments as a custom op takes them, and its results as the caller does. It is all traced."""
+"""Converts a caller's arguments to what a custom op takes, and the op's results to what the caller gets.
+
+torch.compile traces all of this code.
+"""
 
 import math
 from typing import Any
@@ -13,7 +16,10 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in RESULT_DTYPES}
 
 
 class _Traced(QuantizedTensor):
-    """Made while compiling, when there are no values to check. The op that filled it checks them."""
+    """A QuantizedTensor that skips its checks while it is traced, when it has no values to check.
+
+    The op that fills it checks them.
+    """
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
@@ -21,11 +27,13 @@ class _Traced(QuantizedTensor):
 
 
 def quantized(parts: list[Tensor], **fields: Any) -> QuantizedTensor:
+    """Builds a QuantizedTensor from an op's list of codes, block scales and global scale."""
     codes, scales, global_scale = parts
     if torch.compiler.is_compiling():
         return _Traced(codes, scales, global_scale, **fields)
     q = QuantizedTensor(codes, scales, global_scale, **fields)
-    if global_scale.requires_grad:  # as a number it would cut the graph, and a backward would pass in silence
+    # As a number the scale would cut the autograd graph, and a backward pass would succeed in silence.
+    if global_scale.requires_grad:
         object.__setattr__(q, "global_scale", global_scale)
     return q
 
@@ -37,7 +45,7 @@ def check_tensor(value: Any, argument: str) -> Tensor:
 
 
 def optional_tensor(value: Any) -> Tensor | None:
-    """Values on the host stay there, where they are checked."""
+    """Returns the value as a tensor, or None. Values on the host stay there, where they are checked."""
     return value if value is None or isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
 
 
@@ -52,7 +60,7 @@ def scale_tensor(value: Any, argument: str, beside: Tensor) -> Tensor | None:
 
 
 def spread(x: Any, argument: str = "x") -> tuple[Any, ...]:
-    """Floats or a QuantizedTensor, as the first six arguments of an op."""
+    """Returns a float tensor or a QuantizedTensor as the first six arguments of an op."""
     if not isinstance(x, QuantizedTensor):
         return check_tensor(x, argument), None, None, None, "", ""
     if not isinstance(x.codes, Tensor):
@@ -68,5 +76,5 @@ def dtype_string(dtype: Any, argument: str) -> str:
 
 
 def out_dtype_string(dtype: Any, x: Tensor) -> str:
-    """x holds floats or codes."""
+    """Returns the name of the result's dtype. The default is x's own, or float32 if x holds codes."""
     return _DTYPE_NAMES.get(x.dtype, "float32") if dtype is None else dtype_string(dtype, "out_dtype")

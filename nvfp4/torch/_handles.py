@@ -1,4 +1,4 @@
-"""How packed weights cross into a custom op, which takes only tensors and plain values.
+"""Carries packed weights into a custom op, which takes only tensors and plain values.
 
 They travel as a *handle*: a small tensor on their device that holds a random ticket. Being a tensor, it is an
 input of a compiled graph and not a constant, so one graph serves every layer, and a cached graph names
@@ -19,12 +19,16 @@ _by_ticket: "WeakValueDictionary[tuple[int, ...], PackedWeights]" = WeakValueDic
 # Reading a ticket on a GPU would wait for it, so there the address is tried first.
 _by_address: "WeakValueDictionary[int, PackedWeights]" = WeakValueDictionary()
 # torch.compile replays a CUDA graph as long as its handles have the addresses that it recorded. If a new
-# handle could take an old one's address, it would replay on freed weights. So none is freed: 512 bytes each.
+# handle could take an old one's address, it would replay on freed weights. So no handle is ever freed,
+# which costs 512 bytes for each.
 _gpu_handles: list[torch.Tensor] = []
 
 
 def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: Any) -> PackedWeights:
-    """`nvfp4.pack`, with a result that the operations of `nvfp4.torch` take as well. Do not compile it."""
+    """Packs weights as `nvfp4.pack` does, so that the operations of `nvfp4.torch` can take them as well.
+
+    Call it outside `torch.compile`.
+    """
     w = nvfp4.pack(weight, up, **options)
     ticket = struct.unpack("2q", os.urandom(16))
     with torch.inference_mode(False):
@@ -34,7 +38,8 @@ def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: 
     if w.device is not None:
         _by_address[handle.data_ptr()] = w
         _gpu_handles.append(handle)
-        torch._dynamo.mark_static_address(handle, guard=False)  # or a CUDA graph would be given a copy
+        # Without this mark, a CUDA graph would be given a copy of the handle.
+        torch._dynamo.mark_static_address(handle, guard=False)
     vars(w)["_handle"] = handle
     return w
 
@@ -47,7 +52,7 @@ def handle_of(w: Any, argument: str) -> torch.Tensor:
 
 
 def weights_of(handle: torch.Tensor, n: int, x: torch.Tensor) -> PackedWeights:
-    """For a call on x that was traced with N rows."""
+    """Returns a handle's weights, after checking that they are on x's device and have the traced N."""
     if handle.device != x.device:
         raise ValueError(f"x is on {x.device} and the weights are on {handle.device}; move one of them")
     w = _by_address.get(handle.data_ptr()) if handle.is_cuda else None

@@ -1,4 +1,4 @@
-"""`load_model`."""
+"""Defines `load_model`, which builds a transformers model around a 4-bit checkpoint."""
 
 import importlib
 import os
@@ -23,20 +23,24 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
 
 
 def _empty_model(path: str | os.PathLike[str], revision: str | None, dtype: torch.dtype | None) -> Any:
-    """Its parameters take no memory. Its buffers are real, since those of RoPE are in no checkpoint."""
+    """Builds the model with parameters that take no memory.
+
+    Its buffers are real, since those of RoPE are in no checkpoint.
+    """
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
         raise ImportError("load_model needs transformers; run `pip install transformers`") from error
-    path = os.path.expanduser(path)  # as open_checkpoint does; transformers would take it for a hub name
+    # open_checkpoint expands "~" too. transformers would take such a path for a hub name.
+    path = os.path.expanduser(path)
     source = str(Path(path).parent) if Path(path).is_file() else path
     config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)  # transformers would bring in its own 4-bit layers
+    vars(config).pop("quantization_config", None)  # It would make transformers use its own 4-bit layers.
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype or config.dtype or torch.bfloat16, trust_remote_code=False
         )
-    with suppress(OSError):  # the file is optional
+    with suppress(OSError):  # The file is optional.
         model.generation_config = transformers.GenerationConfig.from_pretrained(source, revision=revision)
     return model
 
@@ -45,7 +49,8 @@ class _Filler:
     """Gives a model the tensors that are outside its replaced blocks."""
 
     def __init__(self, checkpoint: Checkpoint, device: Any) -> None:
-        self._checkpoint, self._device = checkpoint, device
+        self._checkpoint = checkpoint
+        self._device = device
         self.dequantized: list[str] = []
 
     def _copy(self, target: Tensor, name: str, values: Any) -> None:
@@ -60,7 +65,7 @@ class _Filler:
         target.copy_(as_tensor(values))
 
     def _read(self, target: Tensor, names: list[str]) -> None:
-        """A tied tensor has several names, and may be stored under any."""
+        """Fills `target` from the checkpoint. A tied tensor has several names, and may be under any."""
         for name in names:
             layer, _, last = name.rpartition(".")
             if last == "weight" and layer in self._checkpoint:
@@ -73,7 +78,7 @@ class _Filler:
         )
 
     def _read_experts(self, name: str, module: nn.Module) -> None:
-        """transformers stacks them, and a checkpoint may not."""
+        """Fills a module of experts, which transformers stacks even if the checkpoint does not."""
         for projection, weight, bias in zip(namings.SEPARATE, *floats_of(module), strict=True):
             layer = f"{name}.{projection}"
             self._copy(weight, layer, self._checkpoint[layer])
@@ -115,16 +120,18 @@ def load_model(
     device: Any = "cpu",
     revision: str | None = None,
 ) -> tuple[Any, Report]:
-    """A transformers causal language model from a 4-bit checkpoint, and `replace_mlps`'s report on it.
+    """Loads a transformers causal language model from a 4-bit checkpoint.
+
+    Returns the model and the report of `replace_mlps` on it.
 
     Its SwiGLU blocks keep the checkpoint's bytes, and never exist as floats. Any other quantized layer, as in
     attention, is dequantized to `dtype` and listed in the report.
 
     Args:
         path: a folder or a Hugging Face name.
-        activation_format: as for `replace_mlps`.
-        dtype: of the float layers. The default is the config's, or else bfloat16.
-        device: for the whole model.
+        activation_format: None for 16-bit activations, or a format to quantize them to, as in `replace_mlps`.
+        dtype: the dtype of the float layers. The default is the config's, or else bfloat16.
+        device: the device to put the whole model on.
         revision: a branch, tag or commit on the hub.
     """
     checkpoint = nvfp4.open_checkpoint(path, revision=revision)

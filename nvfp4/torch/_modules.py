@@ -1,4 +1,4 @@
-"""`MLP` and `MoE`."""
+"""Defines the `MLP` and `MoE` modules, which hold a feed-forward block's packed weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,10 +22,10 @@ from nvfp4.torch._stored import check_storable
 
 
 def as_tensor(array: Any) -> Tensor:
-    """A torch tensor as it is, or a copy of another library's array, on the CPU."""
+    """Returns a torch tensor detached, or copies another library's array to a CPU tensor."""
     if isinstance(array, Tensor):
         return array.detach()
-    host = np.array(to_numpy(array), order="C")  # a checkpoint's arrays may be read-only
+    host = np.array(to_numpy(array), order="C")  # This copies, as a checkpoint's arrays may be read-only.
     return torch.from_numpy(host.view(f"i{host.itemsize}")).view(getattr(torch, host.dtype.name))
 
 
@@ -47,7 +47,8 @@ class _Packed:
         self._rest = state._replace(weights=(), input_scales=(x_scale, x_scale, hidden_scale))
         # Packing tensors that are on the GPU already takes the memory from torch's allocator.
         gate, up, down = (_moved(q, device) for q in state.weights)
-        self.device, self.kind = gate.codes.device, state.input_kind
+        self.device = gate.codes.device
+        self.kind = state.input_kind
         calibrated_to_divide = self.kind == "divide" and x_scale is not None
         self.recipe = "compressed_tensors" if calibrated_to_divide and gate.format == "nvfp4" else None
         self.gate_up = pack(gate, up, bias=state.biases[:2], device=self.device)
@@ -66,7 +67,7 @@ class _Packed:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The device travels as a tensor, which `torch.load(map_location=...)` can move."""
+        """Pickles the device as a tensor, so that `torch.load(map_location=...)` can move the weights."""
         return _unpickle, (self.state(), torch.zeros(1, device=self.device))
 
 
@@ -111,7 +112,9 @@ class _Block(torch.nn.Module):
         check_activations(None, formats, activation_format, global_kind=global_kind, recipe=recipe)
         check_gating(limit, alpha, beta)
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
-        self.activation_format, self.recipe, self.split_k = activation_format, recipe, split_k
+        self.activation_format = activation_format
+        self.recipe = recipe
+        self.split_k = split_k
         scales = x_global_scale, x_global_scale, hidden_global_scale
         state = State(
             (gate, up, down),
@@ -148,14 +151,14 @@ class _Block(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda` and `half` all come here. Only a change of device matters, and it packs again."""
+        """Packs the weights again if `fn` changes the device. `to`, `cuda` and `half` all call this."""
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
             self._packed = _Packed(self._packed.state(self.device), device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # On the CPU, or saving a model would need room for a second copy on the GPU.
+        # The tensors go to the CPU, or saving a model would need room for a second copy on the GPU.
         destination.update((prefix + key, t) for key, t in to_tensors(self._packed.state()).items())
 
     def _load_from_state_dict(
@@ -181,16 +184,20 @@ class _Block(torch.nn.Module):
 
 
 class MLP(_Block):
-    """`nvfp4.mlp` as a module. It has no parameters, and is for inference.
+    """A module that runs a SwiGLU feed-forward block on quantized weights, as `nvfp4.mlp` does.
+
+    It has no parameters, and is for inference.
 
     Args:
         gate, up, down: QuantizedTensors [N, K], [N, K] and [any, N]. It keeps its own packed copy.
         bias: `(gate_bias, up_bias)`.
-        down_bias: of the last product.
-        x_global_scale, hidden_global_scale: calibrated ones. They are always stored, and are used if there
-            is an `activation_format`.
-        recipe: for activations. The default is that of the exporter whose kind `x_global_scale` has.
-        device: the default is that of torch weights, and the CPU for others.
+        down_bias: the bias of the down projection.
+        x_global_scale, hidden_global_scale: the calibrated global scales of x and of the hidden values. They
+            are always stored, and are used if there is an `activation_format`.
+        recipe: the recipe that quantizes the activations. The default is that of the exporter whose global
+            kind `x_global_scale` has.
+        device: where to keep the weights. The default is their own device if they are torch tensors, and
+            otherwise the CPU.
 
     The other options are those of `nvfp4.mlp`.
     """
@@ -202,7 +209,10 @@ class MLP(_Block):
 
 
 class MoE(_Block):
-    """`nvfp4.moe` as a module: the experts, without a router. It is `MLP` for stacks [E, N, K]."""
+    """A module that runs a mixture of SwiGLU experts on quantized weights, as `nvfp4.moe` does.
+
+    It takes the arguments of `MLP`, with stacks [E, N, K] in place of matrices. It has no router.
+    """
 
     _DIMENSIONS = 3
 

@@ -1,4 +1,4 @@
-"""Whether a module is a SwiGLU block, and where its weights are.
+"""Decides whether a module is a SwiGLU block, and finds its weights.
 
 Names only suggest it: Gemma's block has Llama's names and another activation, and others scale or clamp.
 So the module's own `forward` is run on small made-up weights, and must agree with our formula.
@@ -16,16 +16,17 @@ from nvfp4._checkpoints import namings
 _LINEARS = (namings.SEPARATE, namings.NUMBERED, namings.FUSED)
 _STACKS = namings.FUSED
 _STACK_BIASES = tuple(f"{name}_bias" for name in _STACKS)
-_K, _N = 24, 8  # of the made-up weights: unequal, so that a wrong transpose cannot pass
-_TOLERANCE = 1e-3  # of a token's largest result. float32 errs by 1e-6, and GELU differs by 1e-1
+_K, _N = 24, 8  # The made-up weights are not square, so that a wrong transpose cannot pass.
+# The tolerance is relative to a token's largest result. float32 errs by 1e-6, and GELU differs by 1e-1.
+_TOLERANCE = 1e-3
 
 
 class NotReplaceableError(Exception):
-    """Says why, in words that follow the module's name."""
+    """A module cannot be replaced. The message gives the reason, in words that follow the module's name."""
 
 
 class Floats(NamedTuple):
-    """Gate, up and down: views [N, K], or [E, N, K], of a module's own parameters."""
+    """Views of a module's own parameters for gate, up and down. Each weight is [N, K] or [E, N, K]."""
 
     weights: list[Tensor]
     biases: list[Tensor | None]
@@ -61,7 +62,7 @@ def floats_of(module: nn.Module) -> Floats:
 
 
 def _check_parts(module: nn.Module) -> None:
-    """Whatever else it holds or does would be lost with it."""
+    """Refuses a module that holds or does more than its projections, since replacing it would lose that."""
     if not has_projections(module):
         raise NotReplaceableError("it has no gate, up and down projections under names that we know")
     names = _linear_names(module)
@@ -86,13 +87,15 @@ def _check_parts(module: nn.Module) -> None:
 
 
 def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
-    """A copy with small random weights, which needs none of the module's own values."""
+    """Returns a copy of the module with small random weights, without reading the module's own values."""
 
     def random(*shape: int) -> nn.Parameter:
         return nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32) / 4, False)
 
     small = copy.copy(module)
-    small._parameters, small._modules, small.training = dict(module._parameters), {}, False
+    small._parameters = dict(module._parameters)
+    small._modules = {}
+    small.training = False
     for name, child in module._modules.items():
         small._modules[name] = copy.copy(child)
         if child is not None:
@@ -102,7 +105,8 @@ def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
     shapes = [(_N, _K), (_N, _K), (_K, _N)] if len(names) == 3 else [(2 * _N, _K), (_K, _N)]
     for name, (n, k) in zip(names, shapes, strict=True):
         if is_stacked(module):
-            experts, flipped = len(getattr(module, name)), getattr(module, "is_transposed", False)
+            experts = len(getattr(module, name))
+            flipped = getattr(module, "is_transposed", False)
             small._parameters[name] = random(experts, k, n) if flipped else random(experts, n, k)
             if module._parameters.get(f"{name}_bias") is not None:
                 small._parameters[f"{name}_bias"] = random(experts, n)
@@ -124,7 +128,7 @@ def _swiglu(x: Tensor, floats: Floats, expert: Any, limit: float | None, alpha: 
 
 
 def _gatings(module: nn.Module) -> list[dict[str, Any]]:
-    """The plain one, and those that the module's attributes hint at."""
+    """Returns the activation parameters to try: plain SwiGLU's, and those that the attributes hint at."""
 
     def numbers(*names: str) -> list[float]:
         return [float(v) for name in names if isinstance(v := getattr(module, name, None), int | float)]
@@ -138,11 +142,13 @@ def _gatings(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def _probe(module: nn.Module) -> dict[str, Any] | None:
+    """Runs the module's `forward` on a miniature, and returns the activation parameters that fit, if any."""
     generator = torch.Generator().manual_seed(0)
     small = _miniature(module, generator)
-    sizes = torch.logspace(-1, 4, 32, dtype=torch.float32)[:, None]  # large enough to meet any clamp
-    x, floats = torch.randn(32, _K, generator=generator, dtype=torch.float32) * sizes, floats_of(small)
-    forward = inspect.unwrap(type(module).forward)  # transformers wraps it in a choice of GPU kernels
+    sizes = torch.logspace(-1, 4, 32, dtype=torch.float32)[:, None]  # The largest reach any clamp.
+    x = torch.randn(32, _K, generator=generator, dtype=torch.float32) * sizes
+    floats = floats_of(small)
+    forward = inspect.unwrap(type(module).forward)  # transformers wraps it in a choice of GPU kernels.
     routes: list[tuple[Any, float]] = [(..., 1.0)]
     if is_stacked(module):
         routes = [(len(floats.weights[0]) - 1, 0.5), (0, 0.25)]
@@ -161,14 +167,14 @@ def _probe(module: nn.Module) -> dict[str, Any] | None:
 
 
 def gating_of(module: nn.Module) -> dict[str, Any]:
-    """The limit, alpha and beta with which our block computes what this one does."""
+    """Returns the limit, alpha and beta with which `MLP` or `MoE` computes what this module does."""
     _check_parts(module)
     try:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             gating = _probe(module)
     except NotReplaceableError:
         raise
-    except Exception as error:  # it is foreign code, and may fail in any way on weights of another size
+    except Exception as error:  # It is foreign code, and may fail in any way on weights of another size.
         raise NotReplaceableError(
             f"its forward could not be checked ({type(error).__name__}: {error})"
         ) from None

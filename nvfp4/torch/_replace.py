@@ -1,4 +1,4 @@
-"""`replace_mlps`."""
+"""Defines `replace_mlps`, which swaps a model's feed-forward blocks for quantized ones."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -20,9 +20,12 @@ _BLOCK_NAMES = ("mlp", "ffn", "feed_forward", "experts", "shared_expert", "share
 
 
 class Report(NamedTuple):
-    """What `replace_mlps` did. Printing it gives a line for each reason."""
+    """A record of the modules that `replace_mlps` replaced, and of why it left the others alone.
 
-    replaced: tuple[str, ...]  # module names
+    Printing it gives a line for each reason.
+    """
+
+    replaced: tuple[str, ...]  # the names of the replaced modules
     left_alone: dict[str, str]  # the reason, for each other module that looks like a feed-forward block
 
     def __str__(self) -> str:
@@ -35,7 +38,7 @@ class Report(NamedTuple):
 
 
 def _candidates(module: nn.Module, name: str = "") -> list[tuple[str, nn.Module]]:
-    """The innermost modules that have a block's projections, or failing that a block's name."""
+    """Returns the modules that have a block's projections, or else the innermost with a block's name."""
     if isinstance(module, MLP | MoE):
         return [(name, module)]
     children = [(f"{name}.{key}".lstrip("."), child) for key, child in module._modules.items()]
@@ -52,7 +55,10 @@ def _check_sizes(weights: list[Any], formats: list[str]) -> None:
 
 
 def _quantize_matrices(weights: list[Tensor], format: str, recipe: str) -> list[QuantizedTensor]:
-    """Gate and up share a global scale, as exporters have it, since some servers read only one."""
+    """Quantizes gate, up and down.
+
+    Gate and up share a global scale, as they do in exporters' checkpoints, since some servers read only one.
+    """
     amax = None
     if ENCODERS[recipe].global_scale is not None:
         amax = max(float(w.abs().max().nan_to_num(0, 0)) for w in weights[:2])
@@ -113,15 +119,16 @@ def replace_mlps(
     All are built before any is put in, so after an error the model is as it was.
 
     Args:
-        model: from transformers, or any other with the same names for its projections.
+        model: a transformers model, or any other with the same names for its projections.
         checkpoint: a path, or the result of `open_checkpoint`, to take the blocks from by module name.
             Otherwise the model's own weights are quantized.
-        format: to quantize to; "nvfp4" by default.
-        recipe: to quantize with.
+        format: the format to quantize the weights to; "nvfp4" by default.
+        recipe: the recipe to quantize the weights with.
         activation_format: None for 16-bit activations, or "nvfp4" for W4A4, or any other that `mlp` takes.
             A checkpoint's input scales are used if it has them.
         skip: patterns of module names to leave alone, such as "model.layers.0.*".
-        device: of the new modules. By default each is where the old one was, or on the CPU if that was meta.
+        device: the device of the new modules. By default each is where the old one was, or on the CPU if
+            that was on the meta device.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
@@ -137,7 +144,8 @@ def replace_mlps(
     patterns = [skip] if isinstance(skip, str) else list(skip)
 
     def build(name: str, module: nn.Module) -> nn.Module:
-        gating, floats = gating_of(module), floats_of(module)
+        gating = gating_of(module)
+        floats = floats_of(module)
         if checkpoint is None:
             assert format is not None and recipe is not None
             parts, options = _from_floats(floats, format, recipe)
@@ -149,8 +157,9 @@ def replace_mlps(
         new = kind(*parts, **options, **gating, activation_format=activation_format, device=place)
         return new.train(module.training)
 
-    built: dict[nn.Module, nn.Module] = {}  # a module that has two names stays shared
-    replaced, left_alone = {}, {}
+    built: dict[nn.Module, nn.Module] = {}  # A module that has two names stays shared.
+    replaced = {}
+    left_alone = {}
     for name, module in _candidates(model):
         try:
             if any(fnmatchcase(name, pattern) for pattern in patterns):

@@ -1,4 +1,4 @@
-"""What a module holds, unpacked, and its way to and from a state_dict."""
+"""Holds a module's weights in unpacked form, and converts them to and from a state_dict."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,11 +15,14 @@ from nvfp4.torch import _stored
 
 
 class State(NamedTuple):
-    """The first three fields have an item for gate, up and down. All but the weights is on the host."""
+    """The unpacked contents of an `MLP` or a `MoE`.
+
+    The first three fields each have an item for gate, up and down. Everything but the weights is on the host.
+    """
 
     weights: tuple[QuantizedTensor, ...]
     biases: tuple[Tensor | None, ...]
-    input_scales: tuple[Any, ...]  # float32, () or [E], or None. Gate and up have the same
+    input_scales: tuple[Any, ...]  # Each is a float32 scalar, [E] or None. Gate and up have the same one.
     input_kind: str
 
     @property
@@ -29,7 +32,7 @@ class State(NamedTuple):
 
 
 def _layer_names(experts: int | None) -> list[list[str]]:
-    """For each projection, the start of each expert's keys."""
+    """Returns, for each projection, the prefix of each expert's keys."""
     starts = [""] if experts is None else [f"{expert}." for expert in range(experts)]
     return [[f"{start}{projection}." for start in starts] for projection in namings.SEPARATE]
 
@@ -57,11 +60,15 @@ class Merged(NamedTuple):
 
 
 def _merge_layer(own: dict[str, Tensor], given: dict[str, Tensor], q: QuantizedTensor) -> tuple[dict, str]:
-    """The layer's tensors from now on, and its weight's kind. A whole weight may change convention."""
+    """Returns a layer's tensors after loading `given`, and the global kind of its weight.
+
+    A weight whose tensors are all given may have the other exporter's convention.
+    """
     names = {kind: _stored.weight_names(q.format, kind) for kind in (q.global_kind, *GLOBAL_KINDS)}
     kind = next((kind for kind in names if names[kind] <= given.keys()), q.global_kind)
     scales = _stored.INPUT_SCALES & given.keys() or _stored.INPUT_SCALES & own.keys()
-    # FP4 has NVFP4's names but for the block scales. Taking those in has such a layer refused.
+    # FP4 has NVFP4's names, less the block scales. Any that are given are kept, so that an FP4 module refuses
+    # an NVFP4 layer.
     wanted = names[kind] | scales | {"bias"} & own.keys() | {_stored.SCALES} & given.keys()
     return {name: given.get(name, own.get(name)) for name in wanted}, kind
 
@@ -78,8 +85,12 @@ def _input_scales(found: list[list[tuple[float, str] | None]], stacked: bool) ->
 
 
 def merge(state: State, tensors: dict[str, Tensor]) -> Merged:
-    """`state` with these tensors in place of its own. They may be only some, as one shard of a file has."""
-    own, stacked = dict(_layers(state)), state.experts is not None
+    """Returns `state` with these tensors in place of its own, and the missing and unexpected keys.
+
+    The tensors may be only some of the module's, as they are in one shard of a checkpoint.
+    """
+    own = dict(_layers(state))
+    stacked = state.experts is not None
     given: dict[str, dict[str, Tensor]] = {start: {} for start in own}
     for key, tensor in tensors.items():
         *path, name = key.split(".", 2 if stacked else 1)

@@ -1,4 +1,4 @@
-"""One linear layer as the tensors of a state_dict, under the exporters' names.
+"""Converts one linear layer to and from the tensors of a state_dict, under the exporters' names.
 
 This is a stored format: every later release must read what `write_weight` and `write_input_scale` write.
 """
@@ -43,7 +43,7 @@ INPUT_SCALES = frozenset(_INPUT.values())
 
 
 def _own(array: Any) -> Tensor:
-    """safetensors refuses tensors that share memory, as a stack's experts do."""
+    """Copies an array to a CPU tensor, since safetensors refuses shared memory, such as a stack's."""
     return torch.from_numpy(np.array(to_numpy(array), order="C"))
 
 
@@ -74,7 +74,7 @@ def check_storable(q: QuantizedTensor) -> None:
 
 
 def write_weight(q: QuantizedTensor) -> dict[str, Tensor]:
-    """Of a matrix, on the CPU."""
+    """Returns the CPU tensors that store one quantized matrix, by their keys."""
     if q.format == "nf4":
         return _write_nf4(q)
     if q.format == "mxfp4":
@@ -95,7 +95,7 @@ def weight_names(format: str, kind: str) -> set[str]:
 
 
 def read_weight(tensors: Tensors, format: str, kind: str) -> QuantizedTensor:
-    """From at least `weight_names(format, kind)`."""
+    """Rebuilds a quantized matrix from `tensors`, which has at least the keys that `weight_names` gives."""
     if format == "nf4":
         return _read_nf4(tensors)
     if format == "mxfp4":
@@ -112,7 +112,7 @@ def write_input_scale(value: Any, kind: str) -> dict[str, Tensor]:
 
 
 def read_input_scale(tensors: Tensors) -> tuple[float, str] | None:
-    """With its kind."""
+    """Returns a layer's input scale and its global kind, or None if it has no input scale."""
     found = [(float(tensors[name]), kind) for kind, name in _INPUT.items() if name in tensors]
     if len(found) > 1:
         raise ValueError(f"it has both {' and '.join(_INPUT.values())}; keep one")
