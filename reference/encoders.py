@@ -106,6 +106,8 @@ ENCODERS = {
 
 def recipe_name(recipe: Any, format: str) -> str:
     names = [name for name, encoder in ENCODERS.items() if encoder.format == format]
+    if not names:
+        raise NotImplementedError(f"there is no encoder for {format!r}; add one to ENCODERS")
     if recipe is None:
         return names[0]
     if names == [format] and recipe != format:

@@ -3,10 +3,17 @@
 The encoders follow PTX's `cvt.satfinite`: overflow and infinity give the largest finite value.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from nvfp4.reference.arrays import ceil_div
+
+T = TypeVar("T")
 
 BLOCK = 16  # values along K that share one NVFP4 scale
 E2M1_MAX = 6.0
@@ -14,37 +21,6 @@ E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
 E8M0_NAN = 0xFF
 E8M0_ONE = 127
-
-
-class Format(NamedTuple):
-    """How a tensor's values lie in its codes and scales."""
-
-    block: int  # values that share a scale; 0 if there are no scales
-    per_byte: int = 2  # codes
-    scale_dtype: str = "uint8"
-
-    @property
-    def k_unit(self) -> int:
-        return self.block or BLOCK
-
-    def shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the codes and the scales. They are flat if blocks straddle rows, which only NF4's may."""
-        *leading, k = shape
-        if k % self.k_unit:
-            count = int(np.prod(shape))
-            return (-(-count // self.per_byte),), (-(-count // self.block),)
-        return (*leading, k // self.per_byte), (*leading, k // self.block if self.block else 0)
-
-
-FORMATS = {
-    "nvfp4": Format(BLOCK),
-    "mxfp4": Format(32),
-    "fp4": Format(0),
-    "nf4": Format(64, scale_dtype="float32"),
-    "fp8": Format(0, per_byte=1),
-}
-# The quantized activations that each kind of weight takes: those that Blackwell has an instruction for.
-ACTIVATION_FORMATS = {"nvfp4": ("nvfp4",), "mxfp4": ("mxfp4", "fp8"), "fp4": ("fp4", "fp8"), "nf4": ()}
 
 
 def _minifloat_values(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
@@ -69,6 +45,148 @@ NF4_VALUES = np.concatenate(
     dtype=np.float32,
 )
 NF4_MIDPOINTS = (NF4_VALUES[:-1] + NF4_VALUES[1:]) / 2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NumberType:
+    """The type of a format's codes or of its block scales.
+
+    Attributes:
+        name: what messages and `adders.MIN_EXPONENT` call it.
+        bits: the width of one number.
+        dtype: the dtype that a caller's array of them may have in place of uint8.
+        values: the float32 value of each code, or None if the numbers are stored as floats.
+    """
+
+    name: str
+    bits: int
+    dtype: str
+    values: np.ndarray | None
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        """Returns the float32 value of each stored number."""
+        return stored if self.values is None else self.values.take(stored)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+E2M1 = NumberType("e2m1", 4, "float4_e2m1fn_x2", E2M1_VALUES)
+E4M3 = NumberType("e4m3", 8, "float8_e4m3fn", E4M3_VALUES)
+E8M0 = NumberType("e8m0", 8, "float8_e8m0fnu", E8M0_VALUES)
+NF4 = NumberType("nf4", 4, "float4_e2m1fn_x2", NF4_VALUES)  # It has no dtype of its own.
+FLOAT32 = NumberType("float32", 32, "float32", None)
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that the library knows about a quantized format, apart from the functions that compute with it.
+
+    Attributes:
+        name: what `quantize` and `QuantizedTensor.format` call it.
+        element: the type of the codes.
+        scale: the type of the block scales, or None if there are none.
+        block: the number of values along K that share a scale, or 0 if there are no scales.
+        nibble_order: "low_first" if the even k is in a byte's low nibble, "high_first" if it is in the high
+            one, or None if a code fills a byte.
+        has_global_scale: whether `quantize` gives a tensor a global scale other than 1.
+        straddles_rows: whether K may be any size, so that a block runs on from one row into the next.
+        for_weights: whether weights may have this format.
+        for_x: whether activations may have this format.
+        x_formats: the quantized x that such weights can multiply, for which Blackwell has an instruction.
+            Any weights can multiply float x.
+    """
+
+    name: str
+    element: NumberType
+    scale: NumberType | None = None
+    block: int = 0
+    _: KW_ONLY
+    nibble_order: str | None = "low_first"
+    has_global_scale: bool = True
+    straddles_rows: bool = False
+    for_weights: bool = True
+    for_x: bool = True
+    x_formats: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if (self.element.bits, self.nibble_order) not in ((4, "low_first"), (4, "high_first"), (8, None)):
+            raise ValueError(f"{self.name} needs 4-bit codes and a nibble_order, or 8-bit codes and None")
+        if (self.scale is None) != (self.block == 0):
+            raise ValueError(f"{self.name} needs both a scale type and a block size, or neither")
+
+    @property
+    def encoding(self) -> tuple[NumberType, str | None, NumberType | None, int]:
+        """The facts that decide what the bytes mean, as the key of a table of device functions."""
+        return self.element, self.nibble_order, self.scale, self.block
+
+    @property
+    def per_byte(self) -> int:
+        """The number of codes in a byte."""
+        return 8 // self.element.bits
+
+    @property
+    def k_unit(self) -> int:
+        """The number that K must be a multiple of, unless blocks may straddle rows."""
+        return self.block or BLOCK
+
+    @property
+    def scale_dtype(self) -> str:
+        """The dtype of a `QuantizedTensor`'s scales."""
+        return self.scale.dtype if self.scale and self.scale.values is None else "uint8"
+
+    @cached_property
+    def byte_values(self) -> np.ndarray:
+        """The unscaled values of each byte's codes in the order of k, as float32 [256, per_byte]."""
+        every_byte = np.arange(256)[:, None]
+        codes = unpack_nibbles(every_byte) if self.nibble_order else every_byte
+        return self.element.decode(codes[:, ::-1] if self.nibble_order == "high_first" else codes)
+
+    def scale_values(self, scales: np.ndarray) -> np.ndarray:
+        """Returns the scales as float32. A format with no block scales gets a 1 for each row."""
+        return self.scale.decode(scales) if self.scale else np.ones((*scales.shape[:-1], 1), np.float32)
+
+    def scale_bytes(self, k: int) -> int:
+        """Returns the bytes that the scales of `k` values take."""
+        return k // self.block * self.scale.bits // 8 if self.scale else 0
+
+    def shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns the shapes of the codes and of the scales, which are flat if blocks straddle rows."""
+        *leading, k = shape
+        if k % self.k_unit:
+            count = int(np.prod(shape))
+            return (ceil_div(count, self.per_byte),), (ceil_div(count, self.block),)
+        return (*leading, k // self.per_byte), (*leading, k // self.block if self.block else 0)
+
+
+FORMATS = {
+    form.name: form
+    for form in (
+        Format("nvfp4", E2M1, E4M3, BLOCK, x_formats=("nvfp4",)),
+        Format("mxfp4", E2M1, E8M0, 32, has_global_scale=False, x_formats=("mxfp4", "fp8")),
+        Format("fp4", E2M1, x_formats=("fp4", "fp8")),
+        Format(
+            "nf4",
+            NF4,
+            FLOAT32,
+            64,
+            nibble_order="high_first",
+            has_global_scale=False,
+            straddles_rows=True,
+            for_x=False,
+        ),
+        Format("fp8", E4M3, nibble_order=None, for_weights=False),
+    )
+}
+WEIGHT_FORMATS = tuple(name for name, form in FORMATS.items() if form.for_weights)
+ACTIVATION_FORMATS = {name: FORMATS[name].x_formats for name in WEIGHT_FORMATS}
+
+
+def look_up(table: Mapping[Any, T], key: Any, what: str) -> T:
+    """Returns `table[key]`, so that a format with no entry raises and is never treated as another."""
+    if key not in table:
+        raise NotImplementedError(f"there is no {what} for {key!r}; add one to its table")
+    return table[key]
 
 
 class _NearestEven:
@@ -159,19 +277,3 @@ def unpack_nibbles(packed: ArrayLike) -> np.ndarray:
     """[..., K/2] bytes to [..., K] codes."""
     pairs = np.atleast_1d(_checked_codes(packed, 256)).astype("<u2", order="C")
     return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)
-
-
-def _byte_values() -> dict[str, np.ndarray]:
-    nibbles = unpack_nibbles(np.arange(256)[:, None])
-    pairs = dict.fromkeys(("nvfp4", "mxfp4", "fp4"), E2M1_VALUES[nibbles])
-    return pairs | {"nf4": NF4_VALUES[nibbles[:, ::-1]], "fp8": E4M3_VALUES[:, None]}
-
-
-BYTE_VALUES = _byte_values()  # float32 [256, codes in a byte], before any scale
-
-
-def scale_values(scales: np.ndarray, format: str) -> np.ndarray:
-    """float32. A format with no block scales gets a 1 for each row."""
-    if not FORMATS[format].block:
-        return np.ones((*scales.shape[:-1], 1), np.float32)
-    return scales if format == "nf4" else (E4M3_VALUES if format == "nvfp4" else E8M0_VALUES).take(scales)

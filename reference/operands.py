@@ -9,7 +9,7 @@ import numpy as np
 
 from nvfp4.reference.adders import DEAD, MIN_EXPONENT, Terms, nominal_exponents
 from nvfp4.reference.arrays import dtype_name, float_dtype, to_numpy
-from nvfp4.reference.formats import BLOCK, BYTE_VALUES, E8M0_NAN, E8M0_ONE, FORMATS, scale_values
+from nvfp4.reference.formats import BLOCK, E8M0, E8M0_NAN, E8M0_ONE, FLOAT32, FORMATS, Format
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy, with_one_global
 
@@ -37,17 +37,17 @@ def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
 
 
 @cache
-def _scaled_pairs(format: str) -> np.ndarray:
-    """float64 [scale byte * 256 + code byte, 2]: one look-up decodes and scales two values."""
-    steps = scale_values(np.arange(256), format).astype(np.float64)
-    return (steps[:, None, None] * BYTE_VALUES[format]).reshape(-1, 2)
+def _scaled_bytes(form: Format) -> np.ndarray:
+    """Returns float64 [scale byte * 256 + code byte, per_byte], so one look-up decodes and scales a byte."""
+    steps = form.scale_values(np.arange(256)).astype(np.float64)
+    return (steps[:, None, None] * form.byte_values).reshape(-1, form.per_byte)
 
 
 @dataclass(frozen=True)
 class Operand:
     data: np.ndarray  # floats [R, K], or codes
     scales: np.ndarray  # [R, 0] if it has none
-    format: str | None
+    form: Format | None  # None for floats
     multiplier: np.float32
     leading: tuple[int, ...]  # the shape that R stands for
     dtype: str = "bfloat16"  # that a 16-bit tensor core gets its values in
@@ -55,10 +55,11 @@ class Operand:
     @classmethod
     def of(cls, x: Any, argument: str) -> "Operand":
         if isinstance(x, QuantizedTensor):
-            check_k(x.shape[-1], FORMATS[x.format].k_unit)
+            form = FORMATS[x.format]
+            check_k(x.shape[-1], form.k_unit)
             x, rows = tensor_to_numpy(with_one_global(x, argument)), math.prod(x.shape[:-1])
             codes, scales = (part.reshape(rows, part.shape[-1]) for part in (x.codes, x.scales))
-            return cls(codes, scales, x.format, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
+            return cls(codes, scales, form, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
         array = to_numpy(x)
         if array.ndim == 0:
             raise TypeError(f"{argument} is a {type(x).__name__}; pass an array or a QuantizedTensor")
@@ -71,11 +72,11 @@ class Operand:
 
     def beside(self, other: "Operand") -> "Operand":
         """Codes are decoded to the type of the floats that they meet."""
-        return replace(self, dtype=other.dtype) if self.format else self
+        return replace(self, dtype=other.dtype) if self.form else self
 
     @property
     def k(self) -> int:
-        return self.data.shape[1] * (FORMATS[self.format].per_byte if self.format else 1)
+        return self.data.shape[1] * (self.form.per_byte if self.form else 1)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -86,20 +87,21 @@ class Operand:
 
     def _codes(self) -> np.ndarray:
         """float32 [R, K], before any scale."""
-        assert self.format is not None
-        return BYTE_VALUES[self.format].take(self.data, 0).reshape(len(self), self.k)
+        assert self.form is not None
+        return self.form.byte_values.take(self.data, 0).reshape(len(self), self.k)
 
     def values(self, out: np.ndarray | None = None) -> np.ndarray:
         """float64 [R, K]. Only NF4 is rounded, just as `dequantize` to the 16-bit type would."""
         out = np.empty((len(self), self.k)) if out is None else out
-        if self.format is None:
+        if self.form is None:
             out[...] = round_operand(self.data)
-        elif self.format == "nf4":
-            out[...] = (self._codes() * self.scales.repeat(FORMATS["nf4"].block, 1)).astype(self.dtype)
-        elif block := FORMATS[self.format].block:
-            index = np.repeat(self.scales.astype(np.uint16) << 8, block // 2, axis=1)
+        elif self.form.scale is FLOAT32:
+            out[...] = (self._codes() * self.scales.repeat(self.form.block, 1)).astype(self.dtype)
+        elif self.form.scale:
+            per_byte = self.form.per_byte
+            index = np.repeat(self.scales.astype(np.uint16) << 8, self.form.block // per_byte, axis=1)
             index |= self.data
-            _scaled_pairs(self.format).take(index, 0, out.reshape(*index.shape, 2), mode="clip")
+            _scaled_bytes(self.form).take(index, 0, out.reshape(*index.shape, per_byte), mode="clip")
         else:
             out[...] = self._codes()
         return out
@@ -107,20 +109,23 @@ class Operand:
     @property
     def least_normal(self) -> float:
         """Smaller values are aligned as if they were this."""
-        return 2.0 ** MIN_EXPONENT["e4m3" if self.format == "fp8" else self.dtype]
+        return (
+            2.0
+            ** MIN_EXPONENT[self.form.element.name if self.form and self.form.per_byte == 1 else self.dtype]
+        )
 
     def decoded_terms(self) -> Terms:
         """For a 16-bit tensor core."""
         values = np.ascontiguousarray(self.values().T)
-        if self.format == "mxfp4":  # under its two largest scales, some codes overflow
+        if self.form and self.form.scale is E8M0:  # Some codes overflow under the two largest scales.
             values = values.astype(np.float32).astype(np.float64)
         return Terms(values, nominal_exponents(values, self.dtype))
 
     def _scale_exponents(self, per: int) -> np.ndarray:
         """[K / per, R]."""
-        assert self.format is not None
-        steps = scale_values(self.scales, self.format).T
-        exponents = nominal_exponents(steps, "e4m3" if self.format == "nvfp4" else "e8m0")
+        assert self.form is not None
+        steps = self.form.scale_values(self.scales).T
+        exponents = nominal_exponents(steps, (self.form.scale or E8M0).name)
         return exponents.repeat(self.k // per // len(exponents), 0)
 
     def block_terms(self) -> Terms:
@@ -129,6 +134,7 @@ class Operand:
 
     def byte_terms(self) -> Terms:
         """For those that give each code a byte."""
-        exponents = nominal_exponents(self._codes().T, "e4m3" if self.format == "fp8" else "e2m1")
+        assert self.form is not None
+        exponents = nominal_exponents(self._codes().T, self.form.element.name)
         scaled = np.where(exponents == DEAD, exponents, exponents + self._scale_exponents(1))
         return Terms(np.ascontiguousarray(self.values().T), scaled)

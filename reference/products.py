@@ -22,7 +22,7 @@ from nvfp4.reference.adders import (
     sum_products,
 )
 from nvfp4.reference.arrays import to_numpy
-from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK
+from nvfp4.reference.formats import BLOCK, E2M1
 from nvfp4.reference.operands import Operand
 from nvfp4.reference.parallel import map_chunks, slices
 from nvfp4.reference.rounding import round_result
@@ -62,12 +62,12 @@ def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
 
 def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Terms], Callable[..., Any], int]:
     """What makes terms of an operand, what adds their products, and how many k share an exponent."""
-    if adder != "blackwell" or a.format is None or b.format is None:
+    if adder != "blackwell" or a.form is None or b.form is None:
         rule = ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT
         return Operand.decoded_terms, partial(sum_products, adder=rule), 1
-    if not any(x.format in ACTIVATION_FORMATS.get(str(w.format), ()) for x, w in ((a, b), (b, a))):
-        raise ValueError(f"Blackwell has no instruction for {a.format} times {b.format}; use 'exact'")
-    if a.format == b.format != "fp4":
+    if a.form.name not in b.form.x_formats and b.form.name not in a.form.x_formats:
+        raise ValueError(f"Blackwell has no instruction for {a.form.name} times {b.form.name}; use 'exact'")
+    if all(form.element is E2M1 and form.scale for form in (a.form, b.form)):
         return Operand.block_terms, sum_blocks, BLOCK
     return Operand.byte_terms, partial(sum_products, adder=ADDER_8BIT_BLACKWELL), 1
 

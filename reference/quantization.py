@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
+from nvfp4.reference.arrays import Array, ceil_div, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.experts import check_offsets, expert_rows
-from nvfp4.reference.formats import BLOCK, BYTE_VALUES, FORMATS, scale_values
+from nvfp4.reference.formats import BLOCK, FORMATS
 from nvfp4.reference.parallel import map_chunks
 from nvfp4.reference.recipes import ONE, arithmetic_dtype
 from nvfp4.reference.rounding import round_result
@@ -98,7 +98,7 @@ def check_request(
     if offsets is not None:
         check_activation_format(format, "expert_offsets")
         offsets = check_offsets(offsets, tuple(x.shape))
-    if ENCODERS[recipe].global_scale is None:
+    if not FORMATS[format].has_global_scale:
         if amax is not None or global_scale is not None or global_kind != native_kind:
             raise ValueError(f"{format} has no global scale; leave out amax, global_scale and global_kind")
         return Request(recipe, dtype, None, ONE, native_kind, offsets)
@@ -209,7 +209,7 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
         format=request.format,
         global_kind=request.global_kind,
         expert_offsets=request.offsets,
-        flat_shape=tuple(shape) if request.format == "nf4" else None,
+        flat_shape=tuple(shape) if FORMATS[request.format].straddles_rows else None,
     )
 
 
@@ -246,12 +246,12 @@ def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
     def fill(blocks: slice) -> None:
         some = codes[blocks.start * block_bytes : blocks.stop * block_bytes]
         some = np.pad(some, (0, -some.size % block_bytes)) if some.size % block_bytes else some
-        steps = apply_global(scale_values(scales[blocks], q.format), q.global_scale)
-        decoded = BYTE_VALUES[q.format].take(some, 0).reshape(-1, form.k_unit) * steps[:, None]
+        steps = apply_global(form.scale_values(scales[blocks]), q.global_scale)
+        decoded = form.byte_values.take(some, 0).reshape(-1, form.k_unit) * steps[:, None]
         part = values[blocks.start * form.k_unit : blocks.stop * form.k_unit]
         part[:] = round_result(decoded, dtype).reshape(-1)[: part.size]
 
-    map_chunks(fill, -(-values.size // form.k_unit), _CHUNK_VALUES // form.k_unit)
+    map_chunks(fill, ceil_div(values.size, form.k_unit), _CHUNK_VALUES // form.k_unit)
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:

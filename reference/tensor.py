@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.arrays import Array, as_bytes, dtype_name, on_device, to_numpy
+from nvfp4.reference.arrays import Array, as_bytes, ceil_div, dtype_name, on_device, to_numpy
 from nvfp4.reference.experts import check_offsets
-from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, FORMATS
+from nvfp4.reference.formats import BLOCK, E4M3, FORMATS, Format
 
 GLOBAL_KINDS = ("multiply", "divide")
-_CODE_DTYPES = {"fp8": "float8_e4m3fn"}
-_SCALE_DTYPES = {"mxfp4": "float8_e8m0fnu"}
 
 
 def check_choice(argument: str, value: Any, choices: Any) -> None:
@@ -23,14 +21,15 @@ def check_choice(argument: str, value: Any, choices: Any) -> None:
 
 def check_k(k: int, unit: int = BLOCK) -> None:
     if k <= 0 or k % unit:
-        padded = max(-(-k // unit), 1) * unit
+        padded = max(ceil_div(k, unit), 1) * unit
         raise ValueError(f"K={k} is not a positive multiple of {unit}; pad K to {padded} with zeros")
 
 
 def check_shape(shape: tuple[int, ...], format: str) -> None:
     """Of values that are to be held in this format."""
-    if format != "nf4" or shape[-1] == 0:
-        check_k(shape[-1], FORMATS[format].k_unit)
+    form = FORMATS[format]
+    if not form.straddles_rows or shape[-1] == 0:
+        check_k(shape[-1], form.k_unit)
 
 
 def _host_reals(value: Any, argument: str) -> np.ndarray:
@@ -117,22 +116,37 @@ def _sizes(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _nf4_rows(codes: Array, scales: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    if not hasattr(scales, "dtype") or dtype_name(scales.dtype) != "float32":
-        raise TypeError("NF4 scales must be a float32 absmax array; undo any double quantization")
-    wanted = FORMATS["nf4"].shapes(shape)
+def _scales_array(form: Format, scales: Any, codes: Array) -> Array:
+    """Returns a caller's scales with the dtype that they are held in."""
+    if form.scale is None:
+        return codes[..., :0] if scales is None else as_bytes(scales, "scales", (E4M3.dtype,))
+    if form.scale_dtype == "uint8":
+        return as_bytes(scales, "scales", (form.scale.dtype,))
+    if not hasattr(scales, "dtype") or dtype_name(scales.dtype) != form.scale_dtype:
+        raise TypeError(
+            f"{form.name.upper()} scales must be a {form.scale_dtype} absmax array; "
+            "undo any double quantization"
+        )
+    return scales
+
+
+def _reshaped(form: Format, codes: Array, scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Returns codes and scales that may have come flat, in the shapes that values of `shape` have."""
+    wanted = form.shapes(shape)
     found, needed = ([math.prod(s) for s in pair] for pair in ((codes.shape, scales.shape), wanted))
     if found != needed:
         raise ValueError(
-            f"there are {found[0]} bytes of codes and {found[1]} scales, but NF4 values of shape {shape} "
-            f"need {needed[0]} and {needed[1]}, in blocks of 64; check flat_shape"
+            f"there are {found[0]} bytes of codes and {found[1]} scales, but {form.name.upper()} values "
+            f"of shape {shape} need {needed[0]} and {needed[1]}, in blocks of {form.block}; check flat_shape"
         )
     return codes.reshape(wanted[0]), scales.reshape(wanted[1])
 
 
 def check_activation_format(format: str, argument: str) -> None:
-    if format == "nf4":
-        raise ValueError(f"NF4 is for weights, and {argument} for activations; use another format")
+    if not FORMATS[format].for_x:
+        raise ValueError(
+            f"{format.upper()} is for weights, and {argument} for activations; use another format"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,21 +198,19 @@ class QuantizedTensor:
         )
 
     def _take_bytes(self) -> None:
-        codes = as_bytes(self.codes, "codes", (_CODE_DTYPES.get(self.format, "float4_e2m1fn_x2"),))
+        form = FORMATS[self.format]
+        codes = as_bytes(self.codes, "codes", (form.element.dtype,))
         if codes.ndim == 0:
             raise ValueError("codes is a scalar, but must have shape [..., K/2]")
-        form, scales, flat = FORMATS[self.format], self.scales, self.flat_shape
-        if flat is not None and self.format != "nf4":
+        flat = self.flat_shape
+        if flat is not None and not form.straddles_rows:
             raise ValueError(f"flat_shape is for NF4; reshape {self.format} codes to rows, and leave it out")
         shape = (*codes.shape[:-1], form.per_byte * codes.shape[-1]) if flat is None else _sizes(flat)
         check_shape(shape, self.format)
         codes_shape, scales_shape = form.shapes(shape)
-        if self.format == "nf4":
-            codes, scales = _nf4_rows(codes, scales, shape)
-        elif scales is None and not form.block:
-            scales = codes[..., :0]
-        else:
-            scales = as_bytes(scales, "scales", (_SCALE_DTYPES.get(self.format, "float8_e4m3fn"),))
+        scales = _scales_array(form, self.scales, codes)
+        if form.straddles_rows:
+            codes, scales = _reshaped(form, codes, scales, shape)
         if tuple(scales.shape) != scales_shape:
             rule = f"one for each {form.block} values, unswizzled and unpadded"
             raise ValueError(
@@ -244,14 +256,14 @@ def check_quantized(q: Any, argument: str) -> None:
 
 
 def check_weight_format(q: QuantizedTensor) -> None:
-    if q.format not in ACTIVATION_FORMATS:
+    if not FORMATS[q.format].for_weights:
         raise ValueError(f"the weight is {q.format}, which is for activations; quantize it to a 4-bit format")
     check_k(q.shape[-1], FORMATS[q.format].k_unit)
 
 
 def check_pairing(x_format: str, weight_format: str) -> None:
     """Of quantized x."""
-    if x_format not in (allowed := ACTIVATION_FORMATS[weight_format]):
+    if x_format not in (allowed := FORMATS[weight_format].x_formats):
         raise ValueError(
             f"x is {x_format}, but {weight_format} weights take {' or '.join(('float', *allowed))} "
             "activations; pass one of those"

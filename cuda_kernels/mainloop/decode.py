@@ -5,11 +5,13 @@ times a power of two, the subnormal 0.5 included. Multiplying pays that power ba
 scale. A code times a scale has six significant bits, so nothing is rounded. NF4 is looked up instead.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION, recodes_scales
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, WeightLayout
+from nvfp4.cuda_kernels.numerics.minifloats import decode_nf4
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     as_float,
@@ -21,15 +23,16 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     multiply,
     multiply_bits,
     narrow_pair,
-    nf4_value,
     pick_bytes,
     rotate_left,
     widen_e4m3_pair,
     widen_pair,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
+from nvfp4.reference.formats import E2M1, E4M3, E8M0, FLOAT32, NF4, look_up
 
 Fragment = tuple[int, int, int, int]
+Builder = Callable[[WeightLayout, str], DeviceFunction]  # of a layout and the dtype of x
 
 
 class Chunk(NamedTuple):
@@ -95,7 +98,7 @@ def chunk_reader(layout: WeightLayout, strips: int) -> DeviceFunction:
         return memory.load_shared_word(address + 2 * row_bytes * strip)
 
     # The four lanes of a row need the same four scales, so each decodes one and they trade.
-    trades = layout.format == "nvfp4" and not layout.block_scaled
+    trades = recodes_scales(layout.form) and not layout.block_scaled
     load_scales = static_map(strips, load_own_step) if trades else load_scales
 
     @device
@@ -182,12 +185,13 @@ def _slab_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
     return _rebias(_slab_f16_scales(chunk, strip, step) >> 3)
 
 
-_SCALES = {
-    (False, "bfloat16"): _fragment_bf16_scales,
-    (False, "float16"): _fragment_f16_scales,
-    (True, "bfloat16"): _slab_bf16_scales,
-    (True, "float16"): _slab_f16_scales,
-}
+def _e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
+    return {
+        (False, "bfloat16"): _fragment_bf16_scales,
+        (False, "float16"): _fragment_f16_scales,
+        (True, "bfloat16"): _slab_bf16_scales,
+        (True, "float16"): _slab_f16_scales,
+    }[layout.block_scaled, dtype]
 
 
 def _e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
@@ -207,25 +211,30 @@ def _e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     return place_scales
 
 
-def _e2m1_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
-    """`f(chunk, strip, step)` gives a Fragment."""
-    place_codes, nvfp4 = _slab_codes if layout.block_scaled else _fragment_codes, layout.format == "nvfp4"
-    place_scales = _SCALES[layout.block_scaled, dtype] if nvfp4 else _e8m0_scales(layout, dtype)
+def _e2m1_decoder(
+    make_place_scales: Builder | None, powers: dict[str, int], layout: WeightLayout, dtype: str
+) -> DeviceFunction:
+    place_codes = _slab_codes if layout.block_scaled else _fragment_codes
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
-    fma, owed = fma_pair(dtype), (_REMAINDER if nvfp4 else _WHOLE_POWER)[dtype]
+    fma = fma_pair(dtype)
+    owed = powers[dtype]
 
     @device
     def unscaled(codes: int) -> int:
         return fma(retype(codes), owed, _SIGNS)
 
     @device
-    def scaled(codes: int, scale: int) -> int:
-        return fma(unscaled(codes), scale, _SIGNS)
-
-    @device
     def decode_plain(chunk: Chunk, strip: int, step: int) -> Fragment:
         a, b, c, d = place_codes(chunk, strip, step)
         return unscaled(a), unscaled(b), unscaled(c), unscaled(d)
+
+    if make_place_scales is None:
+        return decode_plain
+    place_scales = make_place_scales(layout, dtype)
+
+    @device
+    def scaled(codes: int, scale: int) -> int:
+        return fma(unscaled(codes), scale, _SIGNS)
 
     @device
     def decode_scaled(chunk: Chunk, strip: int, step: int) -> Fragment:
@@ -234,16 +243,16 @@ def _e2m1_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
         low, high = both_low(scales), both_high(scales)
         return scaled(a, low), scaled(b, high), scaled(c, low), scaled(d, high)
 
-    return decode_scaled if layout.scale_bytes else decode_plain
+    return decode_scaled
 
 
-def _nf4_decoder(dtype: str) -> DeviceFunction:
+def _nf4_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index."""
     narrow = narrow_pair(dtype)
 
     @device
     def decode_pair(register: int, chunk: Chunk, strip: int, step: int) -> int:
-        word, entry = chunk.codes[strip][step], nf4_value(chunk.lane & 15)
+        word, entry = chunk.codes[strip][step], decode_nf4(chunk.lane & 15)
         absmax = as_float(chunk.scales[2 * strip + register % 2])
         even = threads.float_from_lane(entry, word >> (8 * register + 4))
         odd = threads.float_from_lane(entry, word >> (8 * register))
@@ -252,10 +261,19 @@ def _nf4_decoder(dtype: str) -> DeviceFunction:
     return static_map(4, decode_pair)
 
 
+# The keys are `Format.encoding`: the element type, nibble order, scale type and block size.
+_DECODERS: dict[tuple[Any, ...], Builder] = {
+    (E2M1, "low_first", E4M3, 16): partial(_e2m1_decoder, _e4m3_scales, _REMAINDER),
+    (E2M1, "low_first", E8M0, 32): partial(_e2m1_decoder, _e8m0_scales, _WHOLE_POWER),
+    (E2M1, "low_first", None, 0): partial(_e2m1_decoder, None, _WHOLE_POWER),
+    (NF4, "high_first", FLOAT32, 64): _nf4_decoder,
+}
+
+
 @cache
 def steps_decoder(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
     """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
-    decode = _nf4_decoder(dtype) if layout.format == "nf4" else _e2m1_decoder(layout, dtype)
+    decode = look_up(_DECODERS, layout.form.encoding, "decoder of packed weights")(layout, dtype)
 
     @device
     def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:

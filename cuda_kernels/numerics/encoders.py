@@ -25,8 +25,8 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     u32,
     u64,
 )
-from nvfp4.reference.formats import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_NAN, E8M0_NAN, E8M0_ONE
-from nvfp4.reference.recipes import RECIPES, SIX
+from nvfp4.reference.formats import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_NAN, E8M0_NAN, E8M0_ONE, look_up
+from nvfp4.reference.recipes import SIX
 
 
 class DeviceEncoder(NamedTuple):
@@ -111,11 +111,11 @@ def _filling(largest: float) -> DeviceFunction:
     return global_scale
 
 
-def _mxfp4(rule: str, hardware_cvt: bool) -> DeviceEncoder:
+def _mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     make_codes, ceiling, carry = (
         _code_maker(signed_product, hardware_cvt),
-        rule == "rceil",
-        (rule == "even") << 21,
+        recipe == "rceil",
+        (recipe == "even") << 21,
     )
 
     @device
@@ -139,7 +139,7 @@ def _mxfp4(rule: str, hardware_cvt: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(1.0))
 
 
-def _fp4(hardware_cvt: bool) -> DeviceEncoder:
+def _fp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     make_codes = _code_maker(quotient, hardware_cvt)
 
     @device
@@ -149,7 +149,7 @@ def _fp4(hardware_cvt: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(E2M1_MAX))
 
 
-def _fp8(hardware_cvt: bool) -> DeviceEncoder:
+def _fp8(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     encode = scale_encoder(hardware_cvt)
 
     @device
@@ -174,13 +174,14 @@ def _fp8(hardware_cvt: bool) -> DeviceEncoder:
     return DeviceEncoder(write, _filling(E4M3_MAX))
 
 
+# The keys are the names of recipes, as in `reference.encoders.ENCODERS`.
+_ENCODERS = {
+    **dict.fromkeys(DEVICE_RECIPES, _nvfp4),
+    **dict.fromkeys(("floor", "rceil", "even"), _mxfp4),
+    "fp4": _fp4,
+    "fp8": _fp8,
+}
+
+
 def device_encoder(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    if recipe in RECIPES:
-        return _nvfp4(recipe, dtype, hardware_cvt)
-    return (
-        _fp4(hardware_cvt)
-        if recipe == "fp4"
-        else _fp8(hardware_cvt)
-        if recipe == "fp8"
-        else _mxfp4(recipe, hardware_cvt)
-    )
+    return look_up(_ENCODERS, recipe, "device encoder")(recipe, dtype, hardware_cvt)

@@ -8,6 +8,7 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     as_bits,
     as_float,
     fma,
+    make_select,
     mask_or,
     maximum_number,
     minimum,
@@ -17,7 +18,7 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     round_to_e4m3,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
-from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN, E8M0_NAN
+from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN, E8M0_NAN, NF4_VALUES
 
 SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000  # also the mask of the exponent
@@ -111,6 +112,9 @@ def decode_e4m3(byte: int) -> float:
 @device
 def decode_e8m0(byte: int) -> float:
     return as_float(NAN if byte == E8M0_NAN else max(byte << 23, 1 << 22))
+
+
+decode_nf4 = make_select(NF4_VALUES)
 
 
 @device

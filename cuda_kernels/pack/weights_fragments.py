@@ -10,17 +10,17 @@ from nvfp4.cuda_kernels.host.layouts.panels import (
     CHUNK_CODE_BYTES,
     CHUNK_K,
     CODE_BITS,
-    SCALE_BYTES,
     SCALE_NAN,
     SCALE_OFFSET,
     SCALE_ROTATION,
+    recodes_scales,
 )
 from nvfp4.cuda_kernels.host.specs import Repack, RepackArguments
 from nvfp4.cuda_kernels.numerics.minifloats import decode_e4m3, encode_e4m3_magnitude
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, rotate_left
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32, u64
-from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.formats import BLOCK, E2M1, E4M3_NAN, NF4, look_up
 
 # From float32's exponent and top three mantissa bits to those of float16(scale * 2**SCALE_OFFSET).
 _REBIAS = (127 - 15 - SCALE_OFFSET) << 3
@@ -126,6 +126,10 @@ def _extract_byte(zero: int, register: int, word: int) -> int:
     return u32(word >> (8 * register))
 
 
+# For each element type, one function puts a byte of codes into a packed word and another takes it out.
+_CODE_MOVERS = {E2M1: (_scatter, _gather), NF4: (_insert_byte, _extract_byte)}
+
+
 @device
 def _pack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
     word = 0
@@ -148,8 +152,8 @@ def _unpack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
 
 
 def _scale_mover(spec: Repack) -> DeviceFunction:
-    packs, scale_bytes = spec.direction == "pack", SCALE_BYTES[spec.layout.format]
-    if spec.layout.format == "nvfp4":
+    packs, scale_bytes = spec.direction == "pack", spec.layout.scale_bytes
+    if recodes_scales(spec.layout.form):
         return _pack_nvfp4_scales if packs else _unpack_nvfp4_scales
     k_per_byte = CHUNK_K // max(scale_bytes, 1)
 
@@ -166,7 +170,7 @@ def _scale_mover(spec: Repack) -> DeviceFunction:
 
 
 def build(spec: Repack, target: str) -> DeviceFunction:
-    scatter, gather = (_insert_byte, _extract_byte) if spec.layout.format == "nf4" else (_scatter, _gather)
+    scatter, gather = look_up(_CODE_MOVERS, spec.layout.form.element, "packer of fragments")
     packs, scale_bytes, move_scales = spec.direction == "pack", spec.layout.scale_bytes, _scale_mover(spec)
 
     @device

@@ -4,12 +4,12 @@ A thread takes 64 k of one row. Eight neighbouring threads take neighbouring row
 """
 
 from nvfp4.cuda_kernels.common.weight_offsets import chunk_counter, offset_finders
-from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, PANEL_ROWS, SCALE_BYTES
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.specs import Repack, RepackArguments
 from nvfp4.cuda_kernels.pack.weights_fragments import Source, find_source
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
-from nvfp4.reference.formats import BLOCK, E4M3_NAN
+from nvfp4.reference.formats import BLOCK, E2M1, E4M3, E4M3_NAN
 
 
 @device
@@ -19,9 +19,14 @@ def _source(args: RepackArguments, panel: int, k: int) -> Source:
 
 
 def build(spec: Repack, target: str) -> DeviceFunction:
-    layout, packs = spec.layout, spec.direction == "pack"
+    layout, form = spec.layout, spec.layout.form
+    if (form.element, form.nibble_order) != (E2M1, "low_first"):
+        raise NotImplementedError(
+            f"a slab holds E2M1 codes with the low nibble first, which {form.name} lacks"
+        )
+    packs = spec.direction == "pack"
     panels, slab_bytes, scale_bytes = layout.panels, layout.slab_bytes, layout.scale_bytes
-    given_bytes, may_be_signed = SCALE_BYTES[layout.format], layout.format == "nvfp4"
+    given_bytes, may_be_signed = form.scale_bytes(CHUNK_K), form.scale is E4M3
     count_chunks, (find_codes, find_scales) = chunk_counter(layout), offset_finders(layout)
     k_per_byte = CHUNK_K // max(given_bytes, 1)
 

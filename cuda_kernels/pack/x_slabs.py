@@ -16,7 +16,7 @@ from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containe
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
-from nvfp4.reference.formats import BLOCK, E4M3_NAN, E8M0_ONE, FORMATS
+from nvfp4.reference.formats import BLOCK, E2M1, E4M3, E4M3_NAN, E8M0, E8M0_ONE, FORMATS, Format, look_up
 
 Piece = tuple[int, int, int, int]  # a row of a matrix
 
@@ -30,10 +30,10 @@ class Block(NamedTuple):
     scale: int
 
 
-def _block_loader(format: str) -> DeviceFunction:
+def _block_loader(form: Format) -> DeviceFunction:
     """`f(i, args, token, the end of the tokens, chunk)`."""
-    in_bytes, scaled, signed = format == "fp8", FORMATS[format].block > 0, format == "nvfp4"
-    per_scale = FORMATS[format].k_unit // BLOCK
+    in_bytes, scaled, signed = form.per_byte == 1, form.scale is not None, form.scale is E4M3
+    per_scale = form.k_unit // BLOCK
 
     @device
     def load_block(i: int, args: ArrangeArguments, token: int, end: int, chunk: int) -> Block:
@@ -80,11 +80,23 @@ def _fp8_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
     return pick_bytes(a, b, which), pick_bytes(c, d, which), pick_bytes(e, f, which), pick_bytes(g, h, which)
 
 
+# For each `Format.encoding`: the slabs in a chunk, and what makes a piece for `mma.sync` and for tcgen05.
+_ARRANGEMENTS = {
+    (E2M1, "low_first", E4M3, 16): (1, _packed, _packed),
+    (E2M1, "low_first", E8M0, 32): (1, _packed, _packed),
+    (E2M1, "low_first", None, 0): (2, _fp4_by_parity, _in_order),
+    (E4M3, None, None, 0): (2, _fp8_by_parity, _in_order),
+}
+
+
 def build(spec: Arrange, target: str) -> DeviceFunction:
-    layout_rows, grouped, load_row = spec.layout.rows, spec.grouped, static_map(4, _block_loader(spec.format))
-    slabs, piece_of, four_scales = 1, _packed, spec.format == "nvfp4"
-    if by_parity := {"fp4": _fp4_by_parity, "fp8": _fp8_by_parity}.get(spec.format):
-        slabs, piece_of = 2, by_parity if spec.layout.panels == 1 else _in_order
+    form = FORMATS[spec.format]
+    slabs, for_mma_sync, for_tcgen05 = look_up(_ARRANGEMENTS, form.encoding, "arrangement of x")
+    piece_of = for_mma_sync if spec.layout.panels == 1 else for_tcgen05
+    four_scales = form.block == BLOCK
+    layout_rows = spec.layout.rows
+    grouped = spec.grouped
+    load_row = static_map(4, _block_loader(form))
 
     @device
     def store_piece(i: int, address: int, slab_bytes: int, blocks: tuple[Block, ...]) -> None:

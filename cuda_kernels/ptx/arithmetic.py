@@ -1,7 +1,8 @@
 """Arithmetic with its rounding spelled out. Left alone, the compiler would fuse a multiply and an add."""
 
+import numpy as np
+
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
-from nvfp4.reference.formats import NF4_VALUES
 
 add = asm("add.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 subtract = asm("sub.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
@@ -95,15 +96,16 @@ round_to_e2m1_word = asm(
     pure=True,
 )
 
-# Selects, where LLVM would put a table in memory.
-nf4_value = asm(
-    "{.reg .pred p; .reg .b32 v; mov.b32 v, 0; "
-    + "".join(
-        f"setp.eq.u32 p, $1, {code}; selp.b32 v, {bits:#x}, v, p; "
-        for code, bits in enumerate(NF4_VALUES.view("u4").tolist())
+
+def make_select(table: np.ndarray) -> DeviceFunction:
+    """Builds `f(index)`, which returns an entry of a float32 table.
+
+    It is a chain of selects, because LLVM would put the table in memory.
+    """
+    selects = "".join(
+        f"setp.eq.u32 p, $1, {index}; selp.b32 v, {bits:#x}, v, p; "
+        for index, bits in enumerate(table.view("u4").tolist())
     )
-    + "mov.b32 $0, v;}",
-    "f",
-    "r",
-    pure=True,
-)
+    return asm(
+        "{.reg .pred p; .reg .b32 v; mov.b32 v, 0; " + selects + "mov.b32 $0, v;}", "f", "r", pure=True
+    )

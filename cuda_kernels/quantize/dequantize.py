@@ -8,7 +8,7 @@ from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import divide, multiply
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
-from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.formats import E2M1, E4M3, E8M0, FORMATS, Format, look_up
 
 Codes = tuple[int, int]  # two words of FP8, or one of E2M1
 Words = tuple[tuple[int, Codes, float], ...]
@@ -24,29 +24,34 @@ def _e4m3_value(i: int, first: int, codes: Codes, step: float) -> float:
     return multiply(decode_e4m3(codes[(first + i) // 4] >> (8 * (i % 4))), step)
 
 
-def _word_loader(format: str) -> DeviceFunction:
-    in_bytes, per_scale = format == "fp8", FORMATS[format].k_unit // 8
-    scaled, decode = FORMATS[format].block > 0, decode_e4m3 if format == "nvfp4" else decode_e8m0
+_CODE_DECODERS = {(E2M1, "low_first"): _e2m1_value, (E4M3, None): _e4m3_value}
+_SCALE_DECODERS = {E4M3: decode_e4m3, E8M0: decode_e8m0}
+
+
+def _word_loader(form: Format) -> DeviceFunction:
+    in_bytes = form.per_byte == 1
+    scaled = form.scale is not None
+    per_scale = form.k_unit // 8
+    decode = look_up(_SCALE_DECODERS, form.scale or E8M0, "device decoder of scales")
 
     @device
     def load(i: int, args: DequantizeArguments, first: int) -> tuple[int, Codes, float]:
         """The index, codes and scale of a thread's word i. Beyond the end it is the last word again."""
         index = min(first + u64(i) * threads.cta_threads(), args.words - u64(1))
         if in_bytes:
-            return index, memory.load_2(args.codes + index * u64(8)), f32(1)
-        codes = memory.load_word(args.codes + index * u64(4)), u32(0)
-        return (
-            index,
-            codes,
-            decode(memory.load_byte(args.scales + index // u64(per_scale))) if scaled else f32(1),
-        )
+            codes = memory.load_2(args.codes + index * u64(8))
+        else:
+            codes = memory.load_word(args.codes + index * u64(4)), u32(0)
+        step = decode(memory.load_byte(args.scales + index // u64(per_scale))) if scaled else f32(1)
+        return index, codes, step
 
     return load
 
 
-def _word_storer(format: str, dtype: str) -> DeviceFunction:
+def _word_storer(form: Format, dtype: str) -> DeviceFunction:
     per_vector, word_bytes = 16 // ITEM_BYTES[dtype], 8 * ITEM_BYTES[dtype]
-    values = static_map(per_vector, _e4m3_value if format == "fp8" else _e2m1_value)
+    value = look_up(_CODE_DECODERS, (form.element, form.nibble_order), "device decoder of codes")
+    values = static_map(per_vector, value)
     store = memory.store_results(dtype, per_vector)
 
     @device
@@ -57,8 +62,11 @@ def _word_storer(format: str, dtype: str) -> DeviceFunction:
 
 
 def build(spec: Dequantize, target: str) -> DeviceFunction:
+    form = FORMATS[spec.format]
+    if form.straddles_rows:
+        raise NotImplementedError(f"{form.name} may end within a word, so it needs a kernel like NF4's")
     per_thread, dependent, grouped = spec.words_per_thread, has_dependent_launch(target), spec.grouped
-    store_word = _word_storer(spec.format, spec.dtype)
+    store_word = _word_storer(form, spec.dtype)
 
     @device
     def finish(i: int, args: DequantizeArguments, first: int, loaded: Words, global_scale: float) -> None:
@@ -74,7 +82,7 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
         if index == first + u64(i) * threads.cta_threads():
             store_word(args.out, index, codes, step)
 
-    load_all, finish_all = static_map(per_thread, _word_loader(spec.format)), static_map(per_thread, finish)
+    load_all, finish_all = static_map(per_thread, _word_loader(form)), static_map(per_thread, finish)
 
     def kernel(args: DequantizeArguments) -> None:
         if dependent:

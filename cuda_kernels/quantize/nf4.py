@@ -2,17 +2,9 @@
 
 from nvfp4.cuda_kernels.common.elementwise import float_loader, item_index, read_scalar
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Nf4, Nf4Arguments
-from nvfp4.cuda_kernels.numerics.minifloats import INFINITY
+from nvfp4.cuda_kernels.numerics.minifloats import INFINITY, decode_nf4
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import (
-    as_bits,
-    as_float,
-    divide,
-    magnitude,
-    maximum,
-    multiply,
-    nf4_value,
-)
+from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide, magnitude, maximum, multiply
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_fold, u32, u64
 from nvfp4.reference.encoders import NF4_LEAST_SCALE
 from nvfp4.reference.formats import NF4_MIDPOINTS
@@ -71,8 +63,8 @@ def _dequantizer(dtype: str) -> DeviceFunction:
         scale = read_scalar(args.global_pointer, args.global_value, 0, 0)
         step = divide(step, scale) if args.divide else multiply(step, scale)
         out = args.values + first * u64(item_bytes)
-        store(out, multiply(nf4_value(byte >> 4), step), 0, 1)
-        store(out + u64(item_bytes), multiply(nf4_value(byte & 15), step), 0, first + u64(1) < args.size)
+        store(out, multiply(decode_nf4(byte >> 4), step), 0, 1)
+        store(out + u64(item_bytes), multiply(decode_nf4(byte & 15), step), 0, first + u64(1) < args.size)
 
     return kernel
 

@@ -24,7 +24,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     u64,
 )
 from nvfp4.reference.encoders import ENCODERS
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import BLOCK, FORMATS
 from nvfp4.reference.recipes import ONE, arithmetic_dtype
 
 _ZEROS = (ONE - ONE,) * BLOCK
@@ -75,7 +75,8 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
     write_block, global_from_amax = device_encoder(
         spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt
     )
-    load_block, in_pairs = block_loader(spec.dtype), ENCODERS[spec.recipe].format == "mxfp4"
+    load_block = block_loader(spec.dtype)
+    in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device
     def native_global(args: QuantizeArguments, expert: int) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nvfp4._core.array_ops import device_of, zeros_beside
 from nvfp4._core.interop import adopt
-from nvfp4.reference.arrays import Array, dtype_name
+from nvfp4.reference.arrays import Array, ceil_div, dtype_name
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.tensor import QuantizedTensor, check_choice, check_quantized, has_expert_globals
 
@@ -50,7 +50,7 @@ def _copy(array: Array, where: Any) -> Array:
 
 
 def _divided(span: slice, by: int) -> slice:
-    return slice(span.start // by, -(-span.stop // by)) if by else slice(None)
+    return slice(span.start // by, ceil_div(span.stop, by)) if by else slice(None)
 
 
 def _flat_rows(q: QuantizedTensor, span: slice, by: str) -> QuantizedTensor:
@@ -61,7 +61,8 @@ def _flat_rows(q: QuantizedTensor, span: slice, by: str) -> QuantizedTensor:
             f"sharded, by rows, in multiples of {form.block // np.gcd(k, form.block)}"
         )
     values = slice(span.start * k, span.stop * k)
-    codes, scales = _copy(q.codes, _divided(values, 2)), _copy(q.scales, _divided(values, form.block))
+    codes = _copy(q.codes, _divided(values, form.per_byte))
+    scales = _copy(q.scales, _divided(values, form.block))
     return replace(q, codes=codes, scales=scales, flat_shape=(span.stop - span.start, k))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from nvfp4._core.array_ops import contiguous, device_of, zeros_beside
 from nvfp4._core.interop import adopt
-from nvfp4.reference.arrays import Array, as_bytes
+from nvfp4.reference.arrays import Array, as_bytes, ceil_div
 
 Shape = tuple[int, ...]
 
@@ -21,7 +21,7 @@ _DTYPES = ("int8", "float8_e4m3fn", "float8_e8m0fnu")
 
 
 def _tile_counts(rows: int, columns: int) -> tuple[int, int]:
-    return -(-rows // _TILE_ROWS), -(-columns // _TILE_COLUMNS)
+    return ceil_div(rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
 
 
 def _padded(rows: int, columns: int) -> tuple[int, int]:

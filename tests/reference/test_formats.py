@@ -1,10 +1,16 @@
+import importlib
 import json
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from nvfp4 import reference
+from nvfp4 import QuantizedTensor, reference
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WARP_SLABS
+from nvfp4.reference import formats
+from nvfp4.reference.encoders import ENCODERS, Encoder
 from tests.support import E2M1, assert_bits
 
 FORMATS = {
@@ -118,3 +124,105 @@ def test_b200_conversions(golden):
     assert_bits(reference.pack_nibbles(codes)[:, 0], narrowing[:, 2].astype(np.uint8))
     halves = reference.decode_e2m1(reference.unpack_nibbles(widening[:, :1])).astype(np.float16)
     assert_bits(halves.view(np.uint32)[:, 0], widening[:, 1])
+
+
+def test_the_records_agree_with_each_other_and_with_the_encoders():
+    assert {encoder.format for encoder in ENCODERS.values()} == set(formats.FORMATS)
+    for encoder in ENCODERS.values():
+        assert formats.FORMATS[encoder.format].has_global_scale == (encoder.global_scale is not None)
+    for form in formats.FORMATS.values():
+        assert form.for_weights or not form.x_formats
+        assert all(formats.FORMATS[x].for_x for x in form.x_formats)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"nibble_order": None}, {"nibble_order": "low"}, {"element": formats.E4M3}, {"block": 0}]
+)
+def test_a_record_that_contradicts_itself_is_refused(changes):
+    with pytest.raises(ValueError, match="nvfp4 needs"):
+        replace(formats.FORMATS["nvfp4"], **changes)
+
+
+INT4 = formats.NumberType("int4", 4, "int8", np.arange(-8, 8, dtype=np.float32))
+UINT8 = formats.NumberType("uint8", 8, "int8", np.arange(256, dtype=np.float32))
+
+
+@pytest.fixture
+def make_up(monkeypatch):
+    """Adds a format that differs from MXFP4 in the given fields, with no functions of its own."""
+
+    def add(**changes):
+        form = replace(formats.FORMATS["mxfp4"], name="made_up", **changes)
+        monkeypatch.setitem(formats.FORMATS, "made_up", form)
+        return form
+
+    return add
+
+
+def build(spec):
+    """Runs a kernel's builder, which chooses its device functions and compiles nothing."""
+    pytest.importorskip("numba.cuda")
+    module, function = spec.builder.split(":")
+    return getattr(importlib.import_module(module), function)(spec, "sm_120a")
+
+
+@pytest.mark.parametrize(
+    ("changes", "pair"),
+    [
+        ({"element": INT4, "scale": UINT8}, [-6 * 3, -1 * 3]),
+        ({"scale": UINT8, "nibble_order": "high_first", "block": 16}, [6 * 3, 1 * 3]),
+        ({"element": UINT8, "scale": UINT8, "nibble_order": None}, [0x72 * 3, 0x72 * 3]),
+    ],
+)
+def test_the_oracle_decodes_a_new_format_from_its_record_alone(make_up, changes, pair):
+    codes, scales = make_up(**changes).shapes((1, 64))
+    q = QuantizedTensor(np.full(codes, 0x72, np.uint8), np.full(scales, 3, np.uint8), format="made_up")
+    assert reference.dequantize(q).tolist() == [pair * 32]
+    assert reference.matmul(np.eye(64, dtype=np.float32), q).T.tolist() == [pair * 32]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"element": INT4},
+        {"scale": UINT8},
+        {"scale": formats.E4M3},
+        {"block": 16},
+        {"nibble_order": "high_first"},
+    ],
+)
+def test_a_new_format_is_not_multiplied_as_another(make_up, changes):
+    pytest.importorskip("numba.cuda")
+    from nvfp4.cuda_kernels.mainloop.decode import steps_decoder
+
+    make_up(**changes)
+    with pytest.raises(NotImplementedError, match="no decoder of packed weights"):
+        steps_decoder(FRAGMENTS.holding("made_up"), "bfloat16", 1, 1)
+    with pytest.raises(NotImplementedError, match="no arrangement of x"):
+        build(specs.Arrange(WARP_SLABS, format="made_up"))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"element": INT4}, {"scale": UINT8}, {"nibble_order": "high_first"}, {"straddles_rows": True}]
+)
+def test_a_new_format_is_not_dequantized_as_another(make_up, changes):
+    make_up(**changes)
+    with pytest.raises(NotImplementedError, match=r"no device decoder|needs a kernel"):
+        build(specs.Dequantize("float32", format="made_up"))
+
+
+@pytest.mark.parametrize("layout", [FRAGMENTS, WARP_SLABS])
+def test_a_new_element_type_is_not_packed_as_another(make_up, layout):
+    make_up(element=INT4)
+    with pytest.raises(NotImplementedError, match=r"no packer|a slab holds"):
+        build(specs.Repack("pack", layout.holding("made_up")))
+
+
+def test_a_new_format_is_not_quantized_as_another(make_up, monkeypatch):
+    make_up()
+    with pytest.raises(NotImplementedError, match="no encoder for 'made_up'"):
+        reference.quantize(np.ones(32, np.float32), "made_up")
+    monkeypatch.setitem(ENCODERS, "made_up", Encoder("made_up", ENCODERS["floor"].encode))
+    assert reference.dequantize(reference.quantize(np.ones(32, np.float32), "made_up")).tolist() == [1] * 32
+    with pytest.raises(NotImplementedError, match="no device encoder for 'made_up'"):
+        build(specs.Quantize("float32", "made_up"))

@@ -6,6 +6,7 @@ from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.runtime.device import Device, Grid
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
+from nvfp4.reference.arrays import ceil_div
 
 _SM_THREADS = 2048
 
@@ -19,7 +20,7 @@ def for_each(
     queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
 ) -> None:
     """A thread for each item. `dependent` kernels themselves wait for the previous one, where cards can."""
-    blocks = max(-(-items // spec.threads), 1)
+    blocks = max(ceil_div(items, spec.threads), 1)
     dependent = dependent and has_dependent_launch(queue.device.target)
     queue.device.launch(spec, arguments, Grid(blocks, dependent=dependent), queue.stream)
 
@@ -45,14 +46,14 @@ def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
 
 
 def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments) -> None:
-    for_each(queue, specs.Nf4(direction, dtype), arguments, -(-arguments.size // 2))
+    for_each(queue, specs.Nf4(direction, dtype), arguments, ceil_div(arguments.size, 2))
 
 
 def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.DequantizeArguments) -> None:
     few = arguments.words <= queue.device.sms * _SM_THREADS  # then only latency counts
     spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format, 1 if few else 4)
     if arguments.words:
-        for_each(queue, spec, arguments, -(-arguments.words // spec.words_per_thread), dependent=True)
+        for_each(queue, spec, arguments, ceil_div(arguments.words, spec.words_per_thread), dependent=True)
 
 
 def sort(queue: Queue, id_bytes: int, arguments: specs.SortArguments) -> None:

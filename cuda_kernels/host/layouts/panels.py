@@ -13,16 +13,28 @@ panel's 16 outputs are one NVFP4 block. Padding is zero bytes, which decode to z
 
 import numpy as np
 
-from nvfp4.reference.formats import BLOCK, E4M3_NAN, E4M3_VALUES, unpack_nibbles
+from nvfp4.reference.arrays import ceil_div
+from nvfp4.reference.formats import (
+    BLOCK,
+    E2M1,
+    E4M3,
+    E4M3_NAN,
+    E4M3_VALUES,
+    FORMATS,
+    NF4,
+    Format,
+    look_up,
+    unpack_nibbles,
+)
 from nvfp4.reference.tensor import QuantizedTensor
 
 PANEL_ROWS = 32
 CHUNK_K = 64
 CHUNK_CODE_BYTES = PANEL_ROWS * CHUNK_K // 2  # uint32 [strip, lane, k16 step]
 CHUNK_BYTES = CHUNK_CODE_BYTES + PANEL_ROWS * CHUNK_K // BLOCK  # then scales: uint32 [g, strip, k32 step]
-# Of one row in a chunk. No format has more than NVFP4, so every chunk fits in CHUNK_BYTES. The other
-# formats' scales are kept unchanged, as [g, strip, half], and so are NF4's code bytes, one for each register.
-SCALE_BYTES = {"nvfp4": 4, "mxfp4": 2, "fp4": 0, "nf4": 4}
+# No format has more bytes of scales than NVFP4, so every chunk fits in CHUNK_BYTES. The other formats'
+# scales are kept unchanged, as [g, strip, half], and so are NF4's code bytes, one for each register.
+SCALE_BYTES = {name: form.scale_bytes(CHUNK_K) for name, form in FORMATS.items()}
 
 # Where a word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers. The odd-k
 # code sits 16 bits higher, modulo 32. The places are those that decode in the fewest instructions.
@@ -36,12 +48,17 @@ SCALE_ROTATION = 4
 SCALE_NAN = 0xFF
 
 
+def recodes_scales(form: Format) -> bool:
+    """Returns whether this layout changes the format's scales as described above, or only moves them."""
+    return (form.scale, form.block) == (E4M3, BLOCK)
+
+
 def panel_count(n: int, paired: bool) -> int:
-    return -(-n * (2 if paired else 1) // PANEL_ROWS)
+    return ceil_div(n * (2 if paired else 1), PANEL_ROWS)
 
 
 def chunk_count(k: int) -> int:
-    return -(-k // CHUNK_K)
+    return ceil_div(k, CHUNK_K)
 
 
 def by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
@@ -57,19 +74,19 @@ def _code_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
     codes = codes.reshape(-1, 2, 8, 2, chunks, 4, 2, 4, 2)  # k = 64 chunk + 16 step + 8 side + 2 t + odd
     codes = codes.transpose(6, 1, 8, 0, 4, 3, 2, 7, 5)  # side, half, odd, panel, chunk, strip, g, t, step
     words = np.zeros(codes.shape[3:], "<u4")
+    scattered = look_up({E2M1: True, NF4: False}, FORMATS[parts[0].format].element, "order of bits")
     for side, half, odd, bit in np.ndindex(2, 2, 2, 4):
         register = 2 * side + half
-        place = (
-            8 * register + 4 * odd + bit if parts[0].format == "nf4" else CODE_BITS[register][bit] + 16 * odd
-        )
+        place = CODE_BITS[register][bit] + 16 * odd if scattered else 8 * register + 4 * odd + bit
         words |= ((codes[side, half, odd] >> bit) & 1).astype("<u4") << place % 32
     return words.reshape(len(words), chunks, -1)
 
 
 def _scale_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
-    row_bytes = SCALE_BYTES[parts[0].format]
+    form = FORMATS[parts[0].format]
+    row_bytes = form.scale_bytes(CHUNK_K)
     given = [np.ascontiguousarray(q.scales).view(np.uint8) for q in parts]
-    if parts[0].format != "nvfp4":
+    if not recodes_scales(form):
         scales = by_strip(given, chunks * row_bytes)
         scales = scales.reshape(len(scales), 2, 8, 2, chunks, row_bytes).transpose(0, 4, 2, 3, 1, 5)
         return np.ascontiguousarray(scales).reshape(len(scales), chunks, -1).view("<u4")

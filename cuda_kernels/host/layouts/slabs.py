@@ -16,11 +16,10 @@ from nvfp4.cuda_kernels.host.layouts.panels import (
     CHUNK_CODE_BYTES,
     CHUNK_K,
     PANEL_ROWS,
-    SCALE_BYTES,
     by_strip,
     chunk_count,
 )
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import BLOCK, FORMATS, Format
 from nvfp4.reference.tensor import QuantizedTensor
 
 ROW_CODE_BYTES = CHUNK_K // 2
@@ -38,17 +37,26 @@ class WeightLayout(NamedTuple):
     format: str = "nvfp4"
 
     def holding(self, format: str) -> "WeightLayout":
-        """No tensor core takes NF4 as it is."""
-        return (FRAGMENTS if format == "nf4" else self)._replace(format=format)
+        """Returns this layout for weights of `format`, or FRAGMENTS if no tensor core takes their codes."""
+        return (self if FORMATS[format].x_formats else FRAGMENTS)._replace(format=format)
+
+    @property
+    def form(self) -> Format:
+        """The record of the weights' format."""
+        return FORMATS[self.format]
 
     @property
     def long_rows(self) -> bool:
-        return self.panels > 1 and self.format != "nvfp4"
+        """Whether codes lie in rows of 128 k, so that TMA can pad them for tcgen05 to multiply 8-bit x."""
+        return self.panels > 1 and any(FORMATS[x].per_byte == 1 for x in self.form.x_formats)
 
     @property
     def scale_bytes(self) -> int:
-        """Of one row in one chunk. Tensor memory takes whole words, half of which MXFP4 leaves unused."""
-        return ROW_SCALE_BYTES if self.long_rows and self.format == "mxfp4" else SCALE_BYTES[self.format]
+        """The bytes of one row's scales in one chunk.
+
+        Tensor memory takes whole words, half of which MXFP4 leaves unused.
+        """
+        return ROW_SCALE_BYTES if self.long_rows and self.form.scale else self.form.scale_bytes(CHUNK_K)
 
     @property
     def chunk_bytes(self) -> int:
@@ -86,7 +94,7 @@ def pack_slabs(
         return rows.reshape(len(rows) // layout.rows, layout.rows, chunks, kept).transpose(0, 2, 1, 3)
 
     codes = by_slab([part.codes for part in parts], ROW_CODE_BYTES, ROW_CODE_BYTES)
-    scales = by_slab([part.scales for part in parts], SCALE_BYTES[weight.format], layout.scale_bytes)
+    scales = by_slab([part.scales for part in parts], layout.form.scale_bytes(CHUNK_K), layout.scale_bytes)
     slabs = len(codes)
     scales = scales.reshape(slabs, chunks, 4, layout.rows // 4, layout.scale_bytes).swapaxes(2, 3)
     if layout.long_rows:
