@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.reference import formats
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.parallel import map_chunks
 
 _BATCH, _PIECE = 1 << 26, 1 << 18
@@ -61,12 +62,11 @@ def _expected(spec: specs.Convert, x: np.ndarray) -> np.ndarray:
 
 def _run(device: Device, spec: specs.Convert, x: np.ndarray | None, first: int, count: int) -> np.ndarray:
     """The bytes for x, or else for `count` bit patterns from `first`."""
-    memory, octets, per_byte = HostMemory(device, None), -(-count // 8), 2 if spec.format == "e2m1" else 1
+    memory, octets, per_byte = HostMemory(device, None), ceil_div(count, 8), 2 if spec.format == "e2m1" else 1
     source = 0 if x is None else memory.stage(np.pad(x, (0, -count % 8)), "x")
     out = memory.empty((8 * octets // per_byte,), "uint8")
-    launch.for_each(
-        memory.queue, spec, specs.ConvertArguments(source, memory.pointer(out), first, octets), octets
-    )
+    arguments = specs.ConvertArguments(x=source, out=memory.pointer(out), first=first, octets=octets)
+    launch.for_each(memory.queue, spec, arguments, octets)
     return memory.download(out)[: count // per_byte]
 
 

@@ -42,7 +42,7 @@ def quantize(
 
 
 def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
-    for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x, out, blocks), blocks)
+    for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x=x, out=out, blocks=blocks), blocks)
 
 
 def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments) -> None:

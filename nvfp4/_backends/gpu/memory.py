@@ -114,7 +114,8 @@ class Memory(ABC):
     def rows(self, shape: tuple[int, ...], offsets: Array) -> Rows:
         if offsets is None:
             return Rows()
-        return Rows(self.stage(offsets, "expert_offsets"), offsets.shape[0], shape[0], shape[1] // BLOCK)
+        staged = self.stage(offsets, "expert_offsets")
+        return Rows(offsets=staged, experts=offsets.shape[0], m=shape[0], row_blocks=shape[1] // BLOCK)
 
 
 def check_device(origin: Origin, device: Device, argument: str) -> None:

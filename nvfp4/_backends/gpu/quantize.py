@@ -51,16 +51,26 @@ def quantize_in(
         source, how, stored = _global_source(memory, request, maxima)
         values, dtype = memory.stage(x, "x"), dtype_name(x.dtype)
         if searches:
-            launch.amax(queue, dtype, specs.AmaxArguments(values, memory.pointer(maxima), blocks, rows))
+            search = specs.AmaxArguments(x=values, maxima=memory.pointer(maxima), blocks=blocks, rows=rows)
+            launch.amax(queue, dtype, search)
         if check_finite and not np.isfinite(memory.download(maxima)[-1]):
             finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
 
         codes, scales = memory.codes_and_scales(x.shape, request.format)
         each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
         found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
-        outputs = memory.pointer(codes), memory.pointer(scales)
-        global_out = 0 if found is None else memory.pointer(found)
-        arguments = specs.QuantizeArguments(values, *outputs, blocks, *source, how, global_out, rows)
+        arguments = specs.QuantizeArguments(
+            x=values,
+            codes=memory.pointer(codes),
+            scales=memory.pointer(scales),
+            blocks=blocks,
+            source_pointer=source.pointer,
+            source_value=source.value,
+            source_stride=source.stride,
+            source=how,
+            global_out=0 if found is None else memory.pointer(found),
+            rows=rows,
+        )
         launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
         stored = stored if found is None else result(found)
         return tensor_of(request, x.shape, result(codes), result(scales), stored)
@@ -71,8 +81,12 @@ def _quantize_nf4(
 ) -> QuantizedTensor:
     with memory.scope():
         codes, scales = memory.codes_and_scales(x.shape, "nf4")
-        pointers = memory.stage(x, "x"), memory.pointer(codes), memory.pointer(scales)
-        arguments = specs.Nf4Arguments(*pointers, math.prod(x.shape))
+        arguments = specs.Nf4Arguments(
+            values=memory.stage(x, "x"),
+            codes=memory.pointer(codes),
+            scales=memory.pointer(scales),
+            size=math.prod(x.shape),
+        )
         launch.nf4(memory.queue, "quantize", dtype_name(x.dtype), arguments)
         if check_finite and np.isnan(memory.download(scales)).any():
             finite_amax(to_numpy(x), check_finite=True)
@@ -83,7 +97,7 @@ def _quantize_nf4(
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
     """Given `multiplier_out`, the values are exact, and the result tells of the global scales left there."""
     scale = memory.scalar(q.global_scale, "global_scale")
-    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    codes, scales = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
     rows = (
         specs.Rows(experts=math.prod(q.global_scale.shape))
         if multiplier_out
@@ -91,11 +105,29 @@ def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_
     )
     size, divide = math.prod(q.shape), q.global_kind == "divide"
     if q.format == "nf4":
-        launch.nf4(
-            memory.queue, "dequantize", dtype, specs.Nf4Arguments(out, *source, size, *scale[:2], divide)
+        nf4_arguments = specs.Nf4Arguments(
+            values=out,
+            codes=codes,
+            scales=scales,
+            size=size,
+            global_pointer=scale.pointer,
+            global_value=scale.value,
+            divide=divide,
         )
+        launch.nf4(memory.queue, "dequantize", dtype, nf4_arguments)
     else:
-        arguments = specs.DequantizeArguments(*source, out, size // 8, *scale, divide, multiplier_out, rows)
+        arguments = specs.DequantizeArguments(
+            codes=codes,
+            scales=scales,
+            out=out,
+            words=size // 8,
+            global_pointer=scale.pointer,
+            global_value=scale.value,
+            global_stride=scale.stride,
+            divide=divide,
+            multiplier_out=multiplier_out,
+            rows=rows,
+        )
         launch.dequantize(memory.queue, q.format, dtype, arguments)
     return scale._replace(pointer=multiplier_out)
 

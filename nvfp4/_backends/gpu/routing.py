@@ -36,17 +36,23 @@ class Router:
         with memory.scope():
             self._rows, self._offsets = memory.scratch(4 * slots), memory.empty((w.experts,), "int32")
             given, offsets = memory.stage(ids, "topk_ids"), memory.pointer(self._offsets)
-            launch.sort(
-                memory.queue, ids.itemsize, specs.SortArguments(given, self._rows, offsets, slots, w.experts)
+            arguments = specs.SortArguments(
+                ids=given, rows=self._rows, offsets=offsets, slots=slots, experts=w.experts
             )
+            launch.sort(memory.queue, ids.itemsize, arguments)
         self._end = offsets + 4 * (w.experts - 1)
 
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
         memory, width = self._memory, array.shape[-1]
         out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
-        pieces, end = width * array.itemsize // piece_bytes, 0 if whole else self._end
         arguments = specs.GatherArguments(
-            memory.stage(array, "x"), memory.pointer(out), self._rows, end, self._tokens, self._top_k, pieces
+            x=memory.stage(array, "x"),
+            out=memory.pointer(out),
+            rows=self._rows,
+            end=0 if whole else self._end,
+            tokens=self._tokens,
+            top_k=self._top_k,
+            pieces=width * array.itemsize // piece_bytes,
         )
         launch.gather(memory.queue, piece_bytes, arguments)
         return memory.hand_over(out, _INTERNAL)
@@ -72,13 +78,15 @@ class Router:
             spec = specs.Combine(
                 dtype, dtype_name(weights.dtype), ALIGNMENT // results.itemsize if aligned else 1
             )
-            pointers = (
-                memory.stage(results, "results"),
-                memory.stage(weights, "topk_weights"),
-                memory.pointer(out),
+            arguments = specs.CombineArguments(
+                results=memory.stage(results, "results"),
+                weights=memory.stage(weights, "topk_weights"),
+                out=memory.pointer(out),
+                rows=self._rows,
+                end=self._end,
+                tokens=self._tokens,
+                top_k=self._top_k,
+                pieces=n // spec.piece_values,
             )
-            sizes = self._tokens, self._top_k, n // spec.piece_values
-            launch.combine(
-                memory.queue, spec, specs.CombineArguments(*pointers, self._rows, self._end, *sizes)
-            )
+            launch.combine(memory.queue, spec, arguments)
             return memory.deliver([out], self._origin, outs)[0]
