@@ -19,7 +19,8 @@ MXFP4_SCALES = {"bfloat16": range(253), "float16": range(104, 141)}
 
 def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
     """Why `dtype` cannot hold these weights, if it cannot. A block of zeros may have any lower scale."""
-    allowed, scales = MXFP4_SCALES[dtype], to_numpy(q.scales)
+    allowed = MXFP4_SCALES[dtype]
+    scales = to_numpy(q.scales)
     if not scales.size or (int(scales.min()) in allowed and int(scales.max()) in allowed):
         return None  # without the masks below, since the oracle asks on every float16 call
     bad, low = (scales >= allowed.stop) & (scales != E8M0_NAN), scales < allowed.start
@@ -57,7 +58,8 @@ class Operand:
         if isinstance(x, QuantizedTensor):
             form = FORMATS[x.format]
             check_k(x.shape[-1], form.k_unit)
-            x, rows = tensor_to_numpy(with_one_global(x, argument)), math.prod(x.shape[:-1])
+            x = tensor_to_numpy(with_one_global(x, argument))
+            rows = math.prod(x.shape[:-1])
             codes, scales = (part.reshape(rows, part.shape[-1]) for part in (x.codes, x.scales))
             return cls(codes, scales, form, multiplier(x.global_scale, x.global_kind), x.shape[:-1])
         array = to_numpy(x)

@@ -73,7 +73,8 @@ def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Term
 
 
 def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.ndarray:
-    sums, (terms_of, add, per_exponent) = np.zeros((len(a), len(b)), np.float32), _instruction(a, b, adder)
+    sums = np.zeros((len(a), len(b)), np.float32)
+    (terms_of, add, per_exponent) = _instruction(a, b, adder)
 
     def within(terms: Terms, k: slice) -> Terms:
         return Terms(terms.values[k], terms.exponents[k.start // per_exponent : k.stop // per_exponent])

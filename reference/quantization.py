@@ -90,7 +90,7 @@ def check_request(
     check_choice("format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
     recipe = recipe_name(recipe, format)
-    native_kind = ENCODERS[recipe].global_kind
+    recipe_kind = ENCODERS[recipe].global_kind
     dtype = arithmetic_dtype(float_dtype(x, "x"))
     if x.ndim == 0:
         raise ValueError("x is a scalar, but must have shape [..., K]")
@@ -99,20 +99,20 @@ def check_request(
         check_activation_format(format, "expert_offsets")
         offsets = check_offsets(offsets, tuple(x.shape))
     if not FORMATS[format].has_global_scale:
-        if amax is not None or global_scale is not None or global_kind != native_kind:
+        if amax is not None or global_scale is not None or global_kind != recipe_kind:
             raise ValueError(f"{format} has no global scale; leave out amax, global_scale and global_kind")
-        return Request(recipe, dtype, None, ONE, native_kind, offsets)
+        return Request(recipe, dtype, None, ONE, recipe_kind, offsets)
     if global_scale is not None:
         if amax is not None:
             raise ValueError("amax and global_scale both set the global scale; pass only one")
         return check_given_global(recipe, dtype, global_scale, global_kind, offsets)
-    if global_kind not in ("multiply", native_kind):
+    if global_kind not in ("multiply", recipe_kind):
         raise ValueError(
             f"global_kind={global_kind!r} describes a global_scale, and none was given; pass one, "
             f"or leave the kind to recipe {recipe!r}"
         )
     return Request(
-        recipe, dtype, None if amax is None else _checked_amax(amax, offsets), None, native_kind, offsets
+        recipe, dtype, None if amax is None else _checked_amax(amax, offsets), None, recipe_kind, offsets
     )
 
 
@@ -179,7 +179,9 @@ def quantize(
         to_numpy(v) if on_device(v) else v for v in (amax, global_scale, expert_offsets)
     )
     request = check_request(x, format, recipe, amax, global_scale, global_kind, offsets)
-    check_finite, amax, stored = check_finite is None or check_finite, request.amax, request.global_scale
+    check_finite = check_finite is None or check_finite
+    amax = request.amax
+    stored = request.global_scale
     groups = None if offsets is None else expert_rows(offsets, x.shape)
     if check_finite:
         largest = finite_amax(x if groups is None else x[: groups[-1].stop], True)
@@ -214,7 +216,9 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
 
 
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
-    encode, form, k = ENCODERS[request.recipe].encode, FORMATS[request.format], x.shape[-1]
+    encode = ENCODERS[request.recipe].encode
+    form = FORMATS[request.format]
+    k = x.shape[-1]
     own = ONE / stored if request.needs_reciprocal else stored
     codes_shape, scales_shape = form.shapes(x.shape)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
@@ -238,7 +242,8 @@ def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.nda
 
 
 def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
-    form, dtype = FORMATS[q.format], dtype_name(out.dtype)
+    form = FORMATS[q.format]
+    dtype = dtype_name(out.dtype)
     codes, scales, values = q.codes.reshape(-1), q.scales.reshape(-1), out.reshape(-1)
     apply_global = np.multiply if q.global_kind == "multiply" else np.divide
     block_bytes = form.k_unit // form.per_byte

@@ -235,7 +235,8 @@ class QuantizedTensor:
             )
         if isinstance(expert, bool) or not hasattr(expert, "__index__"):
             raise TypeError(f"q[{expert!r}] does not name one expert; pass an integer")
-        expert, count = operator.index(expert), self.shape[0]
+        expert = operator.index(expert)
+        count = self.shape[0]
         if not -count <= expert < count:
             raise IndexError(f"there is no expert {expert} among E={count}; they are counted from 0")
         scale = self.global_scale[expert] if has_expert_globals(self) else self.global_scale

@@ -4,7 +4,7 @@ from typing import Any
 
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES
 from nvfp4.cuda_kernels.ptx import threads
-from nvfp4.cuda_kernels.ptx.arithmetic import as_float, divide, narrow_double, widen_pair
+from nvfp4.cuda_kernels.ptx.arithmetic import as_float, divide, make_widen_pair, narrow_double
 from nvfp4.cuda_kernels.ptx.memory import load_2, load_4, load_float, load_half, store_float, store_results
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
 from nvfp4.reference.formats import BLOCK
@@ -35,7 +35,8 @@ def write_multipliers(args: Any) -> None:
 
 def block_loader(dtype: str) -> DeviceFunction:
     """`f(x, index)` gives the 16 values of a block as float32."""
-    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
+    item_bytes = ITEM_BYTES[dtype]
+    widen = make_widen_pair(dtype)
 
     @device
     def load_vector(i: int, address: int) -> tuple[int, ...]:
@@ -48,7 +49,8 @@ def block_loader(dtype: str) -> DeviceFunction:
             return narrow_double(words[word], words[word + 1])
         return as_float(words[word]) if item_bytes == 4 else widen(words[word])[i % 2]
 
-    load_vectors, values = static_map(BLOCK * item_bytes // 16, load_vector), static_map(BLOCK, value)
+    load_vectors = static_map(BLOCK * item_bytes // 16, load_vector)
+    values = static_map(BLOCK, value)
 
     @device
     def load_block(x: int, index: int) -> Block:
@@ -57,9 +59,10 @@ def block_loader(dtype: str) -> DeviceFunction:
     return load_block
 
 
-def float_loader(dtype: str, count: int) -> DeviceFunction:
+def make_load_floats(dtype: str, count: int) -> DeviceFunction:
     """`f(address)` gives one value, or the values of 16 bytes, as float32."""
-    item_bytes, widen = ITEM_BYTES[dtype], widen_pair(dtype)
+    item_bytes = ITEM_BYTES[dtype]
+    widen = make_widen_pair(dtype)
 
     @device
     def load_one(address: int) -> Block:
@@ -87,7 +90,8 @@ def _offset(i: int, first: int, block: Block) -> float:
 
 def block_storer(dtype: str) -> DeviceFunction:
     """`f(out, index, block)` rounds 16 values to a 16-bit type and stores them."""
-    store, eight = store_results(dtype, 8), static_map(8, _offset)
+    store = store_results(dtype, 8)
+    eight = static_map(8, _offset)
 
     @device
     def store_block(out: int, index: int, block: Block) -> None:

@@ -17,16 +17,16 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     as_float,
     both_high,
     both_low,
-    fma_pair,
     larger_bf16_pair,
+    make_fma_pair,
+    make_narrow_pair,
+    make_widen_pair,
     mask_or,
     multiply,
     multiply_bits,
-    narrow_pair,
     pick_bytes,
     rotate_left,
     widen_e4m3_pair,
-    widen_pair,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 from nvfp4.reference.formats import E2M1, E4M3, E8M0, FLOAT32, NF4, look_up
@@ -55,8 +55,8 @@ _REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
 _F16_REMAINDER = _REMAINDER["float16"]
 _WHOLE_POWER = {"bfloat16": 0x7E80_7E80, "float16": 0x7400_7400}
 _BF16_LEAST_SCALE = 0x0040_0040  # 2**-127
-_fma_bf16, _fma_f16 = fma_pair("bfloat16"), fma_pair("float16")
-_widen_bf16, _narrow_to_f16 = widen_pair("bfloat16"), narrow_pair("float16")
+_fma_bf16, _fma_f16 = make_fma_pair("bfloat16"), make_fma_pair("float16")
+_widen_bf16, _narrow_to_f16 = make_widen_pair("bfloat16"), make_narrow_pair("float16")
 
 
 @device
@@ -135,7 +135,8 @@ def _spread_byte(word: int, lane: int) -> int:
 @device
 def _slab_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
     upper, lower = chunk.codes[strip][step // 2], chunk.codes[strip][2 + step // 2]
-    first, lane = 2 * (step % 2), chunk.lane
+    first = 2 * (step % 2)
+    lane = chunk.lane
     return (
         _spread_byte(upper[first], lane),
         _spread_byte(lower[first], lane),
@@ -185,7 +186,7 @@ def _slab_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
     return _rebias(_slab_f16_scales(chunk, strip, step) >> 3)
 
 
-def _e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
+def _make_place_e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     return {
         (False, "bfloat16"): _fragment_bf16_scales,
         (False, "float16"): _fragment_f16_scales,
@@ -194,9 +195,10 @@ def _e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     }[layout.block_scaled, dtype]
 
 
-def _e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
+def _make_place_e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """A byte is a bfloat16 exponent as it stands, but for 0 and 255. `pack` has seen that it fits `dtype`."""
-    whole_words, to_float16 = layout.scale_bytes == 4, dtype == "float16"
+    whole_words = layout.scale_bytes == 4
+    to_float16 = dtype == "float16"
 
     @device
     def place_scales(chunk: Chunk, strip: int, step: int) -> int:
@@ -211,12 +213,12 @@ def _e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
     return place_scales
 
 
-def _e2m1_decoder(
+def _make_decode_e2m1(
     make_place_scales: Builder | None, powers: dict[str, int], layout: WeightLayout, dtype: str
 ) -> DeviceFunction:
     place_codes = _slab_codes if layout.block_scaled else _fragment_codes
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
-    fma = fma_pair(dtype)
+    fma = make_fma_pair(dtype)
     owed = powers[dtype]
 
     @device
@@ -246,13 +248,14 @@ def _e2m1_decoder(
     return decode_scaled
 
 
-def _nf4_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
+def _make_decode_nf4(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index."""
-    narrow = narrow_pair(dtype)
+    narrow = make_narrow_pair(dtype)
 
     @device
     def decode_pair(register: int, chunk: Chunk, strip: int, step: int) -> int:
-        word, entry = chunk.codes[strip][step], decode_nf4(chunk.lane & 15)
+        word = chunk.codes[strip][step]
+        entry = decode_nf4(chunk.lane & 15)
         absmax = as_float(chunk.scales[2 * strip + register % 2])
         even = threads.float_from_lane(entry, word >> (8 * register + 4))
         odd = threads.float_from_lane(entry, word >> (8 * register))
@@ -263,10 +266,10 @@ def _nf4_decoder(layout: WeightLayout, dtype: str) -> DeviceFunction:
 
 # The keys are `Format.encoding`: the element type, nibble order, scale type and block size.
 _DECODERS: dict[tuple[Any, ...], Builder] = {
-    (E2M1, "low_first", E4M3, 16): partial(_e2m1_decoder, _e4m3_scales, _REMAINDER),
-    (E2M1, "low_first", E8M0, 32): partial(_e2m1_decoder, _e8m0_scales, _WHOLE_POWER),
-    (E2M1, "low_first", None, 0): partial(_e2m1_decoder, None, _WHOLE_POWER),
-    (NF4, "high_first", FLOAT32, 64): _nf4_decoder,
+    (E2M1, "low_first", E4M3, 16): partial(_make_decode_e2m1, _make_place_e4m3_scales, _REMAINDER),
+    (E2M1, "low_first", E8M0, 32): partial(_make_decode_e2m1, _make_place_e8m0_scales, _WHOLE_POWER),
+    (E2M1, "low_first", None, 0): partial(_make_decode_e2m1, None, _WHOLE_POWER),
+    (NF4, "high_first", FLOAT32, 64): _make_decode_nf4,
 }
 
 

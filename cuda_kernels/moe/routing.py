@@ -4,7 +4,7 @@ A *slot* is one of a token's top-k choices. The order of an expert's rows varies
 row's bits do not depend on its place, and combining goes by slot.
 """
 
-from nvfp4.cuda_kernels.common.elementwise import float_loader, item_index
+from nvfp4.cuda_kernels.common.elementwise import item_index, make_load_floats
 from nvfp4.cuda_kernels.common.experts import running_total
 from nvfp4.cuda_kernels.host.specs import (
     ITEM_BYTES,
@@ -34,7 +34,9 @@ _TOGETHER = 4  # rows that a thread loads before it adds any, to keep enough byt
 
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
     """A counting sort in one block. Slots with no expert go last."""
-    follow, wide, block = threads.follower(target), spec.id_bytes == 8, spec.threads
+    follow = threads.follower(target)
+    wide = spec.id_bytes == 8
+    cta_threads = spec.threads
 
     @device
     def counter(args: SortArguments, slot: int) -> int:
@@ -46,12 +48,13 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
         return memory.shared_base() + 4 * (min(low, args.experts) if high == 0 else args.experts)
 
     def kernel(args: SortArguments) -> None:
-        thread, counters = threads.thread_index(), memory.shared_base()
-        for expert in range(thread, args.experts + 32, block):
+        thread = threads.thread_index()
+        counters = memory.shared_base()
+        for expert in range(thread, args.experts + 32, cta_threads):
             memory.store_shared_word(counters + 4 * expert, 0)
         follow()
         threads.cta_sync()
-        for slot in range(thread, args.slots, block):
+        for slot in range(thread, args.slots, cta_threads):
             memory.shared_increment(counter(args, u64(slot)))
         threads.cta_sync()
         if thread < 32:  # counts become first rows
@@ -64,7 +67,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
                     memory.store_word(args.offsets + u64(4 * (first + thread)), end)
                 before = threads.from_lane(end, 31)
         threads.cta_sync()
-        for slot in range(thread, args.slots, block):
+        for slot in range(thread, args.slots, cta_threads):
             memory.store_word(args.rows + u64(4 * slot), memory.shared_increment(counter(args, u64(slot))))
 
     return kernel
@@ -72,7 +75,8 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
 
 def build_gather(spec: Gather, target: str) -> DeviceFunction:
     """A thread reads one piece of a token, and writes it to each of the token's rows."""
-    follow, piece_bytes = threads.follower(target), spec.piece_bytes
+    follow = threads.follower(target)
+    piece_bytes = spec.piece_bytes
     load, store = {
         16: (memory.load_4, memory.store_4),
         8: (memory.load_2, memory.store_2),
@@ -106,16 +110,21 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
     """A thread makes one piece of a token's result."""
-    follow, count, weight_bytes = threads.follower(target), spec.piece_values, ITEM_BYTES[spec.weights_dtype]
-    load, load_weight = float_loader(spec.dtype, count), float_loader(spec.weights_dtype, 1)
-    store, piece_bytes = memory.store_results(spec.dtype, count), count * ITEM_BYTES[spec.dtype]
-    zeros, add_weighted = static_map(count, _zero), static_map(count, _add_weighted)
+    follow = threads.follower(target)
+    count = spec.piece_values
+    weight_bytes = ITEM_BYTES[spec.weights_dtype]
+    load, load_weight = make_load_floats(spec.dtype, count), make_load_floats(spec.weights_dtype, 1)
+    store = memory.store_results(spec.dtype, count)
+    piece_bytes = count * ITEM_BYTES[spec.dtype]
+    zeros = static_map(count, _zero)
+    add_weighted = static_map(count, _add_weighted)
 
     @device
     def find_row(i: int, args: CombineArguments, token: int, first: int, end: int) -> tuple[int, float]:
         """Past the token's last choice, or for a skipped one, it is `end`."""
         slot = token * u64(args.top_k) + u64(min(u32(first + i), u32(args.top_k - 1)))
-        row, weight = memory.load_word(args.rows + u64(4) * slot), args.weights + slot * u64(weight_bytes)
+        row = memory.load_word(args.rows + u64(4) * slot)
+        weight = args.weights + slot * u64(weight_bytes)
         return min(row, end) if first + i < args.top_k else end, load_weight(weight)[0]
 
     @device
@@ -135,7 +144,9 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
         token, piece = divmod(item_index(), u64(args.pieces))
         if token >= args.tokens:
             return
-        totals, end, first = zeros(), memory.load_word(args.end), u32(0)
+        totals = zeros()
+        end = memory.load_word(args.end)
+        first = u32(0)
         while first < args.top_k:
             rows = find_rows(args, token, first, end)
             totals = add_rows(totals, rows, fetch_rows(args, rows, piece, end), end)

@@ -10,8 +10,8 @@ from nvfp4.cuda_kernels.numerics.minifloats import (
     SIGN,
     Normalized,
     decode_e4m3_magnitude,
-    scale_encoder,
-    word_encoder,
+    make_encode_scale,
+    make_encode_word,
 )
 from nvfp4.cuda_kernels.numerics.normalize import as_divisor, quotient, signed_product
 from nvfp4.cuda_kernels.numerics.recipes import DEVICE_RECIPES
@@ -54,29 +54,30 @@ def positive_and_finite(x: float) -> bool:
     return u32(as_bits(x) - 1) < INFINITY - 1
 
 
-def _code_maker(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
+def _make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
     """`f(block, factor)` gives two words."""
 
     @device
     def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
         return normalize(block[first + i], factor)
 
-    encode_word, eight = word_encoder(hardware_cvt), static_map(8, normalized)
+    encode_word = make_encode_word(hardware_cvt)
+    eight = static_map(8, normalized)
 
     @device
-    def make_codes(block: Block, factor: Any) -> tuple[int, int]:
+    def encode_block(block: Block, factor: Any) -> tuple[int, int]:
         return encode_word(eight(0, block, factor)), encode_word(eight(8, block, factor))
 
-    return make_codes
+    return encode_block
 
 
 @cache
 def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False) -> DeviceFunction:
     """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
     _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](
-        dtype, scale_encoder(hardware_cvt or has_e4m3)
+        dtype, make_encode_scale(hardware_cvt or has_e4m3)
     )
-    make_codes = _code_maker(normalize, hardware_cvt)
+    encode_block = _make_encode_block(normalize, hardware_cvt)
 
     @device
     def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
@@ -85,13 +86,13 @@ def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool 
         if as_bits(largest) >= INFINITY or not positive_and_finite(global_scale):
             return u32(0), u32(0), u32(E4M3_NAN)
         scale = block_scale(largest, global_scale)
-        low, high = make_codes(block, block_factor(decode_e4m3_magnitude(scale), global_scale))
+        low, high = encode_block(block, block_factor(decode_e4m3_magnitude(scale), global_scale))
         return low, high, scale
 
     return quantize_block
 
 
-def _nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+def _make_nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     quantize_block = block_quantizer(recipe, dtype, hardware_cvt)
 
     @device
@@ -100,10 +101,10 @@ def _nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
         memory.store_2(args.codes + index * u64(BLOCK // 2), low, high)
         memory.store_byte(args.scales + index, scale)
 
-    return DeviceEncoder(write, DEVICE_RECIPES[recipe](dtype, scale_encoder(hardware_cvt)).global_scale)
+    return DeviceEncoder(write, DEVICE_RECIPES[recipe](dtype, make_encode_scale(hardware_cvt)).global_scale)
 
 
-def _filling(largest: float) -> DeviceFunction:
+def _make_global_scale(largest: float) -> DeviceFunction:
     @device
     def global_scale(amax: float) -> float:
         return divide(amax, largest)
@@ -111,12 +112,10 @@ def _filling(largest: float) -> DeviceFunction:
     return global_scale
 
 
-def _mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    make_codes, ceiling, carry = (
-        _code_maker(signed_product, hardware_cvt),
-        recipe == "rceil",
-        (recipe == "even") << 21,
-    )
+def _make_mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+    encode_block = _make_encode_block(signed_product, hardware_cvt)
+    ceiling = recipe == "rceil"
+    carry = (recipe == "even") << 21
 
     @device
     def block_scale(largest: float) -> int:
@@ -127,30 +126,32 @@ def _mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
-        largest, codes, scale = maximum(_maximum(block), _maximum(other)), (u32(0), u32(0)), u32(E8M0_NAN)
+        largest = maximum(_maximum(block), _maximum(other))
+        codes = (u32(0), u32(0))
+        scale = u32(E8M0_NAN)
         if as_bits(largest) < INFINITY:
             scale = block_scale(largest)
             step = scale if scale != 0 else u32(E8M0_ONE if ceiling else 1)
-            codes = make_codes(block, as_float((2 * E8M0_ONE - step) << 23))
+            codes = encode_block(block, as_float((2 * E8M0_ONE - step) << 23))
         memory.store_2(args.codes + index * u64(BLOCK // 2), codes)
         if index & u64(1) == 0:
             memory.store_byte(args.scales + (index >> u64(1)), scale)
 
-    return DeviceEncoder(write, _filling(1.0))
+    return DeviceEncoder(write, _make_global_scale(1.0))
 
 
-def _fp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    make_codes = _code_maker(quotient, hardware_cvt)
+def _make_fp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+    encode_block = _make_encode_block(quotient, hardware_cvt)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
-        memory.store_2(args.codes + index * u64(BLOCK // 2), make_codes(block, as_divisor(g)))
+        memory.store_2(args.codes + index * u64(BLOCK // 2), encode_block(block, as_divisor(g)))
 
-    return DeviceEncoder(write, _filling(E2M1_MAX))
+    return DeviceEncoder(write, _make_global_scale(E2M1_MAX))
 
 
-def _fp8(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    encode = scale_encoder(hardware_cvt)
+def _make_fp8(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+    encode = make_encode_scale(hardware_cvt)
 
     @device
     def add_byte(i: int, word: int, first: int, block: Block, g: float) -> int:
@@ -162,26 +163,26 @@ def _fp8(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     add_bytes = static_fold(4, add_byte)
 
     @device
-    def make_word(i: int, block: Block, g: float) -> int:
+    def encode_word(i: int, block: Block, g: float) -> int:
         return add_bytes(u32(0), 4 * i, block, g)
 
-    make_words = static_map(4, make_word)
+    encode_words = static_map(4, encode_word)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
-        memory.store_4(args.codes + index * u64(BLOCK), make_words(block, g))
+        memory.store_4(args.codes + index * u64(BLOCK), encode_words(block, g))
 
-    return DeviceEncoder(write, _filling(E4M3_MAX))
+    return DeviceEncoder(write, _make_global_scale(E4M3_MAX))
 
 
 # The keys are the names of recipes, as in `reference.encoders.ENCODERS`.
 _ENCODERS = {
-    **dict.fromkeys(DEVICE_RECIPES, _nvfp4),
-    **dict.fromkeys(("floor", "rceil", "even"), _mxfp4),
-    "fp4": _fp4,
-    "fp8": _fp8,
+    **dict.fromkeys(DEVICE_RECIPES, _make_nvfp4),
+    **dict.fromkeys(("floor", "rceil", "even"), _make_mxfp4),
+    "fp4": _make_fp4,
+    "fp8": _make_fp8,
 }
 
 
-def device_encoder(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+def make_encoder(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     return look_up(_ENCODERS, recipe, "device encoder")(recipe, dtype, hardware_cvt)

@@ -43,7 +43,8 @@ def encode_e4m3_magnitude(x: float) -> int:
     Adding a power of two whose ulp is the format's step at x makes the adder round to nearest even,
     and leaves the count of steps in the low bits.
     """
-    x, least = minimum(maximum_number(x, 0.0), E4M3_MAX), u32((127 - 6) << 23)
+    x = minimum(maximum_number(x, 0.0), E4M3_MAX)
+    least = u32((127 - 6) << 23)
     exponent = max(u32(as_bits(x) & INFINITY), least)
     rounder = u32(exponent + (20 << 23))
     steps = as_bits(add(x, as_float(rounder))) - rounder
@@ -55,7 +56,7 @@ def _convert_e4m3_magnitude(x: float) -> int:
     return u32(round_to_e4m3(maximum_number(x, 0.0)) & E4M3_NAN)
 
 
-def scale_encoder(hardware_cvt: bool) -> DeviceFunction:
+def make_encode_scale(hardware_cvt: bool) -> DeviceFunction:
     return _convert_e4m3_magnitude if hardware_cvt else encode_e4m3_magnitude
 
 
@@ -73,7 +74,8 @@ def _signed(i: int, values: tuple[Normalized, ...]) -> float:
     return as_float(mask_or(as_bits(values[i].sign), SIGN, as_bits(multiply(values[i].eighth, 8.0))))
 
 
-_add_codes, _all_signed = static_fold(8, _add_code), static_map(8, _signed)
+_add_codes = static_fold(8, _add_code)
+_all_signed = static_map(8, _signed)
 
 
 @device
@@ -86,7 +88,7 @@ def _convert_word(values: tuple[Normalized, ...]) -> int:
     return round_to_e2m1_word(_all_signed(values))
 
 
-def word_encoder(hardware_cvt: bool) -> DeviceFunction:
+def make_encode_word(hardware_cvt: bool) -> DeviceFunction:
     """`f(eight Normalized)` gives their codes, the first in the low nibble."""
     return _convert_word if hardware_cvt else _encode_word
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.numerics.normalize import Divisor, as_divisor, product, quotient, signed_product
-from nvfp4.cuda_kernels.ptx.arithmetic import divide, maximum, minimum, multiply, round_through
+from nvfp4.cuda_kernels.ptx.arithmetic import divide, make_round_through, maximum, minimum, multiply
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, u32
 from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
 
@@ -26,7 +26,7 @@ def _dividing_global(amax: float) -> float:
     return divide(FULL_RANGE, amax)
 
 
-def _modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+def _make_modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, g: float) -> int:
         ideal = divide(b, multiply(SIX, g))
@@ -39,8 +39,8 @@ def _modelopt(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     return DeviceRecipe(_multiplying_global, block_scale, block_factor, quotient)
 
 
-def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
-    to_dtype = round_through(dtype)
+def _make_compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+    to_dtype = make_round_through(dtype)
 
     @device
     def global_scale(amax: float) -> float:
@@ -58,7 +58,7 @@ def _compressed_tensors(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     return DeviceRecipe(global_scale, block_scale, block_factor, quotient)
 
 
-def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+def _make_torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, g: float) -> int:
         return encode(maximum(divide(divide(b, SIX), g), 2.0**-6))
@@ -70,7 +70,7 @@ def _torchao(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     return DeviceRecipe(_multiplying_global, block_scale, block_factor, signed_product)
 
 
-def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+def _make_transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, big_g: float) -> int:
         return encode(multiply(b, multiply(big_g, SIXTH)))
@@ -82,7 +82,7 @@ def _transformer_engine(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
 
 
-def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
+def _make_vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     @device
     def block_scale(b: float, big_g: float) -> int:
         return encode(multiply(big_g, multiply(b, SIXTH)))
@@ -97,9 +97,9 @@ def _vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
 
 # Each takes the dtype of x, and the conversion of a scale to its E4M3 byte.
 DEVICE_RECIPES: dict[str, Callable[[str, DeviceFunction], DeviceRecipe]] = {
-    "modelopt": _modelopt,
-    "compressed_tensors": _compressed_tensors,
-    "torchao": _torchao,
-    "transformer_engine": _transformer_engine,
-    "vllm": _vllm,
+    "modelopt": _make_modelopt,
+    "compressed_tensors": _make_compressed_tensors,
+    "torchao": _make_torchao,
+    "transformer_engine": _make_transformer_engine,
+    "vllm": _make_vllm,
 }

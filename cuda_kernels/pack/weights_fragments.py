@@ -151,8 +151,9 @@ def _unpack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
             memory.store_byte(address, _unpack_scale((word >> (8 * byte)) & 0xFF))
 
 
-def _scale_mover(spec: Repack) -> DeviceFunction:
-    packs, scale_bytes = spec.direction == "pack", spec.layout.scale_bytes
+def _make_move_scales(spec: Repack) -> DeviceFunction:
+    packs = spec.direction == "pack"
+    scale_bytes = spec.layout.scale_bytes
     if recodes_scales(spec.layout.form):
         return _pack_nvfp4_scales if packs else _unpack_nvfp4_scales
     k_per_byte = CHUNK_K // max(scale_bytes, 1)
@@ -160,7 +161,8 @@ def _scale_mover(spec: Repack) -> DeviceFunction:
     @device
     def copy_scales(args: RepackArguments, place: Place) -> None:
         for byte in range(scale_bytes):
-            address, packed = _source(args, place, place.t, byte * k_per_byte).scale, place.scales + u64(byte)
+            address = _source(args, place, place.t, byte * k_per_byte).scale
+            packed = place.scales + u64(byte)
             if packs:
                 memory.store_byte(packed, memory.load_byte(address) if address != 0 else u32(0))
             elif address != 0:
@@ -171,7 +173,9 @@ def _scale_mover(spec: Repack) -> DeviceFunction:
 
 def build(spec: Repack, target: str) -> DeviceFunction:
     scatter, gather = look_up(_CODE_MOVERS, spec.layout.form.element, "packer of fragments")
-    packs, scale_bytes, move_scales = spec.direction == "pack", spec.layout.scale_bytes, _scale_mover(spec)
+    packs = spec.direction == "pack"
+    scale_bytes = spec.layout.scale_bytes
+    move_scales = _make_move_scales(spec)
 
     @device
     def pack_register(register: int, word: int, args: RepackArguments, place: Place, step: int) -> int:

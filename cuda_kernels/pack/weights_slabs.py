@@ -26,8 +26,10 @@ def build(spec: Repack, target: str) -> DeviceFunction:
         )
     packs = spec.direction == "pack"
     panels, slab_bytes, scale_bytes = layout.panels, layout.slab_bytes, layout.scale_bytes
-    given_bytes, may_be_signed = form.scale_bytes(CHUNK_K), form.scale is E4M3
-    count_chunks, (find_codes, find_scales) = chunk_counter(layout), offset_finders(layout)
+    given_bytes = form.scale_bytes(CHUNK_K)
+    may_be_signed = form.scale is E4M3
+    count_chunks = chunk_counter(layout)
+    (find_codes, find_scales) = offset_finders(layout)
     k_per_byte = CHUNK_K // max(given_bytes, 1)
 
     @device
@@ -50,7 +52,8 @@ def build(spec: Repack, target: str) -> DeviceFunction:
         elif source != 0:
             memory.store_byte(source, memory.load_byte(packed + u64(i)))
 
-    all_codes, all_scales = static_map(CHUNK_K // BLOCK, move_codes), static_map(scale_bytes, move_scale)
+    all_codes = static_map(CHUNK_K // BLOCK, move_codes)
+    all_scales = static_map(scale_bytes, move_scale)
 
     def kernel(args: RepackArguments) -> None:
         chunks = count_chunks(args.k)

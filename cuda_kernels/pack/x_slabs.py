@@ -30,14 +30,17 @@ class Block(NamedTuple):
     scale: int
 
 
-def _block_loader(form: Format) -> DeviceFunction:
+def _make_load_block(form: Format) -> DeviceFunction:
     """`f(i, args, token, the end of the tokens, chunk)`."""
-    in_bytes, scaled, signed = form.per_byte == 1, form.scale is not None, form.scale is E4M3
+    in_bytes = form.per_byte == 1
+    scaled = form.scale is not None
+    signed = form.scale is E4M3
     per_scale = form.k_unit // BLOCK
 
     @device
     def load_block(i: int, args: ArrangeArguments, token: int, end: int, chunk: int) -> Block:
-        k, zero = u32(chunk * CHUNK_K + i * BLOCK), u32(0)
+        k = u32(chunk * CHUNK_K + i * BLOCK)
+        zero = u32(0)
         index = (u64(token) * u64(args.k) + u64(k)) // u64(BLOCK)
         if token >= end or k >= args.k:
             return Block((zero, zero, zero, zero), zero)
@@ -96,7 +99,7 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
     four_scales = form.block == BLOCK
     layout_rows = spec.layout.rows
     grouped = spec.grouped
-    load_row = static_map(4, _block_loader(form))
+    load_row = static_map(4, _make_load_block(form))
 
     @device
     def store_piece(i: int, address: int, slab_bytes: int, blocks: tuple[Block, ...]) -> None:
@@ -113,7 +116,8 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
 
     def kernel(args: ArrangeArguments) -> None:
         threads.lead_next_kernel()
-        index, chunks = item_index(), u64(padded_chunks(args.k))
+        index = item_index()
+        chunks = u64(padded_chunks(args.k))
         write_multipliers(args)
         octet, chunk = divmod(index >> u64(3), chunks)
         tile, row = divmod(u32(8 * u32(octet) + u32(index) % 8), args.scale_rows)
@@ -130,9 +134,9 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
         word = (u64(tile) * chunks + chunk) * u64(args.scale_rows) + scale_index(row, layout_rows)
         memory.store_word(args.scales_out + word * u64(ROW_SCALE_BYTES), scale_word(blocks))
         if row < args.tokens:
-            part, row_in_part = divmod(place, args.block_tokens)
+            cta, row_in_cta = divmod(place, args.block_tokens)
             slab_bytes = args.block_tokens * ROW_CODE_BYTES
-            codes = (u64(part) * chunks + chunk) * u64(slabs * slab_bytes)
-            store_codes(args.codes_out + codes + u64(code_offset(row_in_part)), slab_bytes, blocks)
+            codes = (u64(cta) * chunks + chunk) * u64(slabs * slab_bytes)
+            store_codes(args.codes_out + codes + u64(code_offset(row_in_cta)), slab_bytes, blocks)
 
     return kernel

@@ -38,7 +38,7 @@ both_low = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {lo, lo};}"
 both_high = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {hi, hi};}", "r", "r", pure=True)
 
 
-def fma_pair(dtype: str) -> DeviceFunction:
+def make_fma_pair(dtype: str) -> DeviceFunction:
     """Ampere's only bfloat16 arithmetic. With -0 to add, later cards assemble a plain multiply."""
     return asm(f"fma.rn.{TYPES[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
 
@@ -46,12 +46,12 @@ def fma_pair(dtype: str) -> DeviceFunction:
 larger_bf16_pair = asm("max.bf16x2 $0, $1, $2;", "r", "rr", pure=True)
 
 
-def narrow_pair(dtype: str) -> DeviceFunction:
+def make_narrow_pair(dtype: str) -> DeviceFunction:
     """Rounds two float32 into a word, the first in the low half."""
     return asm(f"cvt.rn.{TYPES[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
 
 
-def widen_pair(dtype: str) -> DeviceFunction:
+def make_widen_pair(dtype: str) -> DeviceFunction:
     """The two 16-bit floats of a word, low half first."""
     if dtype == "bfloat16":
         text = "{.reg .b32 t; shl.b32 t, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, t;}"
@@ -60,7 +60,7 @@ def widen_pair(dtype: str) -> DeviceFunction:
     return asm(text, "ff", "r", pure=True)
 
 
-def round_through(dtype: str) -> DeviceFunction:
+def make_round_through(dtype: str) -> DeviceFunction:
     """Rounds a float32 to `dtype`, and widens it again."""
     text = {
         "bfloat16": "{.reg .b16 h, z; cvt.rn.bf16.f32 h, $1; mov.b16 z, 0; mov.b32 $0, {z, h};}",

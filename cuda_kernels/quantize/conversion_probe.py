@@ -2,7 +2,7 @@
 
 from nvfp4.cuda_kernels.common.elementwise import Block, item_index
 from nvfp4.cuda_kernels.host.specs import Convert, ConvertArguments
-from nvfp4.cuda_kernels.numerics.minifloats import SIGN, Normalized, encode_e4m3_magnitude, word_encoder
+from nvfp4.cuda_kernels.numerics.minifloats import SIGN, Normalized, encode_e4m3_magnitude, make_encode_word
 from nvfp4.cuda_kernels.numerics.normalize import signed_product
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.ptx.arithmetic import (
@@ -37,7 +37,7 @@ def _add_byte(i: int, word: int, values: Block) -> int:
 _values = static_map(8, _value)
 _all_normalized = static_map(8, _normalized)
 _add_bytes = static_fold(4, _add_byte)
-_encode_word = word_encoder(hardware_cvt=False)
+_encode_word = make_encode_word(hardware_cvt=False)
 
 
 @device

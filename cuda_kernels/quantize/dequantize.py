@@ -28,7 +28,7 @@ _CODE_DECODERS = {(E2M1, "low_first"): _e2m1_value, (E4M3, None): _e4m3_value}
 _SCALE_DECODERS = {E4M3: decode_e4m3, E8M0: decode_e8m0}
 
 
-def _word_loader(form: Format) -> DeviceFunction:
+def _make_load_word(form: Format) -> DeviceFunction:
     in_bytes = form.per_byte == 1
     scaled = form.scale is not None
     per_scale = form.k_unit // 8
@@ -48,8 +48,9 @@ def _word_loader(form: Format) -> DeviceFunction:
     return load
 
 
-def _word_storer(form: Format, dtype: str) -> DeviceFunction:
-    per_vector, word_bytes = 16 // ITEM_BYTES[dtype], 8 * ITEM_BYTES[dtype]
+def _make_store_word(form: Format, dtype: str) -> DeviceFunction:
+    per_vector = 16 // ITEM_BYTES[dtype]
+    word_bytes = 8 * ITEM_BYTES[dtype]
     value = look_up(_CODE_DECODERS, (form.element, form.nibble_order), "device decoder of codes")
     values = static_map(per_vector, value)
     store = memory.store_results(dtype, per_vector)
@@ -65,8 +66,10 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
     form = FORMATS[spec.format]
     if form.straddles_rows:
         raise NotImplementedError(f"{form.name} may end within a word, so it needs a kernel like NF4's")
-    per_thread, dependent, grouped = spec.words_per_thread, has_dependent_launch(target), spec.grouped
-    store_word = _word_storer(form, spec.dtype)
+    per_thread = spec.words_per_thread
+    dependent = has_dependent_launch(target)
+    grouped = spec.grouped
+    store_word = _make_store_word(form, spec.dtype)
 
     @device
     def finish(i: int, args: DequantizeArguments, first: int, loaded: Words, global_scale: float) -> None:
@@ -82,7 +85,8 @@ def build(spec: Dequantize, target: str) -> DeviceFunction:
         if index == first + u64(i) * threads.cta_threads():
             store_word(args.out, index, codes, step)
 
-    load_all, finish_all = static_map(per_thread, _word_loader(form)), static_map(per_thread, finish)
+    load_all = static_map(per_thread, _make_load_word(form))
+    finish_all = static_map(per_thread, finish)
 
     def kernel(args: DequantizeArguments) -> None:
         if dependent:

@@ -1,6 +1,6 @@
 """Floats to NF4 and back, for a flat tensor of any length. A thread takes one byte, and a warp one block."""
 
-from nvfp4.cuda_kernels.common.elementwise import float_loader, item_index, read_scalar
+from nvfp4.cuda_kernels.common.elementwise import item_index, make_load_floats, read_scalar
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Nf4, Nf4Arguments
 from nvfp4.cuda_kernels.numerics.minifloats import INFINITY, decode_nf4
 from nvfp4.cuda_kernels.ptx import memory, threads
@@ -22,8 +22,9 @@ def _count_below(i: int, code: int, y: float) -> int:
 _encode = static_fold(len(_MIDPOINTS), _count_below)
 
 
-def _quantizer(dtype: str) -> DeviceFunction:
-    load, item_bytes = float_loader(dtype, 1), ITEM_BYTES[dtype]
+def _make_quantize(dtype: str) -> DeviceFunction:
+    load = make_load_floats(dtype, 1)
+    item_bytes = ITEM_BYTES[dtype]
 
     @device
     def value(args: Nf4Arguments, index: int) -> float:
@@ -35,7 +36,8 @@ def _quantizer(dtype: str) -> DeviceFunction:
         largest = threads.warp_max(max(as_bits(magnitude(even)), as_bits(magnitude(odd))))
         if u64(2) * index >= args.size:
             return
-        step, short = maximum(as_float(largest), NF4_LEAST_SCALE), (block + u64(1)) * u64(64) > args.size
+        step = maximum(as_float(largest), NF4_LEAST_SCALE)
+        short = (block + u64(1)) * u64(64) > args.size
         if short:
             even, odd = divide(even, step), divide(odd, step)
         else:
@@ -51,8 +53,9 @@ def _quantizer(dtype: str) -> DeviceFunction:
     return kernel
 
 
-def _dequantizer(dtype: str) -> DeviceFunction:
-    store, item_bytes = memory.store_results(dtype, 1), ITEM_BYTES[dtype]
+def _make_dequantize(dtype: str) -> DeviceFunction:
+    store = memory.store_results(dtype, 1)
+    item_bytes = ITEM_BYTES[dtype]
 
     def kernel(args: Nf4Arguments) -> None:
         first = u64(2) * item_index()
@@ -70,4 +73,4 @@ def _dequantizer(dtype: str) -> DeviceFunction:
 
 
 def build(spec: Nf4, target: str) -> DeviceFunction:
-    return (_quantizer if spec.direction == "quantize" else _dequantizer)(spec.dtype)
+    return (_make_quantize if spec.direction == "quantize" else _make_dequantize)(spec.dtype)

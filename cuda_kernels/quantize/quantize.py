@@ -11,7 +11,7 @@ from nvfp4.cuda_kernels.host.specs import (
     QuantizeArguments,
     Rows,
 )
-from nvfp4.cuda_kernels.numerics.encoders import device_encoder, positive_and_finite
+from nvfp4.cuda_kernels.numerics.encoders import make_encoder, positive_and_finite
 from nvfp4.cuda_kernels.numerics.minifloats import INFINITY, SIGN
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, divide
@@ -40,13 +40,15 @@ def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
 @device
 def _warp_row(rows: Rows) -> tuple[int, int, int]:
     """With experts a warp takes a row: its expert, this lane's first block, and the end of its blocks."""
-    row, blocks = min(item_index() >> u64(5), u64(rows.m)), u64(rows.row_blocks)
+    row = min(item_index() >> u64(5), u64(rows.m))
+    blocks = u64(rows.row_blocks)
     end = min(row + u64(1), u64(rows.m)) * blocks
     return expert_of(rows, u32(row)), row * blocks + u64(threads.thread_index() & 31), end
 
 
 def build_amax(spec: Amax, target: str) -> DeviceFunction:
-    load_block, track = block_loader(spec.dtype), static_fold(BLOCK, _track)
+    load_block = block_loader(spec.dtype)
+    track = static_fold(BLOCK, _track)
 
     @device
     def search(args: AmaxArguments, expert: int, index: int, end: int, step: int) -> None:
@@ -72,14 +74,12 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
 
 
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
-    write_block, global_from_amax = device_encoder(
-        spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt
-    )
+    write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
     load_block = block_loader(spec.dtype)
     in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device
-    def native_global(args: QuantizeArguments, expert: int) -> float:
+    def recipe_global(args: QuantizeArguments, expert: int) -> float:
         given = read_scalar(args.source_pointer, args.source_value, args.source_stride, expert)
         if args.source != FROM_AMAX:
             return divide(ONE, given) if args.source == FROM_RECIPROCAL else given
@@ -95,7 +95,8 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
         write_block(args, index, block, other, global_scale)
 
     def whole(args: QuantizeArguments) -> None:
-        index, global_scale = item_index(), native_global(args, 0)
+        index = item_index()
+        global_scale = recipe_global(args, 0)
         if index == 0 and args.global_out != 0:
             memory.store_float(args.global_out, global_scale)
         if index < args.blocks:
@@ -103,10 +104,10 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
 
     def by_row(args: QuantizeArguments) -> None:
         if args.global_out != 0 and item_index() < u64(args.rows.experts if args.source_stride != 0 else 1):
-            memory.store_float(args.global_out + u64(4) * item_index(), native_global(args, item_index()))
+            memory.store_float(args.global_out + u64(4) * item_index(), recipe_global(args, item_index()))
         expert, index, end = _warp_row(args.rows)
         in_a_group = expert < args.rows.experts
-        global_scale = native_global(args, expert) if in_a_group else f32(1)
+        global_scale = recipe_global(args, expert) if in_a_group else f32(1)
         while index < end:
             write(args, index, in_a_group, global_scale)
             index += u64(32)

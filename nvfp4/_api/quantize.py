@@ -85,7 +85,8 @@ def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
     """The values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
     check_quantized(q, "q")
-    dtype, origin = result_dtype(dtype, "dtype"), origin_of(q)
+    dtype = result_dtype(dtype, "dtype")
+    origin = origin_of(q)
     stream_handle(stream)
     if origin.device is None:
         return origin.from_numpy(reference.dequantize(q, dtype))

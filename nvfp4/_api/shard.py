@@ -54,7 +54,8 @@ def _divided(span: slice, by: int) -> slice:
 
 
 def _flat_rows(q: QuantizedTensor, span: slice, by: str) -> QuantizedTensor:
-    form, k = FORMATS[q.format], q.shape[-1]
+    form = FORMATS[q.format]
+    k = q.shape[-1]
     if by != "rows" or len(q.shape) != 2 or span.start * k % form.block:
         raise ValueError(
             f"K={k} is not a multiple of {form.block}, so NF4 blocks straddle rows; only a matrix can be "

@@ -37,15 +37,18 @@ def _matrix_forms(rows: int, columns: int) -> list[Shape]:
 
 def swizzled_shapes(shape: Shape) -> list[Shape]:
     """The shapes that scales of `shape` may have when swizzled. The first is the one we produce."""
-    leading, forms = shape[:-2], _matrix_forms(*shape[-2:])
+    leading = shape[:-2]
+    forms = _matrix_forms(*shape[-2:])
     apart = [(*leading, *form) for form in forms]
     joined = [(math.prod(leading) * first, *rest) for first, *rest in forms]
     return list(dict.fromkeys(apart + joined))
 
 
 def _check_swizzled_shape(found: Shape, shape: Shape, argument: str) -> None:
-    allowed, (*leading, rows, columns) = swizzled_shapes(shape), shape
-    count, listed = math.prod(leading), ", ".join(map(str, allowed))
+    allowed = swizzled_shapes(shape)
+    *leading, rows, columns = shape
+    count = math.prod(leading)
+    listed = ", ".join(map(str, allowed))
     if count == 1 and found in allowed:
         return
     merged = f"flatten them and describe one matrix of {count * rows} rows"
@@ -99,7 +102,8 @@ def swizzle_scales(scales: Array) -> Array:
     if array.ndim < 2:
         raise ValueError(f"scales has shape {tuple(array.shape)}, but must be [..., N, K/16]; reshape it")
     *leading, rows, columns = array.shape
-    (down, across), size = _tile_counts(rows, columns), math.prod(_padded(rows, columns))
+    down, across = _tile_counts(rows, columns)
+    size = math.prod(_padded(rows, columns))
     with device_of(array):
         padded = zeros_beside(array, (*leading, *_padded(rows, columns)), "uint8")
         padded[..., :rows, :columns] = array

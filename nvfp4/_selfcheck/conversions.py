@@ -31,7 +31,8 @@ def conversions_of(device: Device) -> list[specs.Convert]:
 
 def edge_cases(format: str) -> dict[str, np.ndarray]:
     """Groups of float32 inputs."""
-    sizes, limits = _MAGNITUDES[format], np.finfo(np.float32)
+    sizes = _MAGNITUDES[format]
+    limits = np.finfo(np.float32)
     ties, top = (sizes[:-1] + sizes[1:]) / 2, sizes[-1]
     groups: dict[str, Any] = {
         "order": sizes,  # all differ, so a swap of nibbles or bytes shows
@@ -62,7 +63,9 @@ def _expected(spec: specs.Convert, x: np.ndarray) -> np.ndarray:
 
 def _run(device: Device, spec: specs.Convert, x: np.ndarray | None, first: int, count: int) -> np.ndarray:
     """The bytes for x, or else for `count` bit patterns from `first`."""
-    memory, octets, per_byte = HostMemory(device, None), ceil_div(count, 8), 2 if spec.format == "e2m1" else 1
+    memory = HostMemory(device, None)
+    octets = ceil_div(count, 8)
+    per_byte = 2 if spec.format == "e2m1" else 1
     source = 0 if x is None else memory.stage(np.pad(x, (0, -count % 8)), "x")
     out = memory.empty((8 * octets // per_byte,), "uint8")
     arguments = specs.ConvertArguments(x=source, out=memory.pointer(out), first=first, octets=octets)
@@ -104,7 +107,8 @@ def check_patterns(device: Device, spec: specs.Convert, patterns: range = range(
     """Every float32 whose bits are in this range, of an even length."""
 
     def check_batch(batch: range) -> list[tuple[int, list[dict[str, Any]]]]:
-        got, per_byte = _run(device, spec, None, batch.start, len(batch)), 2 if spec.format == "e2m1" else 1
+        got = _run(device, spec, None, batch.start, len(batch))
+        per_byte = 2 if spec.format == "e2m1" else 1
 
         def compare(piece: slice) -> tuple[int, list[dict[str, Any]]]:
             x = np.arange(piece.start, piece.stop, dtype=np.uint32) + np.uint32(batch.start)

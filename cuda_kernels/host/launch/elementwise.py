@@ -20,9 +20,9 @@ def for_each(
     queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
 ) -> None:
     """A thread for each item. `dependent` kernels themselves wait for the previous one, where cards can."""
-    blocks = max(ceil_div(items, spec.threads), 1)
+    ctas = max(ceil_div(items, spec.threads), 1)
     dependent = dependent and has_dependent_launch(queue.device.target)
-    queue.device.launch(spec, arguments, Grid(blocks, dependent=dependent), queue.stream)
+    queue.device.launch(spec, arguments, Grid(ctas, dependent=dependent), queue.stream)
 
 
 def amax(queue: Queue, dtype: str, arguments: specs.AmaxArguments) -> None:

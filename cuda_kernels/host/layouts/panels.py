@@ -100,5 +100,6 @@ def _scale_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
 
 def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
     """uint8 [panels, chunks, a chunk's bytes] from NumPy tensors, of NVFP4 with no negative scale."""
-    parts, chunks = [weight] if up is None else [weight, up], chunk_count(weight.shape[1])
+    parts = [weight] if up is None else [weight, up]
+    chunks = chunk_count(weight.shape[1])
     return np.concatenate([_code_words(parts, chunks), _scale_words(parts, chunks)], 2).view(np.uint8)

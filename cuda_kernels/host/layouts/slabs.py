@@ -84,7 +84,8 @@ def pack_slabs(
     layout: WeightLayout, weight: QuantizedTensor, up: QuantizedTensor | None = None
 ) -> np.ndarray:
     """uint8 [slabs, bytes of all their chunks] from NumPy tensors."""
-    parts, chunks = [weight] if up is None else [weight, up], layout.chunks(weight.shape[1])
+    parts = [weight] if up is None else [weight, up]
+    chunks = layout.chunks(weight.shape[1])
 
     def by_slab(arrays: list[np.ndarray], given: int, kept: int) -> np.ndarray:
         """[slab, chunk, row, bytes], from arrays that have `given` bytes for each chunk."""

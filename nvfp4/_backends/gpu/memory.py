@@ -165,7 +165,9 @@ class TorchMemory(Memory):
     def scope(self) -> AbstractContextManager[Any]:
         if not self._switches:
             return nullcontext()
-        cuda, index, stream = self._torch.cuda, self.queue.device.index, self.queue.stream
+        cuda = self._torch.cuda
+        index = self.queue.device.index
+        stream = self.queue.stream
         return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -192,7 +194,8 @@ class CupyMemory(Memory):
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
-        cuda, handle = self._cupy.cuda, self.queue.stream
+        cuda = self._cupy.cuda
+        handle = self.queue.stream
         foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
         with cuda.Device(self.queue.device.index), cuda.Stream.from_external(foreign):
             yield
@@ -213,7 +216,8 @@ def memory_for(origin: Origin, stream: Any, device: Device | None = None) -> Mem
 
 def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
     assert origin.device is not None
-    gpu, stream = get_gpu(origin.device), memory_for(origin, stream).queue.stream
+    gpu = get_gpu(origin.device)
+    stream = memory_for(origin, stream).queue.stream
     if gpu.is_capturing(stream):
         raise ValueError(f"{caller} waits for the GPU, which graph capture forbids; keep it outside")
     gpu.synchronize(stream)
@@ -232,7 +236,8 @@ def extent(array: Array) -> range:
 
 def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str, Array]) -> list[Array]:
     """The caller's arrays, adopted. `inputs` are what the kernel reads while it writes them."""
-    outs, taken = [], {name: extent(array) for name, array in inputs.items() if on_device(array)}
+    outs = []
+    taken = {name: extent(array) for name, array in inputs.items() if on_device(array)}
     for given in given_outs:
         out, origin = adopt(given, "out")
         check_device(origin, memory.queue.device, "out")

@@ -38,7 +38,8 @@ def quantize_in(
     memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, hardware_cvt: bool
 ) -> QuantizedTensor:
     """`hardware_cvt` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
-    queue, blocks = memory.queue, math.prod(x.shape) // BLOCK
+    queue = memory.queue
+    blocks = math.prod(x.shape) // BLOCK
     result = partial(memory.hand_over, origin=origin)
     if check_finite:
         synchronize(origin, queue.stream, "check_finite=True")
@@ -49,7 +50,8 @@ def quantize_in(
         searches = check_finite or (request.amax is None and request.global_scale is None)
         maxima = memory.empty((rows.experts + 1,), "float32") if searches else None
         source, how, stored = _global_source(memory, request, maxima)
-        values, dtype = memory.stage(x, "x"), dtype_name(x.dtype)
+        values = memory.stage(x, "x")
+        dtype = dtype_name(x.dtype)
         if searches:
             search = specs.AmaxArguments(x=values, maxima=memory.pointer(maxima), blocks=blocks, rows=rows)
             launch.amax(queue, dtype, search)
@@ -103,7 +105,8 @@ def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_
         if multiplier_out
         else memory.rows(q.shape, q.expert_offsets)
     )
-    size, divide = math.prod(q.shape), q.global_kind == "divide"
+    size = math.prod(q.shape)
+    divide = q.global_kind == "divide"
     if q.format == "nf4":
         nf4_arguments = specs.Nf4Arguments(
             values=out,

@@ -22,7 +22,9 @@ class Router:
 
     def __init__(self, w: PackedWeights, origin: Origin, stream: int | None, ids: Array) -> None:
         assert isinstance(w, DeviceWeights) and w.experts is not None
-        self._origin, self.on_host, self._leading = origin, origin.device is None, tuple(ids.shape[:-1])
+        self._origin = origin
+        self.on_host = origin.device is None
+        self._leading = tuple(ids.shape[:-1])
         self._tokens, self._top_k = math.prod(self._leading), ids.shape[-1]
         slots = self._tokens * self._top_k
         if w.experts > specs.MAX_ROUTED_EXPERTS or slots > _MAX_SLOTS:
@@ -34,8 +36,10 @@ class Router:
             check_device(origin, w._device, "x")
         memory = self._memory = memory_for(origin, stream, w._device)
         with memory.scope():
-            self._rows, self._offsets = memory.scratch(4 * slots), memory.empty((w.experts,), "int32")
-            given, offsets = memory.stage(ids, "topk_ids"), memory.pointer(self._offsets)
+            self._rows = memory.scratch(4 * slots)
+            self._offsets = memory.empty((w.experts,), "int32")
+            given = memory.stage(ids, "topk_ids")
+            offsets = memory.pointer(self._offsets)
             arguments = specs.SortArguments(
                 ids=given, rows=self._rows, offsets=offsets, slots=slots, experts=w.experts
             )
@@ -43,7 +47,8 @@ class Router:
         self._end = offsets + 4 * (w.experts - 1)
 
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
-        memory, width = self._memory, array.shape[-1]
+        memory = self._memory
+        width = array.shape[-1]
         out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
         arguments = specs.GatherArguments(
             x=memory.stage(array, "x"),
@@ -68,7 +73,9 @@ class Router:
             return rows, self._memory.hand_over(self._offsets, _INTERNAL)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
-        memory, n, dtype = self._memory, results.shape[1], dtype_name(results.dtype)
+        memory = self._memory
+        n = results.shape[1]
+        dtype = dtype_name(results.dtype)
         with memory.scope():
             if outs is None or self.on_host:
                 out = memory.empty((*self._leading, n), dtype)
