@@ -19,7 +19,7 @@ ADDERS = ("exact", "ampere", "hopper", "blackwell")
 
 # The exponent that a format's subnormals are counted at.
 MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e2m1": 0, "e8m0": -127}
-DEAD = -4096  # the exponent of a zero: any sum with it loses every maximum
+DEAD = -4096  # A zero has this exponent, so low that no product with a zero is ever the largest.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Summation:
             raise ValueError(f"k_splits={self.k_splits} must be positive, ascending multiples of {BLOCK}")
 
     def ranges(self, k: int) -> list[slice]:
+        """Returns the range of k that each partial sum covers."""
         if self.k_splits and self.k_splits[-1] >= k:
             raise ValueError(f"k_splits={self.k_splits} do not fit K={k}; use the plan of this same call")
         return [slice(a, b) for a, b in pairwise((0, *self.k_splits, k))]
@@ -52,23 +53,29 @@ class Summation:
 
 
 def as_summation(summation: Any) -> Summation:
+    """Returns a Summation as it is, or the one that an adder's name stands for."""
     return summation if isinstance(summation, Summation) else Summation(summation)
 
 
 def nominal_exponents(x: np.ndarray, format: str) -> np.ndarray:
-    """floor(log2 |x|), no lower than the format's least normal exponent; DEAD for zero."""
+    """Returns floor(log2 |x|), but no less than the type's least normal exponent, and DEAD for zero."""
     exponents = np.maximum(np.frexp(x)[1] - 1, MIN_EXPONENT[format])
     return np.where(x == 0, DEAD, exponents).astype(np.int16)
 
 
 class Adder(NamedTuple):
-    terms: int  # added by one instruction
-    aligned_bits: int  # kept below the largest exponent
-    min_exponent: int
-    fraction_bits: int = 23  # kept in the result
+    """The widths with which one tensor-core instruction adds."""
+
+    terms: int  # the terms that one instruction adds
+    aligned_bits: int  # the bits that are kept below the largest exponent
+    min_exponent: int  # the least exponent that terms are aligned to
+    fraction_bits: int = 23  # the fraction bits that the result keeps
 
     def add(self, c: np.ndarray, terms: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-        """One instruction: float32 `c` plus exact float64 `terms` [T, *c.shape], which are overwritten."""
+        """Returns float32 `c` plus exact float64 `terms` [T, *c.shape], as one instruction adds them.
+
+        It overwrites `terms`.
+        """
         largest = np.maximum(exponents.max(0), nominal_exponents(c, "float32"))
         to_units = np.ldexp(1.0, self.aligned_bits - np.maximum(largest, self.min_exponent))
         terms *= to_units
@@ -77,10 +84,10 @@ class Adder(NamedTuple):
 
 
 ADDER_16BIT = Adder(terms=16, aligned_bits=25, min_exponent=-133)  # Hopper and Blackwell alike
-ADDER_16BIT_AMPERE = Adder(terms=8, aligned_bits=24, min_exponent=-132)  # Ada too
+ADDER_16BIT_AMPERE = Adder(terms=8, aligned_bits=24, min_exponent=-132)  # Ampere and Ada alike
 ADDER_FP8_HOPPER = Adder(terms=32, aligned_bits=13, min_exponent=-133, fraction_bits=13)
 ADDER_8BIT_BLACKWELL = Adder(terms=32, aligned_bits=25, min_exponent=-133)  # FP4 in bytes, and FP8
-ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # a term is 16 products
+ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # A term is 16 products.
 
 
 class Terms(NamedTuple):
@@ -91,7 +98,7 @@ class Terms(NamedTuple):
 
 
 def sum_products(a: Terms, b: Terms, c: np.ndarray, adder: Adder = ADDER_16BIT) -> np.ndarray:
-    """c + a.T @ b, by one instruction after another along K."""
+    """Returns `c + a.T @ b`, added by one instruction after another along K."""
     for start in range(0, len(a.values), adder.terms):
         k = slice(start, start + adder.terms)
         products = a.values[k, :, None] * b.values[k, None, :]
@@ -100,10 +107,10 @@ def sum_products(a: Terms, b: Terms, c: np.ndarray, adder: Adder = ADDER_16BIT) 
 
 
 def sum_blocks(a: Terms, b: Terms, c: np.ndarray) -> np.ndarray:
-    """c + a.T @ b on Blackwell's block-scaled FP4 instruction. The exponents are those of the scales.
+    """Returns `c + a.T @ b` as Blackwell's block-scaled FP4 instruction adds it.
 
-    Each block of 16 products is summed exactly. It counts towards the alignment if any product is
-    non-zero, even when they cancel.
+    The exponents are those of the scales. Each block of 16 products is summed exactly. It counts towards the
+    alignment if any product is non-zero, even when they cancel.
     """
     adder = ADDER_FP4_BLACKWELL
     left = a.values.reshape(len(a.exponents), BLOCK, -1).transpose(0, 2, 1)

@@ -12,7 +12,7 @@ RESULT_DTYPES = ("bfloat16", "float16", "float32")
 FLOAT_DTYPES = (*RESULT_DTYPES, "float64")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
-_NAMES: dict[Any, str] = {}  # np.dtype.name takes microseconds, too long for every launch
+_NAMES: dict[Any, str] = {}  # np.dtype.name takes microseconds, which is too long for every launch.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -21,7 +21,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def dtype_name(dtype: Any) -> str:
-    """One name for a string, a torch dtype and a NumPy one, such as "bfloat16"."""
+    """Returns one name, such as "bfloat16", for a string, a torch dtype or a NumPy dtype."""
     name = _NAMES.get(dtype)
     if name is None:
         try:
@@ -33,7 +33,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def result_dtype(dtype: Any, argument: str) -> str:
-    """The name of a dtype that results may have."""
+    """Returns the name of `dtype`, or raises ValueError if results may not have it."""
     name = dtype_name(dtype)
     if name not in RESULT_DTYPES:
         raise ValueError(f"{argument}={name} is not a result type; use one of {', '.join(RESULT_DTYPES)}")
@@ -41,7 +41,7 @@ def result_dtype(dtype: Any, argument: str) -> str:
 
 
 def float_dtype(x: Array, argument: str) -> str:
-    """The name of the dtype of `x`, which must hold floats."""
+    """Returns the name of the dtype of `x`, or raises TypeError if it does not hold floats."""
     name = dtype_name(x.dtype)
     if name not in FLOAT_DTYPES:
         raise TypeError(f"{argument} has dtype {name}; convert it to one of {', '.join(FLOAT_DTYPES)}")
@@ -59,7 +59,7 @@ def is_cupy(x: Any) -> bool:
 
 
 def on_device(x: Any) -> bool:
-    """Whether `x` lives in GPU memory."""
+    """Returns whether `x` lives in GPU memory."""
     if is_torch(x):
         return bool(x.is_cuda)
     dlpack_cuda, dlpack_managed = 2, 13
@@ -67,7 +67,7 @@ def on_device(x: Any) -> bool:
 
 
 def as_bytes(x: Any, argument: str, other_dtypes: tuple[str, ...]) -> Array:
-    """A uint8 view of `x`, which may also have one of the one-byte `other_dtypes`."""
+    """Returns a uint8 view of `x`, whose dtype must be uint8 or one of the one-byte `other_dtypes`."""
     if not hasattr(x, "dtype"):
         raise TypeError(f"{argument} is a {type(x).__name__}; pass a uint8 array")
     name = dtype_name(x.dtype)
@@ -81,11 +81,11 @@ def as_bytes(x: Any, argument: str, other_dtypes: tuple[str, ...]) -> Array:
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    """`x` on the host, without a copy if it is there already."""
+    """Returns `x` as a NumPy array, without a copy if it is on the host already."""
     if is_torch(x):
         x = x.detach().cpu()
         name = dtype_name(x.dtype)
-        if name == "bfloat16":  # torch refuses to export the dtypes that NumPy itself lacks
+        if name == "bfloat16":  # torch refuses to export the dtypes that NumPy itself lacks.
             return x.view(sys.modules["torch"].int16).numpy().view(BFLOAT16)
         return x.numpy()
     if is_cupy(x):

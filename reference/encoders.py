@@ -1,4 +1,4 @@
-"""For each format and recipe, how blocks of float32 become codes and scales.
+"""The encoders, which turn blocks of float32 into codes and scales, for each format and recipe.
 
 A block that holds NaN or Inf gets a NaN scale. FP8 marks the value itself. Plain FP4 has no way to, so
 there NaN becomes 0 and Inf saturates.
@@ -16,20 +16,31 @@ from nvfp4.reference.tensor import check_choice
 
 Encoded = tuple[np.ndarray, np.ndarray]
 
-NF4_LEAST_SCALE = np.float32(1e-38)  # that bitsandbytes divides by
+NF4_LEAST_SCALE = np.float32(1e-38)  # bitsandbytes never divides by less.
 
 
 class Encoder(NamedTuple):
-    """`dtype` is the `arithmetic_dtype` of the input, and a global scale is of this encoder's own kind."""
+    """The functions that quantize to one format by one recipe.
+
+    Attributes:
+        format: the name of the format.
+        encode: `f(blocks [B, size], global scale, dtype)` returns the codes and the scales. `dtype` is the
+            `arithmetic_dtype` of the input.
+        global_scale: `f(amax, dtype)` derives the global scale. It is None if the format has none.
+        global_kind: the kind of global scale that those two functions take and return.
+    """
 
     format: str
-    encode: Callable[[np.ndarray, np.float32, str], Encoded]  # (blocks [B, size], global, dtype)
-    global_scale: Callable[[np.float32, str], np.float32] | None = None  # (amax, dtype), if it has one
+    encode: Callable[[np.ndarray, np.float32, str], Encoded]
+    global_scale: Callable[[np.float32, str], np.float32] | None = None
     global_kind: str = "multiply"
 
 
 def _block_maxima(blocks: np.ndarray) -> np.ndarray:
-    """Halving one long array is several times faster than reducing many short rows. NaN wins."""
+    """Returns each block's largest magnitude, which is NaN if the block holds one.
+
+    Halving one long array is several times faster than reducing many short rows.
+    """
     largest = np.abs(blocks).reshape(-1)
     while largest.size > len(blocks):
         largest = np.maximum(largest[0::2], largest[1::2])
@@ -37,9 +48,10 @@ def _block_maxima(blocks: np.ndarray) -> np.ndarray:
 
 
 def _e2m1_bytes(y: np.ndarray, keeps_negative_zero: bool) -> np.ndarray:
+    """Rounds normalized values to packed E2M1 codes, giving NaN the code 0. It may overwrite `y`."""
     if not keeps_negative_zero:
-        y += 0.0  # -0 + 0 is +0
-    if np.isnan(y.max()):  # under a NaN scale, or 0/0 and 0*inf at the ends of float32's range
+        y += 0.0  # -0 + 0 is +0.
+    if np.isnan(y.max()):  # It comes from a NaN scale, or 0/0 and 0*inf at the ends of float32's range.
         y[np.isnan(y)] = 0
     return formats.pack_nibbles(formats.encode_e2m1(y))
 
@@ -53,12 +65,13 @@ def _nvfp4(recipe: Recipe, blocks: np.ndarray, g: np.float32, dtype: str) -> Enc
 
 
 def _mxfp4(rule: str, blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:
-    """As torchao does, down to what it divides by under the least scale."""
+    """Encodes MXFP4 as torchao does, including what it divides by under the least scale."""
     maxima = _block_maxima(blocks)
     if rule == "rceil":
         scales = formats.encode_e8m0(maxima / SIX, "ceil")
     else:
-        rounded = maxima.view(np.uint32) + (1 << 21 if rule == "even" else 0)  # carries from 1.75 up
+        # Under "even", a significand of 1.75 or more carries into the exponent.
+        rounded = maxima.view(np.uint32) + (1 << 21 if rule == "even" else 0)
         scales = (np.maximum(rounded >> 23, 2) - 2).astype(np.uint8)
     scales[~np.isfinite(maxima)] = formats.E8M0_NAN
     steps = formats.decode_e8m0(np.where(scales == 0, formats.E8M0_ONE if rule == "rceil" else 1, scales))
@@ -74,7 +87,7 @@ def _fp8(blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:
 
 
 def _nf4(blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:
-    """As bitsandbytes does on a CPU. A tensor's last block may be short, and comes by itself."""
+    """Encodes NF4 as bitsandbytes does on a CPU. A tensor's last block may be short, and comes by itself."""
     short = blocks.shape[1] < formats.FORMATS["nf4"].block
     maxima = np.abs(blocks).max(1) if short else _block_maxima(blocks)
     maxima[~np.isfinite(maxima)] = np.nan
@@ -88,10 +101,11 @@ def _nf4(blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:
 
 
 def _filling(largest: float) -> Callable[[np.float32, str], np.float32]:
+    """Returns the rule for a global scale under which the tensor's maximum becomes the code `largest`."""
     return lambda amax, dtype: amax / np.float32(largest)
 
 
-# By recipe, each format's default first. A format with no choice of recipe goes by its own name.
+# The keys are recipes, with each format's default first. A format with only one goes by its own name.
 ENCODERS = {
     **{
         name: Encoder("nvfp4", partial(_nvfp4, recipe), recipe.global_scale, recipe.global_kind)
@@ -105,6 +119,7 @@ ENCODERS = {
 
 
 def recipe_name(recipe: Any, format: str) -> str:
+    """Checks a caller's recipe for this format, and returns its key in ENCODERS. None gives the default."""
     names = [name for name, encoder in ENCODERS.items() if encoder.format == format]
     if not names:
         raise NotImplementedError(f"there is no encoder for {format!r}; add one to ENCODERS")

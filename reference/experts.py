@@ -1,4 +1,4 @@
-"""Rows that are grouped by expert. `expert_offsets` holds the cumulative end row of each."""
+"""The rows of x that belong to each expert. `expert_offsets` holds the cumulative end row of each."""
 
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,10 @@ from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
 
 
 def check_offsets(offsets: Any, shape: tuple[int, ...], experts: int | None = None) -> Array:
-    """int32 [E] for x of this shape: a checked copy on the host, or the caller's own GPU array, unread."""
+    """Checks `expert_offsets` for x of this shape, and returns them as int32 [E].
+
+    Host offsets are copied. A GPU array is returned as it is, and its values are not read.
+    """
     if len(shape) != 2:
         raise ValueError(f"x has shape {shape}, but with expert_offsets it must be [M, K]; reshape it")
     given = offsets if on_device(offsets) else to_numpy(offsets)
@@ -38,5 +41,6 @@ def check_offsets(offsets: Any, shape: tuple[int, ...], experts: int | None = No
 
 
 def expert_rows(offsets: Array, shape: tuple[int, ...]) -> list[slice]:
+    """Returns the slice of x's rows that each expert has."""
     ends = check_offsets(to_numpy(offsets), shape).tolist()
     return [slice(begin, end) for begin, end in pairwise([0, *ends])]

@@ -1,4 +1,4 @@
-"""The narrow number formats: E2M1 and NF4 codes, E4M3 and E8M0 scales, and the tensors made of them.
+"""The narrow number types, their conversions, and the record of each format that is made of them.
 
 The encoders follow PTX's `cvt.satfinite`: overflow and infinity give the largest finite value.
 """
@@ -24,7 +24,7 @@ E8M0_ONE = 127
 
 
 def _minifloat_values(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
-    """The value of each code of a signed format with subnormals, in code order."""
+    """Returns the value of each code of a signed type with subnormals, in the order of the codes."""
     exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
     bias = (1 << (exponent_bits - 1)) - 1
     significand = (exponent > 0) + mantissa / (1 << mantissa_bits)
@@ -198,11 +198,11 @@ class _NearestEven:
         self._table = self._search((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32))
 
     def _search(self, x: np.ndarray) -> np.ndarray:
-        """The definition, for any float type."""
+        """Rounds any float type by the definition. The table for float32 is made from this."""
         with np.errstate(invalid="ignore"):
             magnitude = np.abs(x.astype(np.float64))
         below = np.searchsorted(self._midpoints, magnitude, "left")
-        above = np.searchsorted(self._midpoints, magnitude, "right")  # differs only on a tie
+        above = np.searchsorted(self._midpoints, magnitude, "right")  # It differs only on a tie.
         code = np.where(below % 2, above, below) + self._sign_bit * np.signbit(x)
         return np.where(np.isnan(magnitude), self._nan_code, code).astype(np.uint8)
 
@@ -221,21 +221,30 @@ _TO_E4M3 = _NearestEven(E4M3_VALUES[:E4M3_NAN], sign_bit=0x80, nan_code=E4M3_NAN
 
 
 def encode_e2m1(x: ArrayLike) -> np.ndarray:
-    """One code per value: nearest, ties to even. The sign survives underflow, and NaN gives +6."""
+    """Rounds each value to the nearest E2M1 code, with ties to even.
+
+    The sign survives underflow, and NaN gives +6.
+    """
     return _TO_E2M1(x)
 
 
 def encode_e4m3(x: ArrayLike) -> np.ndarray:
-    """One byte per value: nearest, ties to even. The sign survives underflow, and NaN gives 0x7F."""
+    """Rounds each value to the nearest E4M3 byte, with ties to even.
+
+    The sign survives underflow, and NaN gives 0x7F.
+    """
     return _TO_E4M3(x)
 
 
 def encode_e8m0(x: ArrayLike, rounding: str = "nearest") -> np.ndarray:
-    """The power of two for |x|, by "nearest" (ties up), "floor" or "ceil". Zero gives 0 and NaN 0xFF."""
+    """Rounds each |x| to a power of two, and returns its E8M0 byte.
+
+    `rounding` is "nearest" (with ties up), "floor" or "ceil". Zero gives 0, and NaN gives 0xFF.
+    """
     if rounding not in ("nearest", "floor", "ceil"):
         raise ValueError(f"rounding={rounding!r} is unknown; use 'nearest', 'floor' or 'ceil'")
     magnitude = np.clip(np.abs(np.asarray(x, np.float64)), 2.0**-127, 2.0**127)
-    fraction, exponent = np.frexp(magnitude)  # fraction is in [0.5, 1)
+    fraction, exponent = np.frexp(magnitude)  # The fraction is in [0.5, 1).
     up = {"nearest": fraction >= 0.75, "floor": False, "ceil": fraction > 0.5}[rounding]
     return np.where(np.isnan(magnitude), E8M0_NAN, exponent + 126 + up).astype(np.uint8)
 
@@ -250,22 +259,25 @@ def _checked_codes(codes: ArrayLike, count: int) -> np.ndarray:
 
 
 def decode_e2m1(codes: ArrayLike) -> np.ndarray:
-    """The float32 value of each code, 0 to 15. See `unpack_nibbles` for packed bytes."""
+    """Returns the float32 value of each E2M1 code, from 0 to 15.
+
+    Packed bytes must go through `unpack_nibbles` first.
+    """
     return E2M1_VALUES.take(_checked_codes(codes, 16))
 
 
 def decode_e4m3(codes: ArrayLike) -> np.ndarray:
-    """The float32 value of each byte; 0x7F and 0xFF are NaN."""
+    """Returns the float32 value of each E4M3 byte, of which 0x7F and 0xFF are NaN."""
     return E4M3_VALUES.take(_checked_codes(codes, 256))
 
 
 def decode_e8m0(codes: ArrayLike) -> np.ndarray:
-    """2 ** (byte - 127) as float32; 0xFF is NaN."""
+    """Returns 2 ** (byte - 127) as float32 for each E8M0 byte, or NaN for 0xFF."""
     return E8M0_VALUES.take(_checked_codes(codes, 256))
 
 
 def pack_nibbles(codes: ArrayLike) -> np.ndarray:
-    """[..., K] codes to [..., K/2] bytes, the even element in the low nibble."""
+    """Packs codes [..., K] into bytes [..., K/2], with the even element in the low nibble."""
     codes = _checked_codes(codes, 16)
     if codes.ndim == 0 or codes.shape[-1] % 2:
         raise ValueError(f"codes have shape {codes.shape}, but need an even last axis; pad it by one")
@@ -274,6 +286,6 @@ def pack_nibbles(codes: ArrayLike) -> np.ndarray:
 
 
 def unpack_nibbles(packed: ArrayLike) -> np.ndarray:
-    """[..., K/2] bytes to [..., K] codes."""
+    """Unpacks bytes [..., K/2] into codes [..., K], taking the low nibble first."""
     pairs = np.atleast_1d(_checked_codes(packed, 256)).astype("<u2", order="C")
     return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)

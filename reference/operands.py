@@ -1,4 +1,4 @@
-"""A float or quantized matrix as the tensor core sees it: exact values, with the global scale set aside."""
+"""The operands of a GEMM as a tensor core sees them: exact values, with the global scale set aside."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,11 +18,14 @@ MXFP4_SCALES = {"bfloat16": range(253), "float16": range(104, 141)}
 
 
 def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
-    """Why `dtype` cannot hold these weights, if it cannot. A block of zeros may have any lower scale."""
+    """Returns why `dtype` cannot hold these MXFP4 weights exactly, or None if it can.
+
+    A block of zeros may have any lower scale.
+    """
     allowed = MXFP4_SCALES[dtype]
     scales = to_numpy(q.scales)
     if not scales.size or (int(scales.min()) in allowed and int(scales.max()) in allowed):
-        return None  # without the masks below, since the oracle asks on every float16 call
+        return None  # This avoids the masks below, since the oracle asks on every float16 call.
     bad, low = (scales >= allowed.stop) & (scales != E8M0_NAN), scales < allowed.start
     if low.any():
         bad[low] = (to_numpy(q.codes).reshape(*scales.shape, -1)[low] & 0x77).any(-1)
@@ -46,15 +49,18 @@ def _scaled_bytes(form: Format) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Operand:
+    """One side of a GEMM, as a matrix of R rows of floats or of codes and scales."""
+
     data: np.ndarray  # floats [R, K], or codes
-    scales: np.ndarray  # [R, 0] if it has none
+    scales: np.ndarray  # [R, 0] if there are no block scales
     form: Format | None  # None for floats
-    multiplier: np.float32
+    multiplier: np.float32  # the global scale, as a factor
     leading: tuple[int, ...]  # the shape that R stands for
-    dtype: str = "bfloat16"  # that a 16-bit tensor core gets its values in
+    dtype: str = "bfloat16"  # the dtype in which a 16-bit tensor core gets the values
 
     @classmethod
     def of(cls, x: Any, argument: str) -> "Operand":
+        """Checks a float array or a QuantizedTensor, and flattens its leading axes into rows."""
         if isinstance(x, QuantizedTensor):
             form = FORMATS[x.format]
             check_k(x.shape[-1], form.k_unit)
@@ -73,7 +79,7 @@ class Operand:
         return cls(data, data[:, :0], None, np.float32(1), tuple(leading), dtype)
 
     def beside(self, other: "Operand") -> "Operand":
-        """Codes are decoded to the type of the floats that they meet."""
+        """Returns this operand set to decode its codes, if it has any, to the dtype of `other`."""
         return replace(self, dtype=other.dtype) if self.form else self
 
     @property
@@ -88,12 +94,16 @@ class Operand:
         return replace(self, data=data, scales=self.scales[rows], leading=(len(data),))
 
     def _codes(self) -> np.ndarray:
-        """float32 [R, K], before any scale."""
+        """Returns the values of the codes before any scale, as float32 [R, K]."""
         assert self.form is not None
         return self.form.byte_values.take(self.data, 0).reshape(len(self), self.k)
 
     def values(self, out: np.ndarray | None = None) -> np.ndarray:
-        """float64 [R, K]. Only NF4 is rounded, just as `dequantize` to the 16-bit type would."""
+        """Returns the values as float64 [R, K], in `out` if that is given.
+
+        Codes times byte scales are exact. Under float32 scales, as in NF4, they are rounded just as
+        `dequantize` to the 16-bit type would round them.
+        """
         out = np.empty((len(self), self.k)) if out is None else out
         if self.form is None:
             out[...] = round_operand(self.data)
@@ -110,32 +120,32 @@ class Operand:
 
     @property
     def least_normal(self) -> float:
-        """Smaller values are aligned as if they were this."""
+        """The least normal magnitude in the tensor core, which aligns smaller values as if they were this."""
         return (
             2.0
             ** MIN_EXPONENT[self.form.element.name if self.form and self.form.per_byte == 1 else self.dtype]
         )
 
     def decoded_terms(self) -> Terms:
-        """For a 16-bit tensor core."""
+        """Returns the terms that a 16-bit tensor core gets."""
         values = np.ascontiguousarray(self.values().T)
         if self.form and self.form.scale is E8M0:  # Some codes overflow under the two largest scales.
             values = values.astype(np.float32).astype(np.float64)
         return Terms(values, nominal_exponents(values, self.dtype))
 
     def _scale_exponents(self, per: int) -> np.ndarray:
-        """[K / per, R]."""
+        """Returns the nominal exponent of the scale of each `per` values, as [K / per, R]."""
         assert self.form is not None
         steps = self.form.scale_values(self.scales).T
         exponents = nominal_exponents(steps, (self.form.scale or E8M0).name)
         return exponents.repeat(self.k // per // len(exponents), 0)
 
     def block_terms(self) -> Terms:
-        """For Blackwell's instructions on packed FP4."""
+        """Returns the terms that Blackwell's block-scaled instructions on packed FP4 get."""
         return Terms(np.ascontiguousarray(self.values().T), self._scale_exponents(BLOCK))
 
     def byte_terms(self) -> Terms:
-        """For those that give each code a byte."""
+        """Returns the terms that Blackwell's instructions with a byte for each code get."""
         assert self.form is not None
         exponents = nominal_exponents(self._codes().T, self.form.element.name)
         scaled = np.where(exponents == DEAD, exponents, exponents + self._scale_exponents(1))

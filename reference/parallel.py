@@ -9,16 +9,17 @@ import numpy as np
 
 T = TypeVar("T")
 
-_MAX_THREADS = 8  # beyond this they mostly queue for the GIL
+_MAX_THREADS = 8  # More threads would mostly queue for the GIL.
 
 
 def slices(count: int, step: int) -> list[slice]:
+    """Cuts range(count) into consecutive slices of `step` items, of which the last may be shorter."""
     step = max(step, 1)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def map_chunks(work: Callable[[slice], T], count: int, step: int) -> list[T]:
-    """`work(piece)` for consecutive pieces of range(count). Overflow and NaN raise no warnings."""
+    """Returns `work(piece)` for consecutive slices of range(count). Overflow and NaN raise no warnings."""
 
     def quietly(piece: slice) -> T:
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Matrix products.
+"""The oracle's matrix products, with exact sums or with the roundings of a tensor core.
 
 A result is `sum * factor + bias`, each step rounded to float32, where `factor` is the float32 product
 of the two global scales. `rows` (tokens, counted over all leading axes of x) and `cols` (weight rows)
@@ -27,24 +27,26 @@ from nvfp4.reference.operands import Operand
 from nvfp4.reference.parallel import map_chunks, slices
 from nvfp4.reference.rounding import round_result
 
-_BLAS_VALUES = 1 << 21  # of decoded weights at a time
+_BLAS_VALUES = 1 << 21  # the most weights that are held decoded at a time
 _BLAS_TOKENS = 2048
 _DECODE_VALUES = 1 << 16
-_ADDER_OUTPUTS = 1 << 13  # 16 products for each must fit in the cache
-_ADDER_TOKENS, _ADDER_COLUMNS = 64, 512
+_ADDER_OUTPUTS = 1 << 13  # The 16 products of each output must fit in the cache.
+_ADDER_TOKENS = 64
+_ADDER_COLUMNS = 512
 
 
 def pick(selection: Any, count: int, argument: str) -> np.ndarray:
-    """The indices that a slice, a mask or a list of indices selects."""
+    """Returns the indices that a slice, a mask or a list of indices selects."""
     try:
         if not isinstance(selection, slice):
-            selection = to_numpy(selection).reshape(-1).tolist()  # an empty array has a float dtype
+            selection = to_numpy(selection).reshape(-1).tolist()  # An empty array has a float dtype.
         return np.arange(count)[selection]
     except IndexError as error:
         raise ValueError(f"{argument} must select from 0 to {count - 1}: {error}") from None
 
 
 def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
+    """Sums each range of k in float64, and adds the ranges' sums in float32."""
     sums = np.zeros((len(a), len(b)), np.float32)
     step = max(_BLAS_VALUES // b.k, 1)
     buffer = np.empty((min(step, len(b)), b.k))
@@ -61,7 +63,7 @@ def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
 
 
 def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Terms], Callable[..., Any], int]:
-    """What makes terms of an operand, what adds their products, and how many k share an exponent."""
+    """Returns how an operand becomes terms, how products are added, and how many k share an exponent."""
     if adder != "blackwell" or a.form is None or b.form is None:
         rule = ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT
         return Operand.decoded_terms, partial(sum_products, adder=rule), 1
@@ -73,6 +75,7 @@ def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Term
 
 
 def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.ndarray:
+    """Sums each range of k as a tensor core does, and adds the ranges' sums in float32."""
     sums = np.zeros((len(a), len(b)), np.float32)
     (terms_of, add, per_exponent) = _instruction(a, b, adder)
 
@@ -105,7 +108,7 @@ def _operands(x: Any, weight: Any, rows: Any, cols: Any) -> tuple[Operand, Opera
 
 
 def project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any) -> np.ndarray:
-    """`bias` is float32 [N] or None."""
+    """Returns `x @ weight.T + bias` in float32, where `bias` is float32 [N] or None."""
     summation = as_summation(summation)
     a, b = _operands(x, weight, rows, cols)
     ranges = summation.ranges(a.k)
@@ -125,7 +128,7 @@ def project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any
 def matmul(
     a: Any, b: Any, *, summation: str | Summation = "exact", rows: Any = None, cols: Any = None
 ) -> np.ndarray:
-    """float32 `a @ b.T`, where each side is a QuantizedTensor or a float array.
+    """Returns `a @ b.T` in float32, where each side is a QuantizedTensor or a float array.
 
     float32 and float64 arrays are rounded to bfloat16 first, as the kernels do. "blackwell" is the
     adder of the formats' own instruction when both sides are quantized, and otherwise the same as "hopper".
@@ -134,7 +137,7 @@ def matmul(
 
 
 def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.ndarray:
-    """How far, per element, any kernel's float32 `a @ b.T` may be from `matmul(a, b)`, short of overflow.
+    """Bounds, per element, how far any kernel's float32 `a @ b.T` is from `matmul(a, b)`, short of overflow.
 
     Let S be the sum of |products|, which bounds every term and partial sum. An adder that keeps at
     least 24 aligned bits and takes at least 8 products at once loses under S * 2**-24 on each of its 9

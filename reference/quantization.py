@@ -1,4 +1,4 @@
-"""Floats to any format and back, a few rows at a time so that extra memory does not grow with the tensor."""
+"""Quantizes and dequantizes any format, a few rows at a time so that extra memory stays small."""
 
 import math
 from dataclasses import replace
@@ -37,11 +37,11 @@ class Request(NamedTuple):
     """The checked arguments of `quantize`, for the oracle and the kernel alike."""
 
     recipe: str
-    dtype: str  # see `arithmetic_dtype`
+    dtype: str  # the `arithmetic_dtype` of x
     amax: Any
     global_scale: Any
-    global_kind: str  # of the result
-    offsets: Array = None  # with them, `amax` and `global_scale` may be [E]
+    global_kind: str  # the kind of the result's global scale
+    offsets: Array = None  # With these expert offsets, `amax` and `global_scale` may be [E].
 
     @property
     def format(self) -> str:
@@ -49,14 +49,17 @@ class Request(NamedTuple):
 
     @property
     def needs_reciprocal(self) -> bool:
-        """Whether the recipe works with the other kind of global scale."""
+        """Whether the recipe works with the other kind of global scale than the result stores."""
         return self.global_kind != ENCODERS[self.recipe].global_kind
 
 
 def check_given_global(
     recipe: str, dtype: str, global_scale: Any, global_kind: str, offsets: Array, prefix: str = ""
 ) -> Request:
-    """`prefix` starts the caller's names for these arguments."""
+    """Checks a global scale that the caller gave, and returns the request to quantize with it.
+
+    `prefix` is put before the arguments' names in messages, as the "out_" of `out_global_scale`.
+    """
     check_choice(f"{prefix}global_kind", global_kind, GLOBAL_KINDS)
     argument = f"{prefix}global_scale"
     global_scale = checked_globals(global_scale, None if offsets is None else offsets.shape[0], argument)
@@ -87,6 +90,7 @@ def check_request(
     global_kind: str,
     offsets: Any = None,
 ) -> Request:
+    """Checks the arguments of `quantize`, and returns them as one record."""
     check_choice("format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
     recipe = recipe_name(recipe, format)
@@ -117,7 +121,7 @@ def check_request(
 
 
 def global_from_amax(request: Request, amax: Any) -> Any:
-    """The recipe's global scale, or 1 where that is zero or infinite, as for an all-zero tensor."""
+    """Returns the recipe's global scale, or 1 where that is zero or infinite, as for an all-zero tensor."""
     if np.ndim(amax):
         return np.array([global_from_amax(request, one) for one in amax], np.float32)
     derive = ENCODERS[request.recipe].global_scale
@@ -128,7 +132,7 @@ def global_from_amax(request: Request, amax: Any) -> Any:
 
 
 def _float32_rows(x: np.ndarray, rows: slice) -> np.ndarray:
-    """Rows of x as if it were flattened to [R, K], which could copy all of a strided array."""
+    """Returns rows of x as if it were [R, K], without the reshape that could copy all of a strided array."""
     if x.ndim <= 2 or x.flags.c_contiguous:
         picked = x.reshape(-1, x.shape[-1])[rows]
     else:
@@ -137,7 +141,7 @@ def _float32_rows(x: np.ndarray, rows: slice) -> np.ndarray:
 
 
 def finite_amax(x: np.ndarray, check_finite: bool) -> np.float32:
-    """The largest finite |x|. With `check_finite`, anything else is an error."""
+    """Returns the largest finite |x|. With `check_finite`, a NaN or an infinity raises ValueError."""
     k = x.shape[-1]
 
     def scan(rows: slice) -> np.float32:
@@ -159,6 +163,7 @@ def finite_amax(x: np.ndarray, check_finite: bool) -> np.float32:
 
 @cache
 def zero_block_scale(recipe: str) -> int:
+    """Returns the scale byte that an NVFP4 recipe gives a block of zeros."""
     return int(quantize(np.zeros(BLOCK, np.float32), recipe=recipe).scales[0])
 
 
@@ -173,7 +178,7 @@ def quantize(
     check_finite: bool | None = None,
     expert_offsets: Any = None,
 ) -> QuantizedTensor:
-    """`nvfp4.quantize` on the CPU, with NumPy results wherever `x` lives."""
+    """Quantizes as `nvfp4.quantize` does, but on the CPU and with NumPy results wherever `x` lives."""
     x = to_numpy(x)
     amax, global_scale, offsets = (
         to_numpy(v) if on_device(v) else v for v in (amax, global_scale, expert_offsets)
@@ -204,6 +209,7 @@ def quantize(
 
 
 def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored: Any) -> QuantizedTensor:
+    """Returns the QuantizedTensor that answers a request, with `stored` as its global scale."""
     return QuantizedTensor(
         codes,
         scales,
@@ -216,13 +222,14 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
 
 
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the codes and scales of x under the global scale `stored`."""
     encode = ENCODERS[request.recipe].encode
     form = FORMATS[request.format]
     k = x.shape[-1]
     own = ONE / stored if request.needs_reciprocal else stored
     codes_shape, scales_shape = form.shapes(x.shape)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
-    together = form.k_unit // math.gcd(k, form.k_unit)  # rows that end on a block's edge
+    together = form.k_unit // math.gcd(k, form.k_unit)  # This many rows end on a block's edge.
 
     def write(first: int, blocks: np.ndarray) -> None:
         some_codes, some_scales = encode(blocks, own, request.dtype)
@@ -260,7 +267,10 @@ def _decode_into(out: np.ndarray, q: QuantizedTensor) -> None:
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> np.ndarray:
-    """code * (scale * g), or code * (scale / G), in float32, then rounded to `dtype`."""
+    """Returns the values of `q` as a NumPy array of `dtype`.
+
+    Each is code * (scale * g), or code * (scale / g), computed in float32 and then rounded to `dtype`.
+    """
     check_quantized(q, "q")
     values = np.empty(q.shape, result_dtype(dtype, "dtype"))
     q = tensor_to_numpy(q)

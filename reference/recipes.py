@@ -19,7 +19,7 @@ FLOAT32_MAX = np.finfo(np.float32).max
 
 
 def arithmetic_dtype(dtype: str) -> str:
-    """The type that a recipe takes its input to have: float64 is rounded to float32 first."""
+    """Returns the dtype that a recipe takes its input to have, since float64 is rounded to float32 first."""
     return "float32" if dtype == "float64" else dtype
 
 
@@ -28,21 +28,25 @@ def _round_to(x: Any, dtype: str) -> Any:
 
 
 class Recipe(ABC):
-    """`dtype` is the `arithmetic_dtype` of the input; only one library rounds to it."""
+    """One library's way to choose NVFP4 scales and codes.
+
+    In its methods `dtype` is the `arithmetic_dtype` of the input, which only compressed-tensors rounds to.
+    """
 
     global_kind: str
     keeps_negative_zero = False
 
     def global_scale(self, amax: np.float32, dtype: str) -> np.float32:
+        """Returns the global scale, of this recipe's kind, for a tensor whose largest magnitude is `amax`."""
         return amax / FULL_RANGE if self.global_kind == "multiply" else FULL_RANGE / amax
 
     @abstractmethod
     def block_scales(self, b: np.ndarray, g: np.float32, dtype: str, /) -> np.ndarray:
-        """E4M3 bytes."""
+        """Returns the E4M3 scale byte of each block."""
 
     @abstractmethod
     def normalize(self, x: np.ndarray, s: np.ndarray, g: np.float32, /) -> np.ndarray:
-        """The values that are rounded to E2M1."""
+        """Returns the values that are then rounded to E2M1."""
 
 
 class ModelOpt(Recipe):

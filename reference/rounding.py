@@ -7,8 +7,8 @@ from nvfp4.reference.arrays import dtype_name
 
 
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:
-    """a * b + c on float32 values, rounded once: PTX `fma.rn.f32`."""
-    product = np.multiply(a, b, dtype=np.float64)  # exact: 48 bits
+    """Returns a * b + c for float32 values, rounded once, as PTX's `fma.rn.f32` does."""
+    product = np.multiply(a, b, dtype=np.float64)  # It has 48 bits, so it is exact.
     total = np.asarray(product + c)
     result = total.astype(np.float32)
     # Rounding to float64 and then to float32 goes wrong only if the first lands on a float32 midpoint.
@@ -23,13 +23,13 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:
 
 
 def truncate(x: np.ndarray, fraction_bits: int = 23) -> np.ndarray:
-    """float64 to float32 toward zero, as a tensor core does: zero is +0 and overflow is infinity."""
+    """Rounds float64 to float32 toward zero, as a tensor core does: zero is +0 and overflow is infinity."""
     exponent = np.maximum(np.frexp(x)[1] - 1, -126) - fraction_bits
     return (np.ldexp(np.trunc(np.ldexp(x, -exponent)), exponent) + 0.0).astype(np.float32)
 
 
 def round_result(x: np.ndarray, dtype: str) -> np.ndarray:
-    """float32 to a result type, nearest even. Every NaN becomes the GPU's: all ones but the sign."""
+    """Rounds float32 to a result dtype, ties to even. A NaN becomes the GPU's: all ones but the sign."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = np.array(x, dtype)
     bits = result.view(f"u{result.itemsize}")
@@ -38,7 +38,7 @@ def round_result(x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def round_operand(x: np.ndarray) -> np.ndarray:
-    """The 16-bit values that a tensor core is given: wider floats go to bfloat16, by way of float32."""
+    """Returns the 16-bit values that a tensor core gets. Wider floats go to bfloat16 by way of float32."""
     if dtype_name(x.dtype) in ("bfloat16", "float16"):
         return x
     with np.errstate(over="ignore", invalid="ignore"):

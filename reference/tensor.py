@@ -1,4 +1,4 @@
-"""The record that a quantized tensor travels in."""
+"""`QuantizedTensor`, the record that holds a quantized tensor, and the checks of its parts."""
 
 import math
 import operator
@@ -15,18 +15,20 @@ GLOBAL_KINDS = ("multiply", "divide")
 
 
 def check_choice(argument: str, value: Any, choices: Any) -> None:
+    """Raises ValueError unless `value` is one of the strings in `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{argument}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
 
 
 def check_k(k: int, unit: int = BLOCK) -> None:
+    """Raises ValueError unless K is a positive multiple of `unit`."""
     if k <= 0 or k % unit:
         padded = max(ceil_div(k, unit), 1) * unit
         raise ValueError(f"K={k} is not a positive multiple of {unit}; pad K to {padded} with zeros")
 
 
 def check_shape(shape: tuple[int, ...], format: str) -> None:
-    """Of values that are to be held in this format."""
+    """Raises ValueError unless values of this shape can be held in this format."""
     form = FORMATS[format]
     if not form.straddles_rows or shape[-1] == 0:
         check_k(shape[-1], form.k_unit)
@@ -45,7 +47,7 @@ def _check_float32(value: Array, argument: str) -> None:
 
 
 def host_scalar(value: Any, argument: str) -> np.float32:
-    """One number, rounded to float32."""
+    """Returns a single number on the host, rounded to float32."""
     array = _host_reals(value, argument)
     if array.size != 1:
         raise ValueError(f"{argument} has shape {array.shape}, but must be a single number")
@@ -54,7 +56,10 @@ def host_scalar(value: Any, argument: str) -> np.float32:
 
 
 def device_scalar(value: Array, argument: str) -> Array:
-    """One number on a GPU. Its value is not checked, since reading it would synchronise."""
+    """Checks that a GPU array is a single float32, and returns it.
+
+    Its value is not checked, since reading it would synchronise.
+    """
     if any(size != 1 for size in value.shape):
         raise ValueError(f"{argument} has shape {tuple(value.shape)}, but must be a single number")
     _check_float32(value, argument)
@@ -62,7 +67,7 @@ def device_scalar(value: Array, argument: str) -> Array:
 
 
 def checked_global(value: Any, argument: str = "global_scale") -> Any:
-    """A global scale as it is stored: np.float32, or the caller's own GPU scalar."""
+    """Checks a global scale, and returns it as it is stored: np.float32, or the caller's own GPU scalar."""
     if on_device(value):
         return device_scalar(value, argument)
     scalar = host_scalar(value, argument)
@@ -72,7 +77,10 @@ def checked_global(value: Any, argument: str = "global_scale") -> Any:
 
 
 def one_for_each(value: Any, experts: int | None, argument: str) -> Array:
-    """float32 [E], as a copy on the host or the caller's own GPU memory; None if it is a single number."""
+    """Returns `value` as float32 [E] if it has a number for each expert, or None if it is a single number.
+
+    A host array is copied, and a GPU array keeps the caller's own memory.
+    """
     shape = tuple(value.shape if on_device(value) else to_numpy(value).shape)
     if experts is None or shape not in ((experts,), (experts, 1), (experts, 1, 1)):
         if experts is not None and math.prod(shape) != 1:
@@ -89,7 +97,7 @@ def one_for_each(value: Any, experts: int | None, argument: str) -> Array:
 
 
 def checked_globals(value: Any, experts: int | None, argument: str = "global_scale") -> Any:
-    """One global scale, or where there are experts perhaps one for each. GPU values are not read."""
+    """Checks one global scale, or one for each expert, and returns what is stored. GPU values go unread."""
     values = one_for_each(value, experts, argument)
     if values is None:
         return checked_global(value, argument)
@@ -106,6 +114,7 @@ def checked_globals(value: Any, experts: int | None, argument: str = "global_sca
 
 
 def _beside(value: Any, codes: Array) -> Array:
+    """Returns `value` on the host, unless both it and the codes are on a GPU."""
     return value if on_device(codes) and on_device(value) else to_numpy(value)
 
 
@@ -143,6 +152,7 @@ def _reshaped(form: Format, codes: Array, scales: Array, shape: tuple[int, ...])
 
 
 def check_activation_format(format: str, argument: str) -> None:
+    """Raises ValueError if `argument`, which is for activations, came with a format for weights only."""
     if not FORMATS[format].for_x:
         raise ValueError(
             f"{format.upper()} is for weights, and {argument} for activations; use another format"
@@ -151,7 +161,7 @@ def check_activation_format(format: str, argument: str) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """A tensor of shape [..., K]: value = code * block scale, times or over the global scale.
+    """A quantized tensor [..., K], whose values are code * block scale, times or over the global scale.
 
     If it is a stack of experts [E, N, K], `q[e]` is one expert's [N, K] tensor, over the same memory.
 
@@ -198,6 +208,7 @@ class QuantizedTensor:
         )
 
     def _take_bytes(self) -> None:
+        """Checks the codes and scales against the format, and stores them in its dtypes and shapes."""
         form = FORMATS[self.format]
         codes = as_bytes(self.codes, "codes", (form.element.dtype,))
         if codes.ndim == 0:
@@ -257,13 +268,14 @@ def check_quantized(q: Any, argument: str) -> None:
 
 
 def check_weight_format(q: QuantizedTensor) -> None:
+    """Raises ValueError unless `q` has a format and a K that weights may have."""
     if not FORMATS[q.format].for_weights:
         raise ValueError(f"the weight is {q.format}, which is for activations; quantize it to a 4-bit format")
     check_k(q.shape[-1], FORMATS[q.format].k_unit)
 
 
 def check_pairing(x_format: str, weight_format: str) -> None:
-    """Of quantized x."""
+    """Raises ValueError unless weights of one format can multiply quantized x of the other."""
     if x_format not in (allowed := FORMATS[weight_format].x_formats):
         raise ValueError(
             f"x is {x_format}, but {weight_format} weights take {' or '.join(('float', *allowed))} "
@@ -272,15 +284,17 @@ def check_pairing(x_format: str, weight_format: str) -> None:
 
 
 def has_expert_globals(q: QuantizedTensor) -> bool:
+    """Returns whether `q` is a stack [E, N, K] with a global scale for each expert."""
     return q.codes.ndim == 3 and tuple(q.global_scale.shape) == (q.codes.shape[0],)
 
 
 def has_group_globals(q: QuantizedTensor) -> bool:
+    """Returns whether `q` has `expert_offsets`, and a global scale for each expert's rows."""
     return q.expert_offsets is not None and tuple(q.global_scale.shape) == tuple(q.expert_offsets.shape)
 
 
 def with_one_global(q: QuantizedTensor, argument: str) -> QuantizedTensor:
-    """`q` for a product, which takes a single global scale for each side."""
+    """Returns `q` with the single global scale that each side of a GEMM takes, or raises ValueError."""
     if has_group_globals(q):
         raise ValueError(
             f"{argument} has a global scale for each expert's rows, but this product takes only one; "
@@ -288,7 +302,7 @@ def with_one_global(q: QuantizedTensor, argument: str) -> QuantizedTensor:
         )
     if not has_expert_globals(q):
         return q
-    if q.shape[0] != 1:  # a batch of one with a global of shape [1] is an ordinary activation
+    if q.shape[0] != 1:  # A batch of one, with a global scale of shape [1], is an ordinary activation.
         raise ValueError(
             f"{argument} has a global scale for each of {q.shape[0]} experts, but a product takes only one; "
             "pass one expert at a time, as q[e]"
@@ -297,10 +311,11 @@ def with_one_global(q: QuantizedTensor, argument: str) -> QuantizedTensor:
 
 
 def tensor_to_numpy(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns `q` with all its arrays in NumPy."""
     return replace(q, codes=to_numpy(q.codes), scales=to_numpy(q.scales))
 
 
 def multiplier(global_scale: np.float32, global_kind: str) -> np.float32:
-    """What a sum is multiplied by: the global scale, or its reciprocal rounded to float32."""
+    """Returns what a sum is multiplied by: the global scale, or its reciprocal rounded to float32."""
     with np.errstate(over="ignore"):
         return global_scale if global_kind == "multiply" else np.float32(1) / global_scale

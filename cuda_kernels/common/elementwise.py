@@ -1,4 +1,4 @@
-"""What the one-thread-per-item kernels share."""
+"""The indexing, loads and stores that are shared by the kernels that give each thread one item."""
 
 from typing import Any
 
@@ -14,18 +14,19 @@ Block = tuple[float, ...]
 
 @device
 def item_index() -> int:
+    """Returns this thread's index in the whole grid."""
     return u64(threads.cta_index()) * threads.cta_threads() + threads.thread_index()
 
 
 @device
 def read_scalar(pointer: int, value: float, stride: int, expert: int) -> float:
-    """See `specs.Scalar`."""
+    """Returns an expert's value of a `specs.Scalar`, which is given here as its three fields."""
     return load_float(pointer + u64(stride) * u64(expert)) if pointer != 0 else value
 
 
 @device
 def write_multipliers(args: Any) -> None:
-    """Leaves x's global scale, or each expert's, as a factor for an epilogue. All threads call it."""
+    """Stores x's global scale, or each expert's, as a factor for an epilogue. All threads must call it."""
     expert = item_index()
     while expert < u64(args.rows.experts if args.global_stride != 0 else 1):
         scale = read_scalar(args.global_pointer, args.global_value, args.global_stride, expert)
@@ -34,7 +35,7 @@ def write_multipliers(args: Any) -> None:
 
 
 def block_loader(dtype: str) -> DeviceFunction:
-    """`f(x, index)` gives the 16 values of a block as float32."""
+    """Builds `f(x, index)`, which returns the 16 values of a block as float32."""
     item_bytes = ITEM_BYTES[dtype]
     widen = make_widen_pair(dtype)
 
@@ -60,7 +61,7 @@ def block_loader(dtype: str) -> DeviceFunction:
 
 
 def make_load_floats(dtype: str, count: int) -> DeviceFunction:
-    """`f(address)` gives one value, or the values of 16 bytes, as float32."""
+    """Builds `f(address)`, which returns `count` values as float32: either one, or those of 16 bytes."""
     item_bytes = ITEM_BYTES[dtype]
     widen = make_widen_pair(dtype)
 
@@ -89,7 +90,7 @@ def _offset(i: int, first: int, block: Block) -> float:
 
 
 def block_storer(dtype: str) -> DeviceFunction:
-    """`f(out, index, block)` rounds 16 values to a 16-bit type and stores them."""
+    """Builds `f(out, index, block)`, which rounds 16 values to a 16-bit type and stores them."""
     store = store_results(dtype, 8)
     eight = static_map(8, _offset)
 

@@ -1,4 +1,4 @@
-"""Finding an expert's rows from `expert_offsets`, on the GPU.
+"""Finds an expert's rows from `expert_offsets`, on the GPU.
 
 `args` is any record with `offsets`, `experts` and `m`. The offsets were never checked, so they are clamped:
 bad ones give overlapping groups, but never a row outside x.
@@ -12,23 +12,25 @@ from nvfp4.cuda_kernels.runtime.numba_glue import device, i32, static_fold, u32,
 
 
 class Group(NamedTuple):
+    """One expert's rows of x, and the token tiles that cover them."""
+
     expert: int
-    begin: int  # its rows
-    end: int
-    first_tile: int  # counted over the token tiles of all experts
+    begin: int  # the first row
+    end: int  # the row after the last
+    first_tile: int  # the number of token tiles that the experts before it have
     tiles: int
 
 
 @device
 def end_row(args: Any, expert: int) -> int:
-    """0 for expert -1, and the last expert's for any beyond it."""
+    """Returns the row after an expert's last. It is 0 for expert -1, and the last expert's for any beyond."""
     given = memory.load_word(args.offsets + u64(4) * u64(min(u32(expert), u32(args.experts - 1))))
     return u32(0) if i32(expert) < 0 else min(u32(max(i32(given), i32(0))), args.m)
 
 
 @device
 def expert_of(args: Any, row: int) -> int:
-    """By bisection. It is `args.experts` for a row after the last group."""
+    """Returns a row's expert, found by bisection, or `args.experts` for a row after the last group."""
     low, high = u32(0), args.experts
     while low < high:
         middle = u32((low + high) >> 1)
@@ -41,7 +43,7 @@ def expert_of(args: Any, row: int) -> int:
 
 @device
 def _own_group(args: Any, first_expert: int, tokens: int) -> Group:
-    """A warp looks at 32 experts at a time."""
+    """Returns the group of expert `first_expert + lane`, so that a warp looks at 32 experts at a time."""
     expert = u32(first_expert + (threads.thread_index() & 31))
     begin = end_row(args, u32(expert - 1))
     end = max(begin, end_row(args, expert))
@@ -59,7 +61,7 @@ _scan = static_fold(5, _add_lower_lanes)
 
 @device
 def running_total(count: int) -> int:
-    """Over this lane and those below it."""
+    """Returns the sum of `count` over this lane and the lanes below it."""
     return _scan(u32(count))
 
 
@@ -68,12 +70,15 @@ def _add_tiles(i: int, count: int, args: Any, first_expert: int, tokens: int, mo
     return min(u32(count + _own_group(args, u32(first_expert + 32 * i), tokens).tiles), u32(most))
 
 
-_add_128_experts = static_fold(4, _add_tiles)  # whose loads overlap, and leave the offsets in L1
+_add_128_experts = static_fold(4, _add_tiles)  # The four loads overlap, and leave the offsets in L1.
 
 
 @device
 def count_token_tiles(args: Any, tokens: int, most: int) -> int:
-    """For a whole warp. Only overlapping groups could have more than `most`."""
+    """Returns the number of token tiles of all experts. A whole warp must call it.
+
+    The count is clamped to `most`, which only overlapping groups could exceed.
+    """
     count, first_expert = u32(0), u32(0)
     while first_expert < args.experts:
         count = _add_128_experts(count, args, first_expert, tokens, most)
@@ -83,7 +88,10 @@ def count_token_tiles(args: Any, tokens: int, most: int) -> int:
 
 @device
 def find_group(args: Any, tokens: int, token_tile: int) -> Group:
-    """For a whole warp: the group that has this tile. It is an empty one if there are too few tiles."""
+    """Returns the group that has this token tile. A whole warp must call it.
+
+    The group is empty if the experts have too few tiles.
+    """
     first_expert, before = u32(0), u32(0)
     while first_expert < args.experts:
         own = _own_group(args, first_expert, tokens)

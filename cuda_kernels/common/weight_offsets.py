@@ -1,4 +1,4 @@
-"""Where a row's codes and scales lie in a slab. The packers and the loaders both use these."""
+"""The offsets of a row's codes and scales in a slab, which the packers and the loaders share."""
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import LONG_ROW_BYTES, MATRIX_BYTES, ROW_CODE_BYTES, WeightLayout
@@ -7,19 +7,19 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32, u
 
 @device
 def code_offset(row: int) -> int:
-    """In a slab, of a row's first 16 bytes. The others are one matrix further."""
+    """Returns the offset in a slab of a row's first 16 bytes of codes. The rest are one matrix further."""
     return u32(2 * MATRIX_BYTES * (row >> 3) + 16 * (row & 7))
 
 
 @device
 def scale_index(row: int, layout_rows: int) -> int:
-    """Of a row, among scales that are tiled by `layout_rows`."""
+    """Returns the position of a row's scales, among scales that lie in tiles of `layout_rows` rows."""
     within, quarter = row % layout_rows, layout_rows // 4
     return u32(row - within + 4 * (within % quarter) + within // quarter)
 
 
 def chunk_counter(layout: WeightLayout) -> DeviceFunction:
-    """`f(k)` is `layout.chunks`."""
+    """Builds `f(k)`, which is `layout.chunks(k)` on the device."""
     together = 2 if layout.long_rows else 1
 
     @device
@@ -30,7 +30,10 @@ def chunk_counter(layout: WeightLayout) -> DeviceFunction:
 
 
 def offset_finders(layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
-    """`codes(chunk, row, which 16 bytes)` and `scales(chunks, chunk, row)`, from the rows' first slab."""
+    """Builds `codes(chunk, row, piece)` and `scales(chunks, chunk, row)`, which return offsets in bytes.
+
+    The offsets are from the first slab of those rows, and `piece` picks 16 of the row's 32 bytes of codes.
+    """
     rows = layout.rows
     long_rows = layout.long_rows
     slab_bytes = layout.slab_bytes

@@ -1,4 +1,4 @@
-"""Packed weights to exact 16-bit tensor-core fragments, in registers, from any packed layout.
+"""Decodes packed weights of any layout into exact 16-bit tensor-core fragments, in registers.
 
 Put at the bottom of a float's exponent and the top of its mantissa, an E2M1 code is its own value
 times a power of two, the subnormal 0.5 included. Multiplying pays that power back and applies the
@@ -32,11 +32,11 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.reference.formats import E2M1, E4M3, E8M0, FLOAT32, NF4, look_up
 
 Fragment = tuple[int, int, int, int]
-Builder = Callable[[WeightLayout, str], DeviceFunction]  # of a layout and the dtype of x
+Builder = Callable[[WeightLayout, str], DeviceFunction]  # It takes a layout and the dtype of x.
 
 
 class Chunk(NamedTuple):
-    """One lane's words of 64 k."""
+    """The words of codes and scales that one lane has read for 64 k."""
 
     codes: tuple[Any, ...]  # [strip][k16 step], or from a slab [strip][half, k32 step][4 words]
     scales: tuple[int, ...]  # a word for each [strip, half], or for each strip
@@ -44,13 +44,13 @@ class Chunk(NamedTuple):
 
 
 _STRIP_CODE_BYTES = CHUNK_CODE_BYTES // 2
-_BF16_CODES = 0x81C0_81C0  # code * 2**-126
-_F16_CODES = 0x8E00_8E00  # code * 2**-14
-_SIGNS = 0x8000_8000  # also -0, which a product can be added to
+_BF16_CODES = 0x81C0_81C0  # These bits of a bfloat16 make code * 2**-126.
+_F16_CODES = 0x8E00_8E00  # These bits of a float16 make code * 2**-14.
+_SIGNS = 0x8000_8000  # This is also -0, which can be added to a product without changing it.
 _BF16_ONE = 0x3F80_3F80
 _BF16_ZERO_SCALE = 0x7000_7000
-# 2**7. With the scales at the top of their type's range, this much of the power is still owed. Paying it
-# in the epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
+# With the scales at the top of their type's range, 2**7 of the power is still owed. Paying it in the
+# epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
 _REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
 _F16_REMAINDER = _REMAINDER["float16"]
 _WHOLE_POWER = {"bfloat16": 0x7E80_7E80, "float16": 0x7400_7400}
@@ -71,7 +71,7 @@ def _load_nothing(address: int) -> tuple[int]:
 
 @cache
 def chunk_reader(layout: WeightLayout, strips: int) -> DeviceFunction:
-    """`f(a panel's chunk in shared memory, first strip, lane)` gives the lane's Chunk."""
+    """Builds `f(chunk, first strip, lane)`, which reads a lane's Chunk of one panel from shared memory."""
 
     @device
     def load_words(strip: int, address: int, lane: int) -> tuple[int, ...]:
@@ -112,6 +112,7 @@ def chunk_reader(layout: WeightLayout, strips: int) -> DeviceFunction:
 
 @device
 def _fragment_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    """Returns a step's four registers of codes from the fragment layout, placed as pairs of bfloat16."""
     word = chunk.codes[strip][step]
     rotated = rotate_left(word, 6)
     # The last code has the bits that the others leave. One multiply adds three shifted copies of
@@ -127,13 +128,14 @@ def _fragment_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
 
 @device
 def _spread_byte(word: int, lane: int) -> int:
-    """The two codes in byte `lane % 4`, each in its half."""
+    """Returns the two codes in byte `lane % 4` of a word, each placed as a bfloat16 in its half."""
     spread = multiply_bits(pick_bytes(word, 0, 0x4440 | lane & 3), (1 << 6) + (1 << 18))
     return mask_or(multiply_bits(spread, 1 << 6), _SIGNS, spread & (_BF16_CODES - _SIGNS))
 
 
 @device
 def _slab_codes(chunk: Chunk, strip: int, step: int) -> Fragment:
+    """Returns a step's four registers of codes from a slab, each placed as a pair of bfloat16."""
     upper, lower = chunk.codes[strip][step // 2], chunk.codes[strip][2 + step // 2]
     first = 2 * (step % 2)
     lane = chunk.lane
@@ -152,13 +154,19 @@ def _as_bf16_codes(codes: int) -> int:
 
 @device
 def _as_f16_codes(codes: int) -> int:
-    """Times 9 adds a copy three bits higher, where float16 has its exponent, and leaves the sign."""
+    """Moves a pair of codes from their places in bfloat16 to their places in float16.
+
+    Multiplying by 9 adds a copy three bits higher, where float16 has its exponent, and leaves the sign.
+    """
     return u32(multiply_bits(codes, 9) & _F16_CODES)
 
 
 @device
 def _rebias(placed: int) -> int:
-    """scale * 2**119. The subtraction makes byte 0 zero, and is rounded away from every real scale."""
+    """Returns a pair of recoded scales as bfloat16, each times 2**119.
+
+    The subtraction makes byte 0 zero, and is rounded away from every real scale.
+    """
     return _fma_bf16(mask_or(placed, 0x0FF0_0FF0, _BF16_ZERO_SCALE), _BF16_ONE, _BF16_ZERO_SCALE | _SIGNS)
 
 
@@ -170,7 +178,7 @@ def _fragment_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
 
 @device
 def _fragment_f16_scales(chunk: Chunk, strip: int, step: int) -> int:
-    """scale * 2**7."""
+    """Returns a step's pair of scales as float16, each times 2**7."""
     own = rotate_left(chunk.scales[strip], 7 - SCALE_ROTATION + 24 * (chunk.lane & 1)) & 0x7F80_7F80
     return threads.from_quad_lane(own, step)
 
@@ -187,6 +195,7 @@ def _slab_bf16_scales(chunk: Chunk, strip: int, step: int) -> int:
 
 
 def _make_place_e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
+    """Builds `f(chunk, strip, step)`, which returns the E4M3 scales of a lane's two rows as `dtype`."""
     return {
         (False, "bfloat16"): _fragment_bf16_scales,
         (False, "float16"): _fragment_f16_scales,
@@ -196,7 +205,11 @@ def _make_place_e4m3_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
 
 
 def _make_place_e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
-    """A byte is a bfloat16 exponent as it stands, but for 0 and 255. `pack` has seen that it fits `dtype`."""
+    """Builds `f(chunk, strip, step)`, which returns the E8M0 scales of a lane's two rows as `dtype`.
+
+    A byte is a bfloat16 exponent as it stands, except for 0 and 255. The host has checked that every scale
+    fits `dtype`.
+    """
     whole_words = layout.scale_bytes == 4
     to_float16 = dtype == "float16"
 
@@ -207,7 +220,7 @@ def _make_place_e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
         else:
             word = chunk.scales[strip]
         powers = larger_bf16_pair(rotate_left(word, 31 if step // 2 else 7) & 0x7F80_7F80, _BF16_LEAST_SCALE)
-        scales = _fma_bf16(powers, 0, powers)  # infinity becomes NaN
+        scales = _fma_bf16(powers, 0, powers)  # Infinity becomes NaN.
         return _narrow_to_f16(_widen_bf16(scales)) if to_float16 else scales
 
     return place_scales
@@ -216,6 +229,10 @@ def _make_place_e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
 def _make_decode_e2m1(
     make_place_scales: Builder | None, powers: dict[str, int], layout: WeightLayout, dtype: str
 ) -> DeviceFunction:
+    """Builds `f(chunk, strip, step)`, which returns a Fragment of E2M1 codes times their scales, if any.
+
+    `powers` has, for each dtype, the power of two that the codes are owed and the scales do not carry.
+    """
     place_codes = _slab_codes if layout.block_scaled else _fragment_codes
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
     fma = make_fma_pair(dtype)
@@ -249,7 +266,10 @@ def _make_decode_e2m1(
 
 
 def _make_decode_nf4(layout: WeightLayout, dtype: str) -> DeviceFunction:
-    """Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index."""
+    """Builds `f(chunk, strip, step)`, which returns a Fragment of NF4 values times their scales.
+
+    Each lane holds an entry of the codebook, and a shuffle takes only the low bits of its index.
+    """
     narrow = make_narrow_pair(dtype)
 
     @device
@@ -275,7 +295,10 @@ _DECODERS: dict[tuple[Any, ...], Builder] = {
 
 @cache
 def steps_decoder(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
-    """`f(chunk, first step)` gives a lane's four A registers for each k16 step, and in it each strip."""
+    """Builds `f(chunk, first step)`, which returns a lane's four A registers for each k16 step and strip.
+
+    The fragments are in [step, strip] order.
+    """
     decode = look_up(_DECODERS, layout.form.encoding, "decoder of packed weights")(layout, dtype)
 
     @device

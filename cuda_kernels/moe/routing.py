@@ -1,4 +1,4 @@
-"""The kernels around the grouped products of `moe`: sort the slots by expert, gather x, and combine.
+"""The kernels around the grouped GEMMs of `moe`: sort the slots by expert, gather x, and combine.
 
 A *slot* is one of a token's top-k choices. The order of an expert's rows varies from run to run, but a
 row's bits do not depend on its place, and combining goes by slot.
@@ -29,17 +29,18 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
 
 Values = tuple[float, ...]
 
-_TOGETHER = 4  # rows that a thread loads before it adds any, to keep enough bytes in flight
+_TOGETHER = 4  # A thread loads this many rows before it adds any, to keep enough bytes in flight.
 
 
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
-    """A counting sort in one block. Slots with no expert go last."""
+    """Builds a counting sort of the slots by expert, in one CTA. Slots with no expert go last."""
     follow = threads.follower(target)
     wide = spec.id_bytes == 8
     cta_threads = spec.threads
 
     @device
     def counter(args: SortArguments, slot: int) -> int:
+        """Returns the shared address of the counter of a slot's expert."""
         low, high = (
             memory.load_2(args.ids + u64(8) * slot)
             if wide
@@ -57,7 +58,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
         for slot in range(thread, args.slots, cta_threads):
             memory.shared_increment(counter(args, u64(slot)))
         threads.cta_sync()
-        if thread < 32:  # counts become first rows
+        if thread < 32:  # One warp turns each expert's count into its first row.
             before = u32(0)
             for first in range(0, args.experts + 1, 32):
                 count = memory.load_shared_word(counters + 4 * (first + thread))
@@ -74,7 +75,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
 
 
 def build_gather(spec: Gather, target: str) -> DeviceFunction:
-    """A thread reads one piece of a token, and writes it to each of the token's rows."""
+    """Builds the kernel in which a thread reads one piece of a token, and writes it to each of its rows."""
     follow = threads.follower(target)
     piece_bytes = spec.piece_bytes
     load, store = {
@@ -109,7 +110,7 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 
 
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
-    """A thread makes one piece of a token's result."""
+    """Builds the kernel in which a thread adds up one piece of a token's result from its weighted rows."""
     follow = threads.follower(target)
     count = spec.piece_values
     weight_bytes = ITEM_BYTES[spec.weights_dtype]
@@ -121,7 +122,7 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
 
     @device
     def find_row(i: int, args: CombineArguments, token: int, first: int, end: int) -> tuple[int, float]:
-        """Past the token's last choice, or for a skipped one, it is `end`."""
+        """Returns the row and weight of choice `first + i`. A skipped or missing choice has row `end`."""
         slot = token * u64(args.top_k) + u64(min(u32(first + i), u32(args.top_k - 1)))
         row = memory.load_word(args.rows + u64(4) * slot)
         weight = args.weights + slot * u64(weight_bytes)

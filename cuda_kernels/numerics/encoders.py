@@ -1,4 +1,4 @@
-"""The encoders of `reference.encoders`, for one thread's 16 values. NF4 has its own kernels."""
+"""The device forms of `reference.encoders`, in which a thread takes 16 values. NF4 has its own kernels."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -30,12 +30,17 @@ from nvfp4.reference.recipes import SIX
 
 
 class DeviceEncoder(NamedTuple):
-    write: DeviceFunction  # (args, index, block, the other half of its 32 values, global)
-    global_scale: DeviceFunction  # of the tensor's maximum
+    """The device functions that quantize to one format by one recipe."""
+
+    # `f(args, index, block, other, global scale)` encodes and stores 16 values. Where 32 share a scale,
+    # `other` holds the rest of them.
+    write: DeviceFunction
+    global_scale: DeviceFunction  # `f(amax)` derives the global scale.
 
 
 @device
 def _larger(i: int, block: Block) -> float:
+    """Returns the largest magnitude of values 4i to 4i + 3."""
     a, b, c, d = block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]
     return maximum(maximum(magnitude(a), magnitude(b)), maximum(magnitude(c), magnitude(d)))
 
@@ -45,7 +50,7 @@ _of_fours = static_map(4, _larger)
 
 @device
 def _maximum(block: Block) -> float:
-    """A tree, since an epilogue has too few warps to hide a chain."""
+    """Returns a block's largest magnitude. It is a tree, as an epilogue has too few warps to hide a chain."""
     return _larger(0, _of_fours(block))
 
 
@@ -55,7 +60,7 @@ def positive_and_finite(x: float) -> bool:
 
 
 def _make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
-    """`f(block, factor)` gives two words."""
+    """Builds `f(block, factor)`, which normalizes 16 values and returns their E2M1 codes in two words."""
 
     @device
     def normalized(i: int, first: int, block: Block, factor: Any) -> Normalized:
@@ -73,7 +78,11 @@ def _make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceF
 
 @cache
 def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False) -> DeviceFunction:
-    """To NVFP4: `f(block, the recipe's own kind of global)` gives two words of codes and the scale byte."""
+    """Builds `f(block, global scale)`, which returns a block's two words of NVFP4 codes and its scale byte.
+
+    The global scale is of the recipe's own kind. `has_e4m3` says that the target has a `cvt` to E4M3, which
+    Hopper has without the one to E2M1.
+    """
     _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](
         dtype, make_encode_scale(hardware_cvt or has_e4m3)
     )
@@ -105,6 +114,8 @@ def _make_nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
 
 
 def _make_global_scale(largest: float) -> DeviceFunction:
+    """Builds `f(amax)`, which returns the global scale under which `amax` becomes the code `largest`."""
+
     @device
     def global_scale(amax: float) -> float:
         return divide(amax, largest)
@@ -185,4 +196,5 @@ _ENCODERS = {
 
 
 def make_encoder(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
+    """Builds the device functions of a recipe, for x whose `arithmetic_dtype` is `dtype`."""
     return look_up(_ENCODERS, recipe, "device encoder")(recipe, dtype, hardware_cvt)

@@ -1,4 +1,4 @@
-"""E2M1, E4M3 and E8M0 conversions: Blackwell's own, and the same in ordinary instructions for older cards."""
+"""Conversions to and from the narrow types, by Blackwell's own `cvt` or by ordinary instructions."""
 
 from typing import NamedTuple
 
@@ -21,24 +21,24 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN, E8M0_NAN, NF4_VALUES
 
 SIGN = 0x8000_0000
-INFINITY = 0x7F80_0000  # also the mask of the exponent
+INFINITY = 0x7F80_0000  # It is also the mask of the exponent.
 NAN = 0x7FFF_FFFF
 
-_INTEGERS = 2.0**23  # adding it rounds to an integer, left in the low bits
-_ROUNDERS_IN_A_WORD = 0x4B00_0000 * 0x1111_1111 % 2**32  # its own bits, once under each nibble
-_LAST_SLOPE = 2.3999998569488525  # the float32 below 2.4, so that 5 itself rounds down
+_INTEGERS = 2.0**23  # Adding this rounds to an integer, and leaves that in the low bits.
+_ROUNDERS_IN_A_WORD = 0x4B00_0000 * 0x1111_1111 % 2**32  # the bits of _INTEGERS, added once for each nibble
+_LAST_SLOPE = 2.3999998569488525  # This is the float32 below 2.4, so that 5 itself rounds down.
 
 
 class Normalized(NamedTuple):
-    """A value that is ready for E2M1."""
+    """A value that has been divided by its scales, and is ready to be rounded to E2M1."""
 
-    eighth: float  # of its magnitude, clamped to 1
-    sign: float  # any number with its sign bit
+    eighth: float  # an eighth of the value's magnitude, clamped to 1
+    sign: float  # any number that has the value's sign bit
 
 
 @device
 def encode_e4m3_magnitude(x: float) -> int:
-    """The byte of x >= 0, saturating; 0 for NaN.
+    """Returns the E4M3 byte of x >= 0, saturating. NaN gives 0.
 
     Adding a power of two whose ulp is the format's step at x makes the adder round to nearest even,
     and leaves the count of steps in the low bits.
@@ -57,12 +57,16 @@ def _convert_e4m3_magnitude(x: float) -> int:
 
 
 def make_encode_scale(hardware_cvt: bool) -> DeviceFunction:
+    """Builds `f(x)`, which returns the E4M3 byte of x >= 0, saturating. NaN gives 0."""
     return _convert_e4m3_magnitude if hardware_cvt else encode_e4m3_magnitude
 
 
 @device
 def _add_code(i: int, word: int, values: tuple[Normalized, ...]) -> int:
-    """The code of y is the lowest of three lines, rounded: 2y, y + 2, and one that reaches 6.5 at y = 5."""
+    """Shifts the code of value 7 - i into `word`.
+
+    The code of y is the lowest of three lines, rounded: 2y, y + 2, and one that reaches 6.5 at y = 5.
+    """
     z, sign = values[7 - i]
     steep, middle = fma(z, 16.0, _INTEGERS), fma(z, 8.0, _INTEGERS + 2)
     code = min(as_bits(steep), as_bits(middle), as_bits(fma(z, _LAST_SLOPE, _INTEGERS + 5)))
@@ -89,19 +93,19 @@ def _convert_word(values: tuple[Normalized, ...]) -> int:
 
 
 def make_encode_word(hardware_cvt: bool) -> DeviceFunction:
-    """`f(eight Normalized)` gives their codes, the first in the low nibble."""
+    """Builds `f(eight Normalized)`, which returns their E2M1 codes in a word, the first in the low nibble."""
     return _convert_word if hardware_cvt else _encode_word
 
 
 @device
 def decode_e2m1(code: int) -> float:
-    """Of the low nibble."""
+    """Returns the value of the E2M1 code in the low nibble."""
     return multiply(as_float(((code & 0x8) << 28) | ((code & 0x7) << 22)), 2.0**126)
 
 
 @device
 def decode_e4m3_magnitude(byte: int) -> float:
-    """Of a byte below 0x7F."""
+    """Returns the value of an E4M3 byte below 0x7F, which is neither negative nor NaN."""
     return multiply(as_float(byte << 20), 2.0**120)
 
 
@@ -121,10 +125,11 @@ decode_nf4 = make_select(NF4_VALUES)
 
 @device
 def even_containers(word: int) -> int:
-    """A word's even codes, each in bits 5 to 2 of a byte, where `mma.sync` wants them."""
+    """Returns a word's even codes, each in bits 5 to 2 of a byte, where `mma.sync` wants them."""
     return u32(word << 2 & 0x3C3C_3C3C)
 
 
 @device
 def odd_containers(word: int) -> int:
+    """Returns a word's odd codes, placed as `even_containers` places the even ones."""
     return u32(word >> 2 & 0x3C3C_3C3C)

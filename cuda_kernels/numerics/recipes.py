@@ -1,4 +1,4 @@
-"""The recipes of `reference.recipes`, rounding for rounding."""
+"""The device forms of `reference.recipes`, with the same roundings and the same symbols."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,10 +10,12 @@ from nvfp4.reference.recipes import FLOAT32_MAX, FULL_RANGE, ONE, SIX, SIXTH
 
 
 class DeviceRecipe(NamedTuple):
-    global_scale: DeviceFunction  # of the tensor's maximum
-    block_scale: DeviceFunction  # (b, global) to an E4M3 byte
-    block_factor: DeviceFunction  # (s, global) to the second operand of `normalize`
-    normalize: DeviceFunction  # (x, that) to a Normalized
+    """The steps of one NVFP4 recipe, as device functions."""
+
+    global_scale: DeviceFunction  # `f(amax)` derives the global scale.
+    block_scale: DeviceFunction  # `f(b, global scale)` returns the block's E4M3 byte.
+    block_factor: DeviceFunction  # `f(s, global scale)` returns the factor or divisor for `normalize`.
+    normalize: DeviceFunction  # `f(x, factor)` returns a Normalized.
 
 
 @device
@@ -95,7 +97,7 @@ def _make_vllm(dtype: str, encode: DeviceFunction) -> DeviceRecipe:
     return DeviceRecipe(_dividing_global, block_scale, block_factor, product)
 
 
-# Each takes the dtype of x, and the conversion of a scale to its E4M3 byte.
+# Each builder takes the dtype of x, and the device function that rounds a scale to its E4M3 byte.
 DEVICE_RECIPES: dict[str, Callable[[str, DeviceFunction], DeviceRecipe]] = {
     "modelopt": _make_modelopt,
     "compressed_tensors": _make_compressed_tensors,

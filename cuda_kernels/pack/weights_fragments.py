@@ -1,7 +1,7 @@
-"""Row-major codes and scales to the layout of `layouts.panels`, and back.
+"""The kernel that packs row-major codes and scales into the layout of `layouts.panels`, and unpacks them.
 
-A block takes one chunk. Each thread takes the code words of its lane and strip, and lanes t = 0 and 1
-take the scale words of their rows.
+A CTA takes one chunk. Each thread takes the code words of its lane and strip, and lanes t = 0 and 1 take the
+scale words of their rows.
 """
 
 from typing import NamedTuple
@@ -22,22 +22,25 @@ from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, rotate_left
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32, u64
 from nvfp4.reference.formats import BLOCK, E2M1, E4M3_NAN, NF4, look_up
 
-# From float32's exponent and top three mantissa bits to those of float16(scale * 2**SCALE_OFFSET).
+# Subtracting this turns a float32's exponent and top three mantissa bits into those of
+# float16(scale * 2**SCALE_OFFSET).
 _REBIAS = (127 - 15 - SCALE_OFFSET) << 3
 
 
 class Place(NamedTuple):
+    """The part of the packed weights that one thread moves. Its lane is 4g + t."""
+
     panel: int
     k: int  # where the chunk starts
     strip: int
     g: int
     t: int
-    codes: int  # address of the thread's four code words
-    scales: int  # address of its scales
+    codes: int  # the address of the thread's four code words
+    scales: int  # the address of the thread's scales
 
 
 class Source(NamedTuple):
-    """The addresses of the row-major code byte and scale byte at some k; zeros for padding."""
+    """The addresses of the row-major code byte and scale byte at some k. Both are 0 for padding."""
 
     codes: int
     scale: int
@@ -58,7 +61,7 @@ def _find_place(args: RepackArguments, scale_bytes: int) -> Place:
 
 @device
 def find_source(args: RepackArguments, panel: int, strip: int, half: int, g: int, k: int) -> Source:
-    """Of a panel's row."""
+    """Returns where row g of a strip's half comes from in the row-major weights, at this k."""
     paired = args.codes1 != 0
     row = 2 * g + strip + (16 * panel if paired else 32 * panel + 16 * half)
     if row >= args.n or k >= args.k:
@@ -85,7 +88,7 @@ def _scale_address(args: RepackArguments, place: Place, byte: int) -> int:
 
 @device
 def _bit_place(register: int, bit: int) -> int:
-    """In the word, of one bit of the byte that holds a register's two codes."""
+    """Returns where a packed word keeps one bit of the byte that holds a register's two codes."""
     return (CODE_BITS[register][bit % 4] + 16 * (bit // 4)) % 32
 
 
@@ -104,6 +107,7 @@ _scatter, _gather = static_fold(8, _scatter_bit), static_fold(8, _gather_bit)
 
 @device
 def _pack_scale(scale: int) -> int:
+    """Recodes an E4M3 scale byte as `layouts.panels` describes."""
     if scale == 0 or scale == E4M3_NAN:
         return u32(SCALE_NAN if scale else 0)
     return u32(((as_bits(decode_e4m3(scale)) >> 20) - _REBIAS) & 0xFF)
@@ -152,6 +156,7 @@ def _unpack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
 
 
 def _make_move_scales(spec: Repack) -> DeviceFunction:
+    """Builds `f(args, place)`, which packs or unpacks a thread's scales."""
     packs = spec.direction == "pack"
     scale_bytes = spec.layout.scale_bytes
     if recodes_scales(spec.layout.form):
@@ -172,6 +177,7 @@ def _make_move_scales(spec: Repack) -> DeviceFunction:
 
 
 def build(spec: Repack, target: str) -> DeviceFunction:
+    """Builds the kernel that packs one format into fragments, or the one that unpacks it."""
     scatter, gather = look_up(_CODE_MOVERS, spec.layout.form.element, "packer of fragments")
     packs = spec.direction == "pack"
     scale_bytes = spec.layout.scale_bytes

@@ -1,4 +1,4 @@
-"""Row-major weights to the layouts of `layouts.slabs`, and back.
+"""The kernel that packs row-major weights into the layouts of `layouts.slabs`, and unpacks them.
 
 A thread takes 64 k of one row. Eight neighbouring threads take neighbouring rows, and so fill whole matrices.
 """
@@ -19,6 +19,7 @@ def _source(args: RepackArguments, panel: int, k: int) -> Source:
 
 
 def build(spec: Repack, target: str) -> DeviceFunction:
+    """Builds the kernel that packs one format into slabs, or the one that unpacks it."""
     layout, form = spec.layout, spec.layout.form
     if (form.element, form.nibble_order) != (E2M1, "low_first"):
         raise NotImplementedError(

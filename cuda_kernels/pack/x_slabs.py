@@ -1,6 +1,7 @@
-"""Quantized x to the slabs of a Blackwell tensor core, before each call. A thread takes 64 k of one row.
+"""The kernel that arranges quantized x as the slabs of a Blackwell tensor core, before each GEMM.
 
-FP8 and plain FP4 take a byte a code, so a chunk is two slabs of 32 k. x with no block scales gets ones.
+A thread takes 64 k of one row. FP8 and plain FP4 take a byte for each code, so their chunk is two slabs of 32
+k. An x with no block scales gets scales of one.
 """
 
 from typing import NamedTuple
@@ -18,20 +19,23 @@ from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
 from nvfp4.reference.formats import BLOCK, E2M1, E4M3, E4M3_NAN, E8M0, E8M0_ONE, FORMATS, Format, look_up
 
-Piece = tuple[int, int, int, int]  # a row of a matrix
+Piece = tuple[int, int, int, int]  # 16 bytes, which are one row of an 8 x 16-byte matrix
 
 _CODE_SIGNS = 0x8888_8888
 
 
 class Block(NamedTuple):
-    """16 values. Padding is zeros."""
+    """The codes and the scale byte of 16 values. Padding is all zeros."""
 
-    words: Piece  # the last two are zero for 4-bit codes
+    words: Piece  # The last two are zero for 4-bit codes.
     scale: int
 
 
 def _make_load_block(form: Format) -> DeviceFunction:
-    """`f(i, args, token, the end of the tokens, chunk)`."""
+    """Builds `f(i, args, token, end, chunk)`, which returns Block i of a token's chunk.
+
+    Tokens from `end` on are padding.
+    """
     in_bytes = form.per_byte == 1
     scaled = form.scale is not None
     signed = form.scale is E4M3
@@ -48,7 +52,7 @@ def _make_load_block(form: Format) -> DeviceFunction:
             return Block(memory.load_4(args.codes + index * u64(16)), u32(E8M0_ONE))
         low, high = memory.load_2(args.codes + index * u64(8))
         scale = memory.load_byte(args.scales + index // u64(per_scale)) if scaled else u32(E8M0_ONE)
-        if signed and scale > E4M3_NAN:  # the tensor core ignores a scale's sign
+        if signed and scale > E4M3_NAN:  # The tensor core ignores a scale's sign, so the codes take it.
             low, high, scale = u32(low ^ _CODE_SIGNS), u32(high ^ _CODE_SIGNS), u32(scale & E4M3_NAN)
         return Block((low, high, zero, zero), scale)
 
@@ -57,19 +61,23 @@ def _make_load_block(form: Format) -> DeviceFunction:
 
 @device
 def _packed(i: int, blocks: tuple[Block, ...]) -> Piece:
+    """Returns piece i of a row with two codes in each byte, which holds two blocks."""
     first, second = blocks[2 * i].words, blocks[2 * i + 1].words
     return first[0], first[1], second[0], second[1]
 
 
 @device
 def _in_order(i: int, blocks: tuple[Block, ...]) -> Piece:
-    """For tcgen05, which wants 4-bit codes packed in a piece's first half."""
+    """Returns block i as a piece for tcgen05, which wants 4-bit codes packed in a piece's first half."""
     return blocks[i].words
 
 
 @device
 def _fp4_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
-    """`mma.sync` gets the even k and then the odd, as that is how weights are cheapest to spread."""
+    """Returns piece i of a row for `mma.sync`, with a byte for each code.
+
+    The even k come before the odd, as that is how weights are cheapest to spread.
+    """
     a, b, c, d = _packed(i // 2, blocks)
     if i % 2:
         return odd_containers(a), odd_containers(b), odd_containers(c), odd_containers(d)
@@ -78,6 +86,7 @@ def _fp4_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
 
 @device
 def _fp8_by_parity(i: int, blocks: tuple[Block, ...]) -> Piece:
+    """Returns piece i of a row of FP8, with its k in the order of `_fp4_by_parity`."""
     (a, b, c, d), (e, f, g, h) = blocks[i & 2].words, blocks[i | 1].words
     which = 0x7531 if i % 2 else 0x6420
     return pick_bytes(a, b, which), pick_bytes(c, d, which), pick_bytes(e, f, which), pick_bytes(g, h, which)
@@ -93,6 +102,7 @@ _ARRANGEMENTS = {
 
 
 def build(spec: Arrange, target: str) -> DeviceFunction:
+    """Builds the kernel that arranges x of one format for one layout of weights."""
     form = FORMATS[spec.format]
     slabs, for_mma_sync, for_tcgen05 = look_up(_ARRANGEMENTS, form.encoding, "arrangement of x")
     piece_of = for_mma_sync if spec.layout.panels == 1 else for_tcgen05
@@ -125,7 +135,7 @@ def build(spec: Arrange, target: str) -> DeviceFunction:
             return
         place = token = u32(tile * args.tokens + row)
         end = args.rows.m
-        if grouped:  # each expert starts a tile
+        if grouped:  # Each expert starts a new tile.
             group = find_group(args.rows, args.tokens, tile)
             token, end = u32(group.begin + (tile - group.first_tile) * args.tokens + row), group.end
             if group.begin == group.end:

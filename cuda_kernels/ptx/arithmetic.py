@@ -10,36 +10,41 @@ multiply = asm("mul.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 divide = asm("div.rn.f32 $0, $1, $2;", "f", "ff", pure=True)
 reciprocal = asm("rcp.rn.f32 $0, $1;", "f", "f", pure=True)
 fma = asm("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
-# Clamped to [0, 1] at no cost. NaN gives 0.
+# These two clamp their result to [0, 1] at no cost. NaN gives 0.
 multiply_saturating = asm("mul.rn.sat.f32 $0, $1, $2;", "f", "ff", pure=True)
 fma_saturating = asm("fma.rn.sat.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 negate = asm("neg.f32 $0, $1;", "f", "f", pure=True)
 magnitude = asm("abs.f32 $0, $1;", "f", "f", pure=True)
 minimum = asm("min.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
 maximum = asm("max.NaN.f32 $0, $1, $2;", "f", "ff", pure=True)
-maximum_number = asm("max.f32 $0, $1, $2;", "f", "ff", pure=True)  # drops a NaN
+maximum_number = asm("max.f32 $0, $1, $2;", "f", "ff", pure=True)  # It ignores an operand that is NaN.
 
 as_float = asm("mov.b32 $0, $1;", "f", "r", pure=True)
 as_bits = asm("mov.b32 $0, $1;", "r", "f", pure=True)
 narrow_double = asm("{.reg .f64 d; mov.b64 d, {$1, $2}; cvt.rn.f32.f64 $0, d;}", "f", "rr", pure=True)
 rotate_left = asm("shf.l.wrap.b32 $0, $1, $1, $2;", "r", "rr", pure=True)
-append_top_bit = asm("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr", pure=True)  # of the second, to the first
+# This shifts its first operand left by one, and brings in the top bit of its second.
+append_top_bit = asm("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr", pure=True)
 mask_or = asm("lop3.b32 $0, $1, $2, $3, 0xEA;", "r", "rrr", pure=True)  # (a & b) | c
-pick_bytes = asm("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)  # a nibble of the last picks each
-# Opaque to LLVM, which would move masks across it and lose the cheapest form.
+# Each nibble of the last operand picks a byte of the result from the eight bytes of the first two.
+pick_bytes = asm("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
+# This multiply is opaque to LLVM, which would move masks across it and lose the cheapest form.
 multiply_bits = asm("mul.lo.u32 $0, $1, $2;", "r", "rr", pure=True)
-# Likewise: LLVM unrolls any loop whose trips it can count, and a main loop is unrolled enough.
+# So is this add, since LLVM unrolls any loop whose trips it can count, and a main loop is unrolled enough.
 advance = asm("add.u32 $0, $1, $2;", "r", "rr", pure=True)
 
 TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
-# One half of a word in both. Before a packed multiply, it costs no instruction.
+# These copy one half of a word to both halves. Before a packed multiply, that costs no instruction.
 both_low = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {lo, lo};}", "r", "r", pure=True)
 both_high = asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, $1; mov.b32 $0, {hi, hi};}", "r", "r", pure=True)
 
 
 def make_fma_pair(dtype: str) -> DeviceFunction:
-    """Ampere's only bfloat16 arithmetic. With -0 to add, later cards assemble a plain multiply."""
+    """Builds `f(a, b, c)`, which returns a * b + c for words that each hold two 16-bit floats.
+
+    This is Ampere's only bfloat16 arithmetic. When c is -0, later cards assemble a plain multiply.
+    """
     return asm(f"fma.rn.{TYPES[dtype]}x2 $0, $1, $2, $3;", "r", "rrr", pure=True)
 
 
@@ -47,12 +52,12 @@ larger_bf16_pair = asm("max.bf16x2 $0, $1, $2;", "r", "rr", pure=True)
 
 
 def make_narrow_pair(dtype: str) -> DeviceFunction:
-    """Rounds two float32 into a word, the first in the low half."""
+    """Builds `f(a, b)`, which rounds two float32 into a word, with the first in the low half."""
     return asm(f"cvt.rn.{TYPES[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
 
 
 def make_widen_pair(dtype: str) -> DeviceFunction:
-    """The two 16-bit floats of a word, low half first."""
+    """Builds `f(word)`, which returns a word's two 16-bit floats as float32, the low half first."""
     if dtype == "bfloat16":
         text = "{.reg .b32 t; shl.b32 t, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, t;}"
     else:
@@ -61,7 +66,7 @@ def make_widen_pair(dtype: str) -> DeviceFunction:
 
 
 def make_round_through(dtype: str) -> DeviceFunction:
-    """Rounds a float32 to `dtype`, and widens it again."""
+    """Builds `f(x)`, which rounds a float32 to `dtype` and widens it again."""
     text = {
         "bfloat16": "{.reg .b16 h, z; cvt.rn.bf16.f32 h, $1; mov.b16 z, 0; mov.b32 $0, {z, h};}",
         "float16": "{.reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h;}",
@@ -70,7 +75,7 @@ def make_round_through(dtype: str) -> DeviceFunction:
     return asm(text, "f", "f", pure=True)
 
 
-# "cvt" for the minifloats: to nearest even and saturating. Its first source goes in the high half.
+# `cvt` rounds to a minifloat to nearest even, and saturates. Its first source goes in the high half.
 widen_e4m3_pair = asm(
     "{.reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.e4m3x2 $0, pair;}", "r", "r", pure=True
 )

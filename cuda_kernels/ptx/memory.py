@@ -14,17 +14,17 @@ load_shared_2f = asm("ld.shared.v2.f32 {$0, $1}, [$2];", "ff", "r")
 store_shared_byte = asm("st.shared.u8 [$0], $1;", "", "rr")
 store_shared_word = asm("st.shared.b32 [$0], $1;", "", "rr")
 store_shared_2f = asm("st.shared.v2.f32 [$0], {$1, $2};", "", "rff")
-shared_increment = asm("atom.shared.add.u32 $0, [$1], 1;", "r", "r")  # gives the old value
+shared_increment = asm("atom.shared.add.u32 $0, [$1], 1;", "r", "r")  # It returns the old value.
 store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
-# These two give -0 unless their last operand is true.
+# The next two loads return -0 unless their last operand is true.
 _OR_NOTHING = ".reg .pred p; setp.ne.u32 p, ${}, 0; " + "".join(
     f"mov.f32 ${i}, 0f80000000; " for i in range(4)
 )
 load_shared_4f_if = asm(
     "{" + _OR_NOTHING.format(5) + "@p ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];}", "ffff", "rr"
 )
-# (address, rank, whether): from the same place in another block of the cluster. A predicated `mapa`
-# would keep its register live through the whole kernel.
+# `f(address, rank, condition)` loads from the same place in another CTA of the cluster. A predicated
+# `mapa` would keep its register live through the whole kernel.
 load_cluster_4f_if = asm(
     "{.reg .b32 a; "
     + _OR_NOTHING.format(6)
@@ -50,7 +50,7 @@ atomic_max = asm("red.global.max.u32 [$0], $1;", "", "lr")
 
 
 def store_results(dtype: str, count: int) -> DeviceFunction:
-    """`f(address, values, index, limit)` rounds `count` floats to `dtype` and stores them if index < limit.
+    """Builds `f(address, values, index, limit)`, which stores `count` floats as `dtype` if index < limit.
 
     A predicate in place of a branch lets ptxas interleave the work on many results.
     """
@@ -72,11 +72,11 @@ def store_results(dtype: str, count: int) -> DeviceFunction:
     return asm(f"{{{test} {convert} @p st.global.{operand};}}", "", f"l{'f' * count}rr")
 
 
-# "cp.async.bulk.tensor": one thread starts a copy (destination, map, coordinates, barrier[, policy]).
+# One thread starts a TMA copy of a tile with `f(destination, map, coordinates, barrier[, policy])`.
 # The barrier is credited the whole box, zero fill included.
 _TENSOR_COPY = "cp.async.bulk.tensor.{}d.shared::cta.global.mbarrier::complete_tx::bytes"
 copy_tile_2d = asm(_TENSOR_COPY.format(2) + " [$0], [$1, {$2, $3}], [$4];", "", "rlrrr")
-# To the same places in both blocks of a cluster of two.
+# This one copies to the same place in both CTAs of a cluster of two.
 copy_tile_2d_to_pair = asm(
     "{.reg .b16 both; mov.b16 both, 3; "
     + _TENSOR_COPY.format(2).replace("::cta", "::cluster")
@@ -87,16 +87,17 @@ copy_tile_2d_to_pair = asm(
 copy_tile_3d = asm(
     _TENSOR_COPY.format(3) + ".L2::cache_hint [$0], [$1, {$2, $3, $4}], [$5], $6;", "", "rlrrrrl"
 )
-# (destination, source, bytes, barrier). With a `.shared::cluster` destination sm_120 would use a slow path.
+# `f(destination, source, bytes, barrier)` copies contiguous bytes. With a `.shared::cluster` destination,
+# sm_120 would use a slow path.
 copy_bytes = asm(
     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", "", "rlrr"
 )
-prefetch_bytes = asm("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")  # into L2
+prefetch_bytes = asm("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")
 prefetch_tensor_map = asm("prefetch.tensormap [$0];", "", "l")
 evict_first_policy = asm("createpolicy.fractional.L2::evict_first.b64 $0;", "l", pure=True)
 evict_normal_policy = asm("createpolicy.fractional.L2::evict_normal.b64 $0;", "l", pure=True)
 
-# "cp.async": each thread copies (destination, source, whether the source exists), or else writes zeros.
+# With `cp.async` each thread calls `f(destination, source, exists)`, which writes zeros unless `exists`.
 _COPY = "{{.reg .pred p; .reg .b32 n; setp.ne.u32 p, $2, 0; selp.u32 n, {1}, 0, p; {0} [$0], [$1], {1}, n;}}"
 copy_16 = asm(_COPY.format("cp.async.cg.shared.global", 16), "", "rlr")
 copy_4 = asm(_COPY.format("cp.async.ca.shared.global", 4), "", "rlr")
@@ -104,5 +105,5 @@ commit_copies = asm("cp.async.commit_group;")
 
 
 def wait_for_copies(pending: int) -> DeviceFunction:
-    """Until at most this many of the thread's latest groups are unfinished."""
+    """Builds `f()`, which waits until at most `pending` of the thread's `cp.async` groups are unfinished."""
     return asm(f"cp.async.wait_group {pending};")

@@ -1,4 +1,7 @@
-"""One conversion from float32 and nothing else, so that it can be checked. A thread takes eight values."""
+"""A kernel that only converts float32 to E2M1 or E4M3, so that the conversion can be checked.
+
+A thread takes eight values.
+"""
 
 from nvfp4.cuda_kernels.common.elementwise import Block, item_index
 from nvfp4.cuda_kernels.host.specs import Convert, ConvertArguments
@@ -17,6 +20,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 
 @device
 def _value(i: int, args: ConvertArguments, index: int) -> float:
+    """Returns a thread's value i: an element of x, or if there is no x the next bit pattern."""
     position = u64(8) * index + u64(i)
     return (
         memory.load_float(args.x + u64(4) * position) if args.x != 0 else as_float(args.first + u32(position))
@@ -51,6 +55,7 @@ def _e4m3_word(values: Block) -> int:
 
 
 def build(spec: Convert, target: str) -> DeviceFunction:
+    """Builds the kernel that converts with the hardware's `cvt`, or with ordinary instructions."""
     to_e2m1, to_e4m3 = (
         (round_to_e2m1_word, round_to_e4m3_word) if spec.hardware_cvt else (_e2m1_word, _e4m3_word)
     )

@@ -1,4 +1,7 @@
-"""Codes to floats, eight at a time. It also prepares quantized x for a 16-bit tensor core."""
+"""The kernel that turns codes into floats. It also prepares quantized x for a 16-bit tensor core.
+
+It works on *words* of eight codes.
+"""
 
 from nvfp4.cuda_kernels.common.elementwise import read_scalar, write_multipliers
 from nvfp4.cuda_kernels.common.experts import expert_of
@@ -10,7 +13,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, s
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 from nvfp4.reference.formats import E2M1, E4M3, E8M0, FORMATS, Format, look_up
 
-Codes = tuple[int, int]  # two words of FP8, or one of E2M1
+Codes = tuple[int, int]  # eight codes: 64 bits of FP8, or 32 of E2M1 and a zero
 Words = tuple[tuple[int, Codes, float], ...]
 
 
@@ -29,6 +32,10 @@ _SCALE_DECODERS = {E4M3: decode_e4m3, E8M0: decode_e8m0}
 
 
 def _make_load_word(form: Format) -> DeviceFunction:
+    """Builds `f(i, args, first)`, which returns the index, codes and scale of a thread's word i.
+
+    Beyond the end of the tensor it loads the last word again.
+    """
     in_bytes = form.per_byte == 1
     scaled = form.scale is not None
     per_scale = form.k_unit // 8
@@ -36,7 +43,6 @@ def _make_load_word(form: Format) -> DeviceFunction:
 
     @device
     def load(i: int, args: DequantizeArguments, first: int) -> tuple[int, Codes, float]:
-        """The index, codes and scale of a thread's word i. Beyond the end it is the last word again."""
         index = min(first + u64(i) * threads.cta_threads(), args.words - u64(1))
         if in_bytes:
             codes = memory.load_2(args.codes + index * u64(8))
@@ -49,6 +55,7 @@ def _make_load_word(form: Format) -> DeviceFunction:
 
 
 def _make_store_word(form: Format, dtype: str) -> DeviceFunction:
+    """Builds `f(out, index, codes, step)`, which stores a word's eight values times `step` as `dtype`."""
     per_vector = 16 // ITEM_BYTES[dtype]
     word_bytes = 8 * ITEM_BYTES[dtype]
     value = look_up(_CODE_DECODERS, (form.element, form.nibble_order), "device decoder of codes")
@@ -63,6 +70,7 @@ def _make_store_word(form: Format, dtype: str) -> DeviceFunction:
 
 
 def build(spec: Dequantize, target: str) -> DeviceFunction:
+    """Builds the kernel that dequantizes one format to one dtype."""
     form = FORMATS[spec.format]
     if form.straddles_rows:
         raise NotImplementedError(f"{form.name} may end within a word, so it needs a kernel like NF4's")

@@ -1,4 +1,7 @@
-"""Floats to NF4 and back, for a flat tensor of any length. A thread takes one byte, and a warp one block."""
+"""The kernels that convert floats to NF4 and back, for a flat tensor of any length.
+
+A thread takes one byte of codes, so a warp takes one block.
+"""
 
 from nvfp4.cuda_kernels.common.elementwise import item_index, make_load_floats, read_scalar
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Nf4, Nf4Arguments
@@ -10,8 +13,8 @@ from nvfp4.reference.encoders import NF4_LEAST_SCALE
 from nvfp4.reference.formats import NF4_MIDPOINTS
 
 _MIDPOINTS = tuple(NF4_MIDPOINTS)
-_QUIET_NAN = 0x7FC0_0000  # NumPy's, since a scale's bits are compared
-_ZEROS = 0x77
+_QUIET_NAN = 0x7FC0_0000  # This is NumPy's NaN, since a scale's bits are compared with the oracle's.
+_ZEROS = 0x77  # two codes of the value 0
 
 
 @device
@@ -73,4 +76,5 @@ def _make_dequantize(dtype: str) -> DeviceFunction:
 
 
 def build(spec: Nf4, target: str) -> DeviceFunction:
+    """Builds the kernel that quantizes to NF4, or the one that dequantizes it."""
     return (_make_quantize if spec.direction == "quantize" else _make_dequantize)(spec.dtype)

@@ -1,4 +1,4 @@
-"""The quantizer, and the search for a tensor's maximum. A thread takes 16 values."""
+"""The kernels that quantize, and that find a tensor's largest magnitude. A thread takes 16 values."""
 
 from nvfp4.cuda_kernels.common.elementwise import Block, block_loader, item_index, read_scalar
 from nvfp4.cuda_kernels.common.experts import expert_of
@@ -32,14 +32,20 @@ _ZEROS = (ONE - ONE,) * BLOCK
 
 @device
 def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
-    """Magnitudes order as their bits do, with infinity and NaN last."""
+    """Raises `maxima`, the bits of the largest finite magnitude and of the largest of all, by value i.
+
+    Magnitudes order as their bits do, with infinity and NaN last.
+    """
     bits = u32(as_bits(block[i]) & ~SIGN)
     return max(maxima[0], bits if bits < INFINITY else u32(0)), max(maxima[1], bits)
 
 
 @device
 def _warp_row(rows: Rows) -> tuple[int, int, int]:
-    """With experts a warp takes a row: its expert, this lane's first block, and the end of its blocks."""
+    """Returns the expert of this warp's row, this lane's first block, and the end of the row's blocks.
+
+    Only the grouped kernels give each warp a row.
+    """
     row = min(item_index() >> u64(5), u64(rows.m))
     blocks = u64(rows.row_blocks)
     end = min(row + u64(1), u64(rows.m)) * blocks
@@ -47,6 +53,7 @@ def _warp_row(rows: Rows) -> tuple[int, int, int]:
 
 
 def build_amax(spec: Amax, target: str) -> DeviceFunction:
+    """Builds the kernel that finds the largest magnitude of x, or of each expert's rows."""
     load_block = block_loader(spec.dtype)
     track = static_fold(BLOCK, _track)
 
@@ -74,12 +81,14 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
 
 
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
+    """Builds the kernel that quantizes by one recipe."""
     write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
     load_block = block_loader(spec.dtype)
     in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device
     def recipe_global(args: QuantizeArguments, expert: int) -> float:
+        """Returns the global scale in the recipe's own kind, from whichever source the caller gave."""
         given = read_scalar(args.source_pointer, args.source_value, args.source_stride, expert)
         if args.source != FROM_AMAX:
             return divide(ONE, given) if args.source == FROM_RECIPROCAL else given

@@ -1,4 +1,7 @@
-"""float32 and float64 x to bfloat16. CuPy's own casts flush subnormals, so no library's are used."""
+"""The kernel that rounds float32 and float64 x to bfloat16.
+
+CuPy's own casts flush subnormals, so no library's casts are used.
+"""
 
 from nvfp4.cuda_kernels.common.elementwise import block_loader, block_storer, item_index
 from nvfp4.cuda_kernels.host.specs import Narrow, NarrowArguments

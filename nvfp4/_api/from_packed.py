@@ -1,4 +1,4 @@
-"""`from_packed`: other libraries' NVFP4 bytes, rearranged but never recomputed."""
+"""`from_packed`, which takes other libraries' NVFP4 bytes and rearranges but never recomputes them."""
 
 from typing import Any
 
@@ -14,18 +14,18 @@ _BLOCK_BYTES = BLOCK // 2
 
 
 def _in_order(shape: Shape, order: str) -> Shape:
-    """From "nk" to `order`, or back."""
+    """Converts a shape from the order "nk" to `order`, or back."""
     return shape if order == "nk" else (*shape[:-2], *shape[:-3:-1])
 
 
 def _scales_shape(codes: Shape, order: str) -> Shape | None:
-    """[..., N, K/16], or None if K is not whole blocks."""
+    """Returns the shape [..., N, K/16] that these codes' scales have, or None if K is not whole blocks."""
     *leading, k_bytes = _in_order(codes, order)
     return None if k_bytes == 0 or k_bytes % _BLOCK_BYTES else (*leading, k_bytes // _BLOCK_BYTES)
 
 
 def _diagnose(codes: Shape, scales: Shape, order: str) -> str | None:
-    """The remedy, if the shapes fit a known arrangement other than the one that was named."""
+    """Returns a remedy if the shapes fit a known arrangement other than the one that was named."""
     other = "kn" if order == "nk" else "nk"
     shape, other_shape = _scales_shape(codes, order), _scales_shape(codes, other)
     if other_shape and scales == _in_order(other_shape, other):
@@ -51,7 +51,10 @@ def _linear_scales(scales: Array, codes: Shape, shape: Shape, order: str) -> Arr
 
 
 def _swizzled_scales(scales: Array, shape: Shape, order: str) -> Array:
-    """The swizzle is always of [N, K/16]. Beside [K/2, N] codes, some libraries transpose its 2-D form."""
+    """Returns row-major scales from the 128x4 layout.
+
+    The swizzle is always of [N, K/16]. Beside [K/2, N] codes, some libraries transpose its 2-D form.
+    """
     found, allowed = tuple(scales.shape), swizzled_shapes(shape)
     if order == "kn" and scales.ndim > 1 and found != allowed[0] and _in_order(found, order) in allowed:
         if found in allowed:
@@ -74,7 +77,7 @@ def from_packed(
     nibble_order: str = "low_first",
     scale_layout: str = "linear",
 ) -> QuantizedTensor:
-    """Another library's NVFP4 bytes as a QuantizedTensor [..., N, K], in their own library and device.
+    """Returns another library's NVFP4 bytes as a QuantizedTensor [..., N, K], in their library and device.
 
     The result is contiguous, and shares the memory of an input that is already as it should be.
     On a GPU the work goes to the library's current stream, and the call does not wait.

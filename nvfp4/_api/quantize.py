@@ -65,7 +65,7 @@ def quantize(
 
 
 def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
-    """On a GPU. The kernel takes one global scale, so each expert is a launch into its part of the result."""
+    """Dequantizes a stack on a GPU with a launch for each expert, as the kernel takes one global scale."""
     from nvfp4._backends.gpu.memory import memory_for
     from nvfp4._backends.gpu.quantize import decode
 
@@ -83,7 +83,7 @@ def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: 
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
-    """The values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
+    """Returns the values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
     check_quantized(q, "q")
     dtype = result_dtype(dtype, "dtype")
     origin = origin_of(q)

@@ -1,4 +1,4 @@
-"""`shard`: one device's part of a quantized tensor, with the bytes that it has in the whole."""
+"""`shard`, which copies one device's part of a quantized tensor, with the bytes that it has in the whole."""
 
 import operator
 from dataclasses import replace
@@ -22,6 +22,7 @@ def _integer(value: Any, argument: str) -> int:
 
 
 def _span(size: int, index: int, count: int, multiple_of: int | None, unit: int, by: str) -> slice:
+    """Returns the range that part `index` of `count` has along an axis, in multiples of `unit`."""
     if multiple_of is None:
         if size == 0 or size % (count * unit):
             raise ValueError(
@@ -40,7 +41,7 @@ def _span(size: int, index: int, count: int, multiple_of: int | None, unit: int,
 
 
 def _copy(array: Array, where: Any) -> Array:
-    """A view would keep the whole tensor alive."""
+    """Returns a copy of `array[where]`, since a view would keep the whole tensor alive."""
     array, origin = adopt(array, "q")
     with device_of(array):
         part = array[where]
@@ -50,10 +51,12 @@ def _copy(array: Array, where: Any) -> Array:
 
 
 def _divided(span: slice, by: int) -> slice:
+    """Converts a range of values to the range of bytes or scales, of which each serves `by` values."""
     return slice(span.start // by, ceil_div(span.stop, by)) if by else slice(None)
 
 
 def _flat_rows(q: QuantizedTensor, span: slice, by: str) -> QuantizedTensor:
+    """Returns some rows of a matrix whose blocks straddle rows."""
     form = FORMATS[q.format]
     k = q.shape[-1]
     if by != "rows" or len(q.shape) != 2 or span.start * k % form.block:
@@ -70,12 +73,12 @@ def _flat_rows(q: QuantizedTensor, span: slice, by: str) -> QuantizedTensor:
 def shard(
     q: QuantizedTensor, index: int, count: int, *, by: str = "rows", multiple_of: int | None = None
 ) -> QuantizedTensor:
-    """A copy of part `index` of `count`, in q's library and on its device. Nothing is quantized again.
+    """Copies part `index` of `count` of `q`, in its library and on its device, without quantizing again.
 
     Args:
         q: [N, K] or [E, N, K], in any format.
-        index: from 0, such as a process's rank.
-        count: of the parts.
+        index: the part to copy, counted from 0, such as a process's rank.
+        count: the number of parts.
         by: "rows" divides N, "k" divides K between blocks, and "experts" divides E.
         multiple_of: allows unequal parts, each a multiple of this size, with the larger ones first. Give the
             same for gate's and up's rows and for down's K, so that their parts match.

@@ -1,4 +1,4 @@
-"""`stack`: experts as one tensor."""
+"""`stack`, which joins the experts' matrices into one tensor."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -52,7 +52,7 @@ def _adopt_beside(value: Array, argument: str, origin: Origin) -> Array:
 
 
 def _stack_bytes(arrays: list[Array], field: str, like: Array, origin: Origin) -> Array:
-    """One plain copy each, since CuPy's own `stack` may upload a table of pointers from the host."""
+    """Stacks arrays with a plain copy each, since CuPy's own `stack` may upload pointers from the host."""
     stacked = zeros_beside(like, (len(arrays), *arrays[0].shape), dtype_name(arrays[0].dtype))
     for index, array in enumerate(arrays):
         stacked[index] = _adopt_beside(array, f"experts[{index}].{field}", origin)

@@ -30,13 +30,13 @@ def _padded(rows: int, columns: int) -> tuple[int, int]:
 
 
 def _matrix_forms(rows: int, columns: int) -> list[Shape]:
-    """How one swizzled matrix is held: flat, padded (vLLM), or with each tile as 32 x 16 (torchao)."""
+    """Returns the shapes of one swizzled matrix: flat, padded (vLLM), or in tiles of 32 x 16 (torchao)."""
     rows, columns = _padded(rows, columns)
     return [(rows * columns,), (rows, columns), (rows // _QUARTERS, columns * _QUARTERS)]
 
 
 def swizzled_shapes(shape: Shape) -> list[Shape]:
-    """The shapes that scales of `shape` may have when swizzled. The first is the one we produce."""
+    """Returns the shapes that scales of `shape` may have when swizzled. `swizzle_scales` gives the first."""
     leading = shape[:-2]
     forms = _matrix_forms(*shape[-2:])
     apart = [(*leading, *form) for form in forms]
@@ -70,7 +70,7 @@ def _check_swizzled_shape(found: Shape, shape: Shape, argument: str) -> None:
 
 
 def unswizzle(swizzled: Array, shape: Shape, argument: str) -> Array:
-    """Of an adopted uint8 array."""
+    """Does the work of `unswizzle_scales`, on a uint8 array that has been through `adopt`."""
     _check_swizzled_shape(tuple(swizzled.shape), shape, argument)
     *leading, rows, columns = shape
     tiles = swizzled.reshape(*leading, *_tile_counts(rows, columns), _LANES, _QUARTERS, _TILE_COLUMNS)
@@ -89,7 +89,7 @@ def _checked_shape(shape: Any) -> Shape:
 
 
 def swizzle_scales(scales: Array) -> Array:
-    """Row-major block scales in the 128x4 layout of CUTLASS, cuBLAS and torchao.
+    """Rearranges row-major block scales into the 128x4 layout of CUTLASS, cuBLAS and torchao.
 
     Args:
         scales: [..., rows, columns], as uint8, int8, float8_e4m3fn or float8_e8m0fnu.
@@ -112,12 +112,12 @@ def swizzle_scales(scales: Array) -> Array:
 
 
 def unswizzle_scales(swizzled: Array, shape: Sequence[int]) -> Array:
-    """The inverse of `swizzle_scales`. The padding may hold anything.
+    """Rearranges block scales from the 128x4 layout into row-major order, ignoring what the padding holds.
 
     Args:
         swizzled: each matrix flat, or as [R, C], or as [R/4, 4C], where R and C are its rows and columns
             padded to multiples of 128 and 4. Leading axes may be folded into the first of these.
-        shape: of the row-major scales, (..., rows, columns).
+        shape: the shape of the row-major scales, (..., rows, columns).
 
     Returns:
         A new array of that shape, and of the same dtype, library and device.

@@ -1,4 +1,4 @@
-"""Where a caller's array comes from, and how results get back there."""
+"""Finds which library and device a caller's array comes from, and returns results there."""
 
 import importlib
 import sys
@@ -12,19 +12,23 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 
 class Origin(NamedTuple):
-    library: str  # "numpy", "torch" or "cupy": whose arrays we work on
+    """The library and the device of a caller's array."""
+
+    library: str  # the library whose arrays are worked on: "numpy", "torch" or "cupy"
     device: int | None = None  # a GPU's index, or None for the host
-    namespace: Any = None  # the library that lent its array to that one, such as jax.numpy
+    namespace: Any = None  # the caller's own library if it is another, such as jax.numpy
 
     def export(self, array: Array) -> Array:
+        """Returns an array of `library` as an array of the library that the caller used."""
         if self.namespace is None:
             return array
         return self.namespace.asarray(array) if self.device is None else self.namespace.from_dlpack(array)
 
     def from_numpy(self, array: np.ndarray) -> Array:
+        """Returns a NumPy array as an array of the caller's library, on its device."""
         if self.library == "torch":
             torch = sys.modules["torch"]
-            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # torch does not know NumPy's bfloat16
+            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # torch lacks NumPy's bfloat16.
             result = bits.view(getattr(torch, dtype_name(array.dtype)))
             return self.export(result if self.device is None else result.cuda(self.device))
         if self.library == "cupy":
@@ -35,6 +39,7 @@ class Origin(NamedTuple):
 
 
 def _borrow(x: Any, argument: str) -> Array:
+    """Views another library's GPU array through CuPy or torch, preferring one that is already imported."""
     for name in sorted(("cupy", "torch"), key=lambda name: name not in sys.modules):
         try:
             library = importlib.import_module(name)
@@ -47,7 +52,7 @@ def _borrow(x: Any, argument: str) -> Array:
 
 
 def adopt(x: Any, argument: str) -> tuple[Array, Origin]:
-    """x as a NumPy, CuPy or torch array over the same memory."""
+    """Returns x as a NumPy, CuPy or torch array over the same memory, and where it came from."""
     if is_torch(x):
         return x, Origin("torch", x.device.index if x.is_cuda else None)
     if is_cupy(x):
@@ -66,6 +71,8 @@ def adopt(x: Any, argument: str) -> tuple[Array, Origin]:
 
 
 def check_same_place(origin: Origin, argument: str, other: Origin, other_argument: str) -> None:
+    """Raises ValueError unless two arguments share a library and a device."""
+
     def place(where: Origin) -> str:
         return f"a {where.library} array on " + ("the CPU" if where.device is None else f"GPU {where.device}")
 
@@ -81,12 +88,13 @@ def origin_of(q: QuantizedTensor) -> Origin:
 
 
 def tensor_from_numpy(q: QuantizedTensor, origin: Origin) -> QuantizedTensor:
+    """Returns `q` with its NumPy codes and scales moved to the caller's library and device."""
     codes, scales = origin.from_numpy(q.codes), origin.from_numpy(q.scales)
     return replace(q, codes=codes, scales=scales)
 
 
 def pointer(array: Array) -> int:
-    """Of a CuPy or torch array."""
+    """Returns the address of a CuPy or torch array."""
     return int(array.data.ptr if is_cupy(array) else array.data_ptr())
 
 
@@ -95,6 +103,7 @@ def byte_strides(array: Array) -> tuple[int, ...]:
 
 
 def stream_handle(stream: Any) -> int | None:
+    """Returns the integer handle of any library's CUDA stream, or None for None."""
     if stream is None or (isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0):
         return stream
     if hasattr(stream, "__cuda_stream__"):
@@ -106,7 +115,7 @@ def stream_handle(stream: Any) -> int | None:
 
 
 def deliver(results: list[Any], origin: Origin, outs: list[Array] | None) -> list[Any]:
-    """Host results, in x's library or copied into `outs`."""
+    """Returns host results as arrays of x's library, or copies them into `outs` and returns those."""
     if outs is None:
         return [
             tensor_from_numpy(r, origin) if isinstance(r, QuantizedTensor) else origin.from_numpy(r)

@@ -14,12 +14,12 @@ from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.parallel import map_chunks
 
 _BATCH, _PIECE = 1 << 26, 1 << 18
-_LISTED = 8  # mismatches, for each group
+_LISTED = 8  # the most mismatches that are listed for a group
 _MAGNITUDES = {"e2m1": formats.E2M1_VALUES[:8], "e4m3": formats.E4M3_VALUES[: formats.E4M3_NAN]}
 
 
 def conversions_of(device: Device) -> list[specs.Convert]:
-    """The card's own instructions, and the ordinary ones that stand in for them."""
+    """Returns a spec for each `cvt` that the card has, and for the ordinary instructions that stand in."""
     own = {"e2m1": device.capability >= (10, 0), "e4m3": device.capability >= (8, 9)}
     return [
         specs.Convert(format, hardware_cvt)
@@ -30,12 +30,12 @@ def conversions_of(device: Device) -> list[specs.Convert]:
 
 
 def edge_cases(format: str) -> dict[str, np.ndarray]:
-    """Groups of float32 inputs."""
+    """Returns named groups of the float32 inputs that a conversion is most likely to get wrong."""
     sizes = _MAGNITUDES[format]
     limits = np.finfo(np.float32)
     ties, top = (sizes[:-1] + sizes[1:]) / 2, sizes[-1]
     groups: dict[str, Any] = {
-        "order": sizes,  # all differ, so a swap of nibbles or bytes shows
+        "order": sizes,  # They all differ, so a swap of nibbles or bytes shows.
         "ties": ties,
         "below ties": np.nextafter(ties, np.float32(0)),
         "above ties": np.nextafter(ties, top),
@@ -54,7 +54,7 @@ def edge_cases(format: str) -> dict[str, np.ndarray]:
 
 
 def _expected(spec: specs.Convert, x: np.ndarray) -> np.ndarray:
-    """A code for each value. The ordinary instructions give NaN a magnitude of 0, as the quantizer needs."""
+    """Returns each value's code. Ordinary instructions give NaN the magnitude 0, as the quantizer needs."""
     codes = (formats.encode_e2m1 if spec.format == "e2m1" else formats.encode_e4m3)(x)
     if not spec.hardware_cvt and (nan := np.isnan(x)).any():
         codes[nan] = 0 if spec.format == "e2m1" else np.signbit(x[nan]) << 7
@@ -62,7 +62,7 @@ def _expected(spec: specs.Convert, x: np.ndarray) -> np.ndarray:
 
 
 def _run(device: Device, spec: specs.Convert, x: np.ndarray | None, first: int, count: int) -> np.ndarray:
-    """The bytes for x, or else for `count` bit patterns from `first`."""
+    """Returns the bytes that the device converts x to, or with no x, `count` bit patterns from `first`."""
     memory = HostMemory(device, None)
     octets = ceil_div(count, 8)
     per_byte = 2 if spec.format == "e2m1" else 1
@@ -74,15 +74,18 @@ def _run(device: Device, spec: specs.Convert, x: np.ndarray | None, first: int, 
 
 
 class Group(NamedTuple):
+    """The outcome of checking one group of inputs."""
+
     name: str
     checked: int
     mismatches: int
     first_mismatches: list[dict[str, Any]]
-    expected: str | None = None  # all its bytes, in hexadecimal, unless it is exhaustive
+    expected: str | None = None  # all the group's bytes in hexadecimal, or None for `check_patterns`
     actual: str | None = None
 
 
 def _compare(spec: specs.Convert, x: np.ndarray, got: np.ndarray) -> tuple[int, list[dict[str, Any]]]:
+    """Returns the number of wrong codes, and a description of the first few."""
     expected, actual = _expected(spec, x), formats.unpack_nibbles(got) if spec.format == "e2m1" else got
     wrong = np.flatnonzero(expected != actual)
     return wrong.size, [
@@ -97,6 +100,7 @@ def _compare(spec: specs.Convert, x: np.ndarray, got: np.ndarray) -> tuple[int, 
 
 
 def check_edges(device: Device, spec: specs.Convert) -> Iterator[Group]:
+    """Checks a conversion on each group of `edge_cases`."""
     for name, x in edge_cases(spec.format).items():
         got, codes = _run(device, spec, x, 0, len(x)), _expected(spec, x)
         wanted = formats.pack_nibbles(codes) if spec.format == "e2m1" else codes
@@ -104,7 +108,7 @@ def check_edges(device: Device, spec: specs.Convert) -> Iterator[Group]:
 
 
 def check_patterns(device: Device, spec: specs.Convert, patterns: range = range(2**32)) -> Group:
-    """Every float32 whose bits are in this range, of an even length."""
+    """Checks a conversion on every float32 whose bits are in `patterns`, a range of even length."""
 
     def check_batch(batch: range) -> list[tuple[int, list[dict[str, Any]]]]:
         got = _run(device, spec, None, batch.start, len(batch))

@@ -1,4 +1,4 @@
-"""One function for each small kernel, taking raw addresses. Callers have checked shapes and alignment."""
+"""Launches the small kernels on raw addresses, whose shapes and alignment the callers have checked."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ _SM_THREADS = 2048
 
 
 class Queue(NamedTuple):
+    """A device, and the stream on it that launches go to."""
+
     device: Device
     stream: int
 
@@ -19,17 +21,21 @@ class Queue(NamedTuple):
 def for_each(
     queue: Queue, spec: KernelSpec, arguments: tuple[object, ...], items: int, dependent: bool = False
 ) -> None:
-    """A thread for each item. `dependent` kernels themselves wait for the previous one, where cards can."""
+    """Launches a kernel with a thread for each item.
+
+    A `dependent` kernel waits for the previous one itself, so it may start early on cards that allow that.
+    """
     ctas = max(ceil_div(items, spec.threads), 1)
     dependent = dependent and has_dependent_launch(queue.device.target)
     queue.device.launch(spec, arguments, Grid(ctas, dependent=dependent), queue.stream)
 
 
 def amax(queue: Queue, dtype: str, arguments: specs.AmaxArguments) -> None:
+    """Zeroes `arguments.maxima`, and launches the search for the largest magnitudes."""
     rows = arguments.rows
     spec = specs.Amax(dtype, rows.offsets != 0)
     queue.device.zero(arguments.maxima, rows.experts + 1, queue.stream)
-    enough = min(arguments.blocks, queue.device.sms * _SM_THREADS)  # more would only add atomics
+    enough = min(arguments.blocks, queue.device.sms * _SM_THREADS)  # More would only add atomics.
     for_each(queue, spec, arguments, 32 * rows.m if spec.grouped else enough)
 
 
@@ -42,6 +48,7 @@ def quantize(
 
 
 def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
+    """Launches the rounding of `blocks` blocks of 16 values to bfloat16."""
     for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x=x, out=out, blocks=blocks), blocks)
 
 
@@ -50,7 +57,7 @@ def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments)
 
 
 def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.DequantizeArguments) -> None:
-    few = arguments.words <= queue.device.sms * _SM_THREADS  # then only latency counts
+    few = arguments.words <= queue.device.sms * _SM_THREADS  # With so few, only latency counts.
     spec = specs.Dequantize(dtype, arguments.rows.offsets != 0, format, 1 if few else 4)
     if arguments.words:
         for_each(queue, spec, arguments, ceil_div(arguments.words, spec.words_per_thread), dependent=True)

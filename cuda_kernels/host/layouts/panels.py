@@ -36,11 +36,11 @@ CHUNK_BYTES = CHUNK_CODE_BYTES + PANEL_ROWS * CHUNK_K // BLOCK  # then scales: u
 # scales are kept unchanged, as [g, strip, half], and so are NF4's code bytes, one for each register.
 SCALE_BYTES = {name: form.scale_bytes(CHUNK_K) for name, form in FORMATS.items()}
 
-# Where a word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers. The odd-k
+# A word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers here. The odd-k
 # code sits 16 bits higher, modulo 32. The places are those that decode in the fewest instructions.
 CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (30, 26, 27, 29))
 
-# A scale is kept as the five exponent and three top mantissa bits of float16(scale * 2**7), so that no
+# An NVFP4 scale is kept as the five exponent and three top mantissa bits of float16(scale * 2**7), so no
 # subnormal is left to special-case. There is no room for a sign. A word's bytes are [half, k16 step],
 # rotated so that the first step's are already where bfloat16 wants them.
 SCALE_OFFSET = 7
@@ -54,15 +54,17 @@ def recodes_scales(form: Format) -> bool:
 
 
 def panel_count(n: int, paired: bool) -> int:
+    """Returns the number of panels in a weight of N rows, or if `paired` in gate and up together."""
     return ceil_div(n * (2 if paired else 1), PANEL_ROWS)
 
 
 def chunk_count(k: int) -> int:
+    """Returns the number of chunks that cover K."""
     return ceil_div(k, CHUNK_K)
 
 
 def by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
-    """One or two [N, C] arrays, padded and arranged as [panel, half, g, strip, columns]."""
+    """Pads one or two [N, C] arrays, and arranges them as [panel, half, g, strip, columns]."""
     panels = panel_count(len(parts[0]), len(parts) == 2)
     rows = panels * PANEL_ROWS // len(parts)
     padded = [np.pad(part, ((0, rows - len(part)), (0, columns - part.shape[1]))) for part in parts]
@@ -99,7 +101,7 @@ def _scale_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:
 
 
 def pack_panels(weight: QuantizedTensor, up: QuantizedTensor | None = None) -> np.ndarray:
-    """uint8 [panels, chunks, a chunk's bytes] from NumPy tensors, of NVFP4 with no negative scale."""
+    """Packs NumPy tensors as uint8 [panels, chunks, a chunk's bytes]. No NVFP4 scale may be negative."""
     parts = [weight] if up is None else [weight, up]
     chunks = chunk_count(weight.shape[1])
     return np.concatenate([_code_words(parts, chunks), _scale_words(parts, chunks)], 2).view(np.uint8)

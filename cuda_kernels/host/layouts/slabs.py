@@ -29,11 +29,14 @@ LONG_ROW_BYTES = 2 * ROW_CODE_BYTES
 
 
 class WeightLayout(NamedTuple):
-    """Weights lie as [slab of rows][chunk of k], each slab with its codes and then its scales."""
+    """A way to pack weights of one format.
+
+    They lie as [slab of rows][chunk of k], and each slab has its codes and then its scales.
+    """
 
     name: str
-    rows: int
-    block_scaled: bool = True
+    rows: int  # the weight rows in a slab
+    block_scaled: bool = True  # whether a block-scaled tensor core reads it as it is
     format: str = "nvfp4"
 
     def holding(self, format: str) -> "WeightLayout":
@@ -60,14 +63,16 @@ class WeightLayout(NamedTuple):
 
     @property
     def chunk_bytes(self) -> int:
-        """Of one panel."""
+        """The bytes of one panel's codes and scales in one chunk."""
         return CHUNK_CODE_BYTES + PANEL_ROWS * self.scale_bytes
 
     def chunks(self, k: int) -> int:
+        """Returns the number of chunks that K is padded to."""
         return chunk_count(k) + (chunk_count(k) % 2 if self.long_rows else 0)
 
     @property
     def panels(self) -> int:
+        """The number of panels in a slab."""
         return self.rows // PANEL_ROWS
 
     @property
@@ -75,20 +80,20 @@ class WeightLayout(NamedTuple):
         return self.panels * self.chunk_bytes
 
 
-FRAGMENTS = WeightLayout("fragments", PANEL_ROWS, block_scaled=False)  # that of `panels`
-WARP_SLABS = WeightLayout("warp_slabs", PANEL_ROWS)  # scales in lane order: row 8t + g is word 4g + t
-TENSOR_SLABS = WeightLayout("tensor_slabs", 128)  # scales as a 128x4 tile: row 32q + i is word 4i + q
+FRAGMENTS = WeightLayout("fragments", PANEL_ROWS, block_scaled=False)  # the layout that `panels.py` describes
+WARP_SLABS = WeightLayout("warp_slabs", PANEL_ROWS)  # Scales are in lane order: row 8t + g is word 4g + t.
+TENSOR_SLABS = WeightLayout("tensor_slabs", 128)  # Scales are a 128x4 tile: row 32q + i is word 4i + q.
 
 
 def pack_slabs(
     layout: WeightLayout, weight: QuantizedTensor, up: QuantizedTensor | None = None
 ) -> np.ndarray:
-    """uint8 [slabs, bytes of all their chunks] from NumPy tensors."""
+    """Packs NumPy tensors as uint8 [slabs, the bytes of all their chunks]."""
     parts = [weight] if up is None else [weight, up]
     chunks = layout.chunks(weight.shape[1])
 
     def by_slab(arrays: list[np.ndarray], given: int, kept: int) -> np.ndarray:
-        """[slab, chunk, row, bytes], from arrays that have `given` bytes for each chunk."""
+        """Arranges arrays with `given` bytes for each chunk as [slab, chunk, row, `kept` bytes]."""
         panels = by_strip(arrays, chunks * given).transpose(0, 3, 1, 2, 4)
         rows = panels.reshape(len(panels) * PANEL_ROWS, chunks, given)
         rows = np.pad(rows, ((0, -len(rows) % layout.rows), (0, 0), (0, kept - given)))

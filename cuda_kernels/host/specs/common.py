@@ -1,4 +1,4 @@
-"""What several kernels' specs share."""
+"""The records and sizes that several kernels' specs share."""
 
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ class Scalar(NamedTuple):
 
     pointer: int
     value: F32
-    stride: int = 0  # to the next expert's, if each has its own
+    stride: int = 0  # the bytes to the next expert's, or 0 if they share one
 
 
 class Rows(NamedTuple):
-    """Of x [M, K], for the elementwise kernels' grouped forms."""
+    """The rows of x [M, K] and their experts, for the grouped forms of the elementwise kernels."""
 
-    offsets: Pointer = 0
+    offsets: Pointer = 0  # `expert_offsets`, or 0 if the rows are not grouped
     experts: U32 = 1
     m: U32 = 0
-    row_blocks: U32 = 0
+    row_blocks: U32 = 0  # K / 16

@@ -1,4 +1,4 @@
-"""The kernels that lay out weights and x for a tensor core."""
+"""The specs and arguments of the kernels that lay out weights and x for a tensor core."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,24 +11,24 @@ from nvfp4.cuda_kernels.runtime.signature import F32, U32, KernelSpec, Pointer
 class ArrangeArguments(NamedTuple):
     codes: Pointer
     scales: Pointer
-    codes_out: Pointer  # [a block's tokens][chunk][slab codes], or two of those for codes in bytes
+    codes_out: Pointer  # [a CTA's tokens][chunk][slab codes], or two of those for codes in bytes
     scales_out: Pointer  # [token tile][chunk][slab scales]
     global_pointer: Pointer
     global_value: F32
     global_stride: U32
-    divide: U32
+    divide: U32  # whether decoding divides by the global scale
     multiplier_out: Pointer  # receives the global scales as factors
     k: U32
     token_tiles: U32
-    tokens: U32  # in a tile
-    block_tokens: U32  # whose codes one block takes
-    scale_rows: U32  # in a tile, padding included
+    tokens: U32  # the tokens in a tile
+    block_tokens: U32  # the tokens whose codes one CTA takes
+    scale_rows: U32  # the rows of scales in a tile, padding included
     rows: Rows
 
 
 @dataclass(frozen=True)
 class Arrange(KernelSpec):
-    """Quantized x to slabs. K is padded to whole units of a split, and M to whole tiles."""
+    """The kernel that arranges quantized x as slabs, with K padded to whole split-K units and M to tiles."""
 
     layout: WeightLayout
     grouped: bool = False
@@ -44,19 +44,19 @@ class Arrange(KernelSpec):
 
 class RepackArguments(NamedTuple):
     packed: Pointer
-    codes0: Pointer  # of the weight, or of gate
+    codes0: Pointer  # the weight's row-major codes, or gate's
     scales0: Pointer
-    codes1: Pointer  # of up; 0 for a single weight
+    codes1: Pointer  # up's codes, or 0 for a single weight
     scales1: Pointer
     largest_scale: Pointer  # a zeroed word, raised to any scale byte that has its sign set
     n: U32
     k: U32
-    scale_bytes: U32  # that the row-major scales have for each 64 k
+    scale_bytes: U32  # the bytes of row-major scales for each 64 k
 
 
 @dataclass(frozen=True)
 class Repack(KernelSpec):
-    """A block converts one chunk of one panel, in either direction."""
+    """The kernel that packs or unpacks weights. A CTA converts one chunk of one panel."""
 
     direction: str  # "pack" or "unpack"
     layout: WeightLayout = FRAGMENTS

@@ -1,4 +1,4 @@
-"""The quantizer and the other conversions."""
+"""The specs and arguments of the quantizer and the other kernels that convert values."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +16,8 @@ class AmaxArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Amax(KernelSpec):
+    """The kernel that finds the largest magnitude of x, or of each expert's rows if it is `grouped`."""
+
     dtype: str
     grouped: bool = False
 
@@ -35,7 +37,7 @@ class QuantizeArguments(NamedTuple):
     source_pointer: Pointer
     source_value: F32
     source_stride: U32
-    source: U32  # what that scalar is: one of the three below
+    source: U32  # what that scalar is: FROM_AMAX, FROM_GLOBAL or FROM_RECIPROCAL
     global_out: Pointer  # receives the global scale, or each expert's, unless 0
     rows: Rows
 
@@ -45,6 +47,8 @@ FROM_AMAX, FROM_GLOBAL, FROM_RECIPROCAL = range(3)
 
 @dataclass(frozen=True)
 class Quantize(KernelSpec):
+    """The kernel that quantizes x of one dtype by one recipe, to any format but NF4."""
+
     dtype: str
     recipe: str
     hardware_cvt: bool = False  # whether to round with Blackwell's own conversions
@@ -62,21 +66,23 @@ class DequantizeArguments(NamedTuple):
     codes: Pointer
     scales: Pointer
     out: Pointer
-    words: U64  # of 8 codes
+    words: U64  # the number of values, divided by 8
     global_pointer: Pointer
     global_value: F32
     global_stride: U32
-    divide: U32
-    multiplier_out: Pointer  # unless 0, global scales are not applied, but left here for an epilogue
+    divide: U32  # whether decoding divides by the global scale
+    multiplier_out: Pointer  # Unless this is 0, global scales are not applied, but left here for an epilogue.
     rows: Rows
 
 
 @dataclass(frozen=True)
 class Dequantize(KernelSpec):
+    """The kernel that turns any format but NF4 into floats."""
+
     dtype: str
     grouped: bool = False
     format: str = "nvfp4"
-    words_per_thread: int = 4  # loaded together, to keep enough bytes in flight
+    words_per_thread: int = 4  # They are loaded together, to keep enough bytes in flight.
 
     builder = "nvfp4.cuda_kernels.quantize.dequantize:build"
     arguments = DequantizeArguments
@@ -90,7 +96,7 @@ class Nf4Arguments(NamedTuple):
     values: Pointer
     codes: Pointer
     scales: Pointer
-    size: U64
+    size: U64  # the number of values
     global_pointer: Pointer = 0
     global_value: F32 = 1.0
     divide: U32 = 0
@@ -98,6 +104,8 @@ class Nf4Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Nf4(KernelSpec):
+    """The kernel that quantizes to NF4, or dequantizes it."""
+
     direction: str  # "quantize" or "dequantize"
     dtype: str
 
@@ -110,14 +118,16 @@ class Nf4(KernelSpec):
 
 
 class ConvertArguments(NamedTuple):
-    x: Pointer  # 0 for consecutive bit patterns
+    x: Pointer  # the float32 inputs, or 0 to convert consecutive bit patterns
     out: Pointer
-    first: U32  # of those
-    octets: U32
+    first: U32  # the first of those bit patterns
+    octets: U32  # the number of values, divided by 8
 
 
 @dataclass(frozen=True)
 class Convert(KernelSpec):
+    """The kernel that only converts float32 to E2M1 or E4M3, so that the conversion can be checked."""
+
     format: str  # "e2m1" or "e4m3"
     hardware_cvt: bool
 
@@ -137,6 +147,8 @@ class NarrowArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Narrow(KernelSpec):
+    """The kernel that rounds float32 or float64 x to bfloat16."""
+
     dtype: str
 
     builder = "nvfp4.cuda_kernels.quantize.to_bfloat16:build"

@@ -1,4 +1,4 @@
-"""GPU memory from the caller's own library, so that its pool, its streams and its graphs all work."""
+"""Allocates GPU memory through the caller's own library, so that its pool, streams and graphs all work."""
 
 import math
 import sys
@@ -18,7 +18,7 @@ from nvfp4.cuda_kernels.runtime.gpu import Gpu, get_gpu
 from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK, FORMATS
 
-ALIGNMENT = 16  # of TMA and of vector loads
+ALIGNMENT = 16  # TMA and vector loads need addresses that are multiples of this.
 
 
 class DeviceArray(NamedTuple):
@@ -30,22 +30,24 @@ class DeviceArray(NamedTuple):
 
 
 class Memory(ABC):
-    """Allocates and copies for one call, inside its `scope`."""
+    """The allocator and copier for one call, which must use it inside its `scope`."""
 
     queue: Queue
 
     def __init__(self) -> None:
-        self._staged: list[Array] = []  # copies must outlive the launch that reads them
+        self._staged: list[Array] = []  # Copies must outlive the launch that reads them.
         self.workspaces: list[Array] = []
-        self.in_place = True  # no argument has been copied
+        self.in_place = True  # It stays True while no argument has been copied.
 
     def scope(self) -> AbstractContextManager[Any]:
+        """Returns a context in which the array library works on this call's device and stream."""
         return nullcontext()
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     def scratch(self, nbytes: int) -> int:
+        """Returns the address of new uninitialised bytes, which live as long as this object."""
         self.workspaces.append(self.empty((nbytes,), "uint8"))
         return self.pointer(self.workspaces[-1])
 
@@ -63,12 +65,12 @@ class Memory(ABC):
         return self.queue.device.read(self.pointer(array), shape, dtype, self.queue.stream)
 
     def codes_and_scales(self, shape: tuple[int, ...], format: str) -> tuple[Array, Array]:
-        """Uninitialised, for values of this shape."""
+        """Allocates uninitialised codes and scales for values of this shape."""
         codes, scales = FORMATS[format].shapes(tuple(shape))
         return self.empty(codes, "uint8"), self.empty(scales, FORMATS[format].scale_dtype)
 
     def hand_over(self, array: Array, origin: Origin) -> Array:
-        """As an array of the caller's library."""
+        """Returns an array that was allocated here as an array of the caller's library."""
         return (
             origin.from_numpy(self.download(array))
             if isinstance(array, DeviceArray)
@@ -76,7 +78,7 @@ class Memory(ABC):
         )
 
     def deliver(self, arrays: list[Array], origin: Origin, outs: list[Array] | None) -> list[Array]:
-        """Results, handed over or in the caller's `outs`. On a GPU the kernel has written those itself."""
+        """Returns results as the caller's arrays, or in its `outs`, which on a GPU the kernel has written."""
         if outs is None:
             return [self.hand_over(array, origin) for array in arrays]
         return deliver(list(map(self.download, arrays)), origin, outs) if origin.device is None else outs
@@ -89,7 +91,7 @@ class Memory(ABC):
             )
 
     def stage(self, x: Array, argument: str) -> int:
-        """The address of x, or of a copy if it is on the host, strided or misaligned."""
+        """Returns the address of x, or of a copy if x is on the host, strided or misaligned."""
         array, origin = adopt(x, argument)
         if origin.device is None:
             self._check_not_capturing(argument)
@@ -102,7 +104,7 @@ class Memory(ABC):
         return self.pointer(array)
 
     def scalar(self, value: Any, argument: str) -> Scalar:
-        """Of one float32, or one for each expert."""
+        """Returns a kernel's argument for one float32, or for one for each expert."""
         if math.prod(value.shape) > 1:
             return Scalar(self.stage(value, argument), 0.0, stride=4)
         if not on_device(value):
@@ -112,6 +114,7 @@ class Memory(ABC):
         return Scalar(pointer(array), 0.0)
 
     def rows(self, shape: tuple[int, ...], offsets: Array) -> Rows:
+        """Returns a kernel's argument for the rows of x, and stages the expert offsets if there are any."""
         if offsets is None:
             return Rows()
         staged = self.stage(offsets, "expert_offsets")
@@ -119,6 +122,7 @@ class Memory(ABC):
 
 
 def check_device(origin: Origin, device: Device, argument: str) -> None:
+    """Raises ValueError unless an array is on the GPU that the call runs on."""
     if origin.device != device.index:
         place = "the emulator" if device.index is None else f"GPU {device.index}"
         raise ValueError(f"{argument} is on GPU {origin.device}, but the call runs on {place}; move it")
@@ -129,6 +133,7 @@ def is_contiguous(array: Array) -> bool:
 
 
 def _dense(array: Array) -> Array:
+    """Returns `array` if it is contiguous and aligned, or else a copy that is."""
     if is_contiguous(array) and pointer(array) % ALIGNMENT == 0:
         return array
     if is_cupy(array):
@@ -137,7 +142,7 @@ def _dense(array: Array) -> Array:
 
 
 class HostMemory(Memory):
-    """For host arrays, whose results are copied back."""
+    """The memory of a call on host arrays, which the device allocates. Results are copied back."""
 
     def __init__(self, device: Device, stream: int | None) -> None:
         super().__init__()
@@ -149,10 +154,12 @@ class HostMemory(Memory):
 
 
 class TorchMemory(Memory):
+    """The memory of a call on torch tensors, which comes from torch's allocator."""
+
     @staticmethod
     def current_stream(index: int) -> int:
         torch = sys.modules["torch"]
-        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # the public way takes microseconds
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # The public way takes microseconds.
         return quick(index) if quick else torch.cuda.current_stream(index).cuda_stream
 
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
@@ -178,6 +185,8 @@ class TorchMemory(Memory):
 
 
 class CupyMemory(Memory):
+    """The memory of a call on CuPy arrays, which comes from CuPy's pool."""
+
     @staticmethod
     def current_stream(index: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(index).ptr
@@ -205,7 +214,7 @@ class CupyMemory(Memory):
 
 
 def memory_for(origin: Origin, stream: Any, device: Device | None = None) -> Memory:
-    """For a call on arrays from `origin`. Host arrays need to be told a device."""
+    """Returns the Memory for a call on arrays from `origin`. For host arrays, `device` must be given."""
     handle = stream_handle(stream)
     if origin.device is None:
         assert device is not None
@@ -215,6 +224,7 @@ def memory_for(origin: Origin, stream: Any, device: Device | None = None) -> Mem
 
 
 def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
+    """Waits for the stream, or raises ValueError in the name of `caller` if a graph is being captured."""
     assert origin.device is not None
     gpu = get_gpu(origin.device)
     stream = memory_for(origin, stream).queue.stream
@@ -224,7 +234,7 @@ def synchronize(origin: Origin, stream: int | None, caller: str) -> None:
 
 
 def extent(array: Array) -> range:
-    """The addresses that a GPU array spans."""
+    """Returns the range of addresses that a GPU array spans."""
     if 0 in array.shape:
         return range(0)
     reach = [stride * (size - 1) for stride, size in zip(byte_strides(array), array.shape, strict=True)]
@@ -235,7 +245,10 @@ def extent(array: Array) -> range:
 
 
 def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str, Array]) -> list[Array]:
-    """The caller's arrays, adopted. `inputs` are what the kernel reads while it writes them."""
+    """Adopts the caller's `out` arrays, and checks that a kernel can write straight into them.
+
+    They must not overlap each other, or the `inputs` that the kernel reads while it writes.
+    """
     outs = []
     taken = {name: extent(array) for name, array in inputs.items() if on_device(array)}
     for given in given_outs:

@@ -19,7 +19,10 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 
 def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Scalar, int, Any]:
-    """What the kernel makes its global scale from, how, and the scale to store if that is known."""
+    """Returns the scalar that the kernel makes its global scale from, and which of `specs.FROM_*` it is.
+
+    The third result is the global scale to store, or None if only the kernel will know it.
+    """
     if request.global_scale is not None:
         how = specs.FROM_RECIPROCAL if request.needs_reciprocal else specs.FROM_GLOBAL
         return memory.scalar(request.global_scale, "global_scale"), how, request.global_scale
@@ -30,6 +33,7 @@ def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Sca
 
 
 def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
+    """Quantizes a GPU array, with the hardware's conversions if the card has them and they are trusted."""
     memory = memory_for(origin, stream)
     return quantize_in(memory, x, origin, request, check_finite, trusts_conversions(memory.queue.device))
 
@@ -37,7 +41,10 @@ def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, str
 def quantize_in(
     memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool, hardware_cvt: bool
 ) -> QuantizedTensor:
-    """`hardware_cvt` is whether to use Blackwell's conversions. Host x is copied in, and its result out."""
+    """Quantizes x in the given memory. Host x is copied in, and its result is copied out.
+
+    `hardware_cvt` is whether to round with Blackwell's own conversions.
+    """
     queue = memory.queue
     blocks = math.prod(x.shape) // BLOCK
     result = partial(memory.hand_over, origin=origin)
@@ -56,7 +63,7 @@ def quantize_in(
             search = specs.AmaxArguments(x=values, maxima=memory.pointer(maxima), blocks=blocks, rows=rows)
             launch.amax(queue, dtype, search)
         if check_finite and not np.isfinite(memory.download(maxima)[-1]):
-            finite_amax(to_numpy(x), check_finite=True)  # raises, with the position
+            finite_amax(to_numpy(x), check_finite=True)  # This raises, and names the position.
 
         codes, scales = memory.codes_and_scales(x.shape, request.format)
         each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
@@ -97,7 +104,11 @@ def _quantize_nf4(
 
 
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
-    """Given `multiplier_out`, the values are exact, and the result tells of the global scales left there."""
+    """Launches the kernel that writes the values of `q` to the address `out`.
+
+    If `multiplier_out` is given, the global scales are left there as factors and not applied, so the values
+    are exact. The result then describes those factors.
+    """
     scale = memory.scalar(q.global_scale, "global_scale")
     codes, scales = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
     rows = (
@@ -136,6 +147,7 @@ def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_
 
 
 def dequantize(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+    """Returns the values of a tensor that is on a GPU, as a new array of its library."""
     memory = memory_for(origin, stream)
     with memory.scope():
         values = memory.empty(q.shape, dtype)

@@ -1,4 +1,4 @@
-"""The GPU side of `moe`: everything but the products."""
+"""The GPU side of `moe`, apart from its GEMMs."""
 
 import math
 from dataclasses import replace
@@ -13,12 +13,15 @@ from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.reference.arrays import Array, dtype_name
 from nvfp4.reference.tensor import QuantizedTensor
 
-_MAX_SLOTS = 2**31 - 256  # they become the rows of a product
-_INTERNAL = Origin("numpy")  # only the products read these arrays, so none goes to a library that lent x
+_MAX_SLOTS = 2**31 - 256  # Slots become the rows of a GEMM.
+_INTERNAL = Origin("numpy")  # Only the GEMMs read these arrays, so none goes to a library that lent x.
 
 
 class Router:
-    """One call's slots, sorted by expert. For host arrays, what it returns has been copied back."""
+    """Sorts one call's slots by expert, then gathers x and combines the results in that order.
+
+    A *slot* is one of a token's top-k choices. For host arrays, what the methods return has been copied back.
+    """
 
     def __init__(self, w: PackedWeights, origin: Origin, stream: int | None, ids: Array) -> None:
         assert isinstance(w, DeviceWeights) and w.experts is not None
@@ -47,6 +50,7 @@ class Router:
         self._end = offsets + 4 * (w.experts - 1)
 
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
+        """Returns a row of `array` for each slot. Only with `whole` are the rows of skipped slots written."""
         memory = self._memory
         width = array.shape[-1]
         out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
@@ -63,7 +67,10 @@ class Router:
         return memory.hand_over(out, _INTERNAL)
 
     def gather(self, x: Any) -> tuple[Any, Array]:
-        """A row of x for each slot, and their offsets. Skipped slots get theirs only if it will be read."""
+        """Returns a row of x for each slot, and the experts' offsets among those rows.
+
+        The row of a skipped slot is written only if something will read it.
+        """
         with self._memory.scope():
             if isinstance(x, QuantizedTensor):
                 codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
@@ -73,6 +80,7 @@ class Router:
             return rows, self._memory.hand_over(self._offsets, _INTERNAL)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
+        """Returns each token's sum of its rows of `results` times their `weights`, in `outs` if given."""
         memory = self._memory
         n = results.shape[1]
         dtype = dtype_name(results.dtype)
