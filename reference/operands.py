@@ -121,10 +121,8 @@ class Operand:
     @property
     def least_normal(self) -> float:
         """The least normal magnitude in the tensor core, which aligns smaller values as if they were this."""
-        return (
-            2.0
-            ** MIN_EXPONENT[self.form.element.name if self.form and self.form.per_byte == 1 else self.dtype]
-        )
+        held_as = self.form.element.name if self.form and self.form.per_byte == 1 else self.dtype
+        return 2.0 ** MIN_EXPONENT[held_as]
 
     def decoded_terms(self) -> Terms:
         """Returns the terms that a 16-bit tensor core gets."""

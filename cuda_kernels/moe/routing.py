@@ -145,9 +145,9 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
         token, piece = divmod(item_index(), u64(args.pieces))
         if token >= args.tokens:
             return
-        totals = zeros()
         end = memory.load_word(args.end)
         first = u32(0)
+        totals = zeros()
         while first < args.top_k:
             rows = find_rows(args, token, first, end)
             totals = add_rows(totals, rows, fetch_rows(args, rows, piece, end), end)

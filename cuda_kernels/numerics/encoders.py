@@ -138,8 +138,8 @@ def _make_mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:
         largest = maximum(_maximum(block), _maximum(other))
-        codes = (u32(0), u32(0))
         scale = u32(E8M0_NAN)
+        codes = u32(0), u32(0)
         if as_bits(largest) < INFINITY:
             scale = block_scale(largest)
             step = scale if scale != 0 else u32(E8M0_ONE if ceiling else 1)
