@@ -13,7 +13,7 @@ import torch
 
 import nvfp4
 from benchmarks.harness import gaussian, microseconds, packed_copies, random_weights, table_head, table_row
-from nvfp4.cuda_kernels.common.elementwise import Block, block_loader, block_storer, item_index
+from nvfp4.cuda_kernels.common.elementwise import Block, item_index, make_load_block, make_store_block
 from nvfp4.cuda_kernels.numerics.activations import plain_swiglu
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.device import Grid
@@ -52,7 +52,11 @@ def _activate(i: int, gate: Block, up: Block) -> float:
 
 
 def build(spec: Activation, target: str) -> DeviceFunction:
-    load, activate, store = block_loader(spec.dtype), static_map(16, _activate), block_storer("bfloat16")
+    load, activate, store = (
+        make_load_block(spec.dtype),
+        static_map(16, _activate),
+        make_store_block("bfloat16"),
+    )
 
     def kernel(args: Arguments) -> None:
         threads.follow_previous_kernel()

@@ -1,33 +1,22 @@
-"""Each tile's registers, shared memory and main loop, read from its machine code. It needs no GPU."""
+"""Reads each tile's registers, shared memory and main loop from its machine code. It needs no GPU."""
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.specs import Epilogue, Gemm
-from nvfp4.cuda_kernels.host.tiles import TILES, Tile
+from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
+from nvfp4.cuda_kernels.host.specs import Epilogue
+from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.cuda_kernels.runtime.toolchain import versions
+from nvfp4.cuda_kernels.runtime.toolchain import disassemble, versions
+from nvfp4.reference.operations import OPERATIONS
 
 _TARGETS = {"sm80": "sm_80", "sm90": "sm_90a", "sm100": "sm_100a", "sm120": "sm_120a"}
 _INSTRUCTION = re.compile(r"\*/\s+(?:@\S+ )?([A-Z]\w*)")
 _LOADS = ("LDS", "LDSM", "LDGSTS", "UTCCP")
 
 
-def disassemble(cubin: bytes) -> str:
-    from cuda.pathfinder import find_nvidia_binary_utility
-
-    nvdisasm = find_nvidia_binary_utility("nvdisasm") or "nvdisasm"
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        return subprocess.check_output([nvdisasm, "--print-code", path], text=True)
-
-
 def main_loop(machine_code: str) -> list[str]:
-    """The instructions of the shortest loop around all the products."""
+    """Returns the instructions of the shortest loop around all the MMAs."""
     lines = machine_code.splitlines()
     names = [match[1] if (match := _INSTRUCTION.search(line)) else "" for line in lines]
     products = [i for i, name in enumerate(names) if name.endswith("MMA")]
@@ -41,14 +30,17 @@ def main_loop(machine_code: str) -> list[str]:
 
 
 def _row(tile: Tile) -> tuple[object, ...]:
-    layout = BACKENDS[tile.kernel].layout
-    spec = Gemm(
-        tile, "nvfp4" if layout.block_scaled else "bfloat16", Epilogue("gate_up_swiglu", "bfloat16"), layout
+    layout = BACKENDS[tile.family].layout
+    spec = gemm_spec(
+        tile,
+        "nvfp4" if layout.block_scaled else "bfloat16",
+        Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16"),
+        layout,
     )
-    binary = compile_kernel(spec, _TARGETS[tile.kernel])
+    binary = compile_kernel(spec, _TARGETS[tile.family])
     loop, (fewer, more) = main_loop(disassemble(binary.cubin)), getattr(tile, "register_split", (None, None))
     return (
-        f"`{tile.kernel}`",
+        f"`{tile.family}`",
         tile,
         tile.stages,
         tile.threads,
@@ -63,7 +55,8 @@ def _row(tile: Tile) -> tuple[object, ...]:
 def main() -> None:
     print(f"ptxas {versions()['ptxas']}\n")
     head = ("kernel", "tile", "stages", "threads", "registers", "shared KB", "instructions", "MMAs", "loads")
-    for row in (head, ["---"] * len(head), *map(_row, sum(TILES.values(), ()))):
+    tiles = [tile for family in FAMILIES.values() for tile in family.tiles]
+    for row in (head, ["---"] * len(head), *map(_row, tiles)):
         print("|", " | ".join(map(str, row)), "|")
 
 

@@ -1,9 +1,10 @@
-"""SwiGLU as one fixed sequence of IEEE float32 operations.
+"""The activations, each as one fixed sequence of IEEE float32 operations.
 
-It uses only add, multiply, FMA, min, max and a shift, so every GPU gives these bits. The sigmoid has
+They use only add, multiply, FMA, min, max and a shift, so every GPU gives these bits. The sigmoid has
 no division and no branch, which keeps a kernel's epilogue a straight run of full-rate instructions.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,12 @@ def _float32s(*spelled: str) -> tuple[np.float32, ...]:
 
 
 ONE = np.float32(1)
-EXP_FLOOR = np.float32(-88)  # here n = -127, whose exponent field is 0, so the exponential is exactly 0
+EXP_FLOOR = np.float32(-88)  # Here n = -127, whose exponent field is 0, so the exponential is 0.
 LOG2_E = np.float32(1 / np.log(2))
 LN2_HIGH = np.float32(np.log(2))
 LN2_LOW = np.float32(np.log(2) - np.float64(LN2_HIGH))
-ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in the low mantissa bits
-# Minimax fits in relative error, highest power first: exp on [-ln2/2, ln2/2] to 9.2e-8,
+ROUNDER = np.float32(1.5 * 2**23 + 127)  # Adding it leaves round(x) + 127 in the low mantissa bits.
+# These are minimax fits in relative error, highest power first: exp on [-ln2/2, ln2/2] to 9.2e-8,
 # and 1/(1+e) on [0, 1] to 1.7e-3.
 EXP_POLYNOMIAL = _float32s(
     "0x1.0fa81ep-7", "0x1.573a74p-5", "0x1.555a6cp-3", "0x1.fffdc4p-2", "0x1.fffff6p-1", "1"
@@ -35,14 +36,15 @@ _CHUNK_VALUES = 1 << 16
 
 
 class Gating(NamedTuple):
-    """The activation's parameters. Each default leaves its operand's bits as they are."""
+    """SwiGLU's parameters. Each default leaves its operand's bits as they are."""
 
     limit: np.float32 = np.float32(np.inf)
     alpha: np.float32 = ONE
-    beta: np.float32 = np.float32(-0.0)  # x + -0 is x even for x = -0
+    beta: np.float32 = np.float32(-0.0)  # Adding -0 changes no bit, even of -0.
 
 
 PLAIN_GATING = Gating()
+Parameters = tuple[np.float32, ...]
 
 
 def check_gating(limit: Any, alpha: Any, beta: Any) -> Gating:
@@ -77,24 +79,72 @@ def _sigmoid(z: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(z: Array) -> np.ndarray:
-    """1 / (1 + exp(-z)) of float32 z, within 4 ulp wherever that is a normal number."""
+    """Returns 1 / (1 + exp(-z)) of float32 z, within 4 ulp wherever that is a normal number."""
     with np.errstate(all="ignore"):
         z = to_numpy(z).astype(np.float32)
         return round_result(_sigmoid(z.reshape(-1)), "float32").reshape(z.shape)
 
 
-def apply_gating(gate: np.ndarray, up: np.ndarray, gating: Gating) -> np.ndarray:
-    """The activation on float32 arrays of one shape."""
-    result = np.empty(gate.size, np.float32)
-    gates, ups = gate.reshape(-1), up.reshape(-1)
+def _swiglu(
+    gate: np.ndarray, up: np.ndarray, limit: np.float32, alpha: np.float32, beta: np.float32
+) -> np.ndarray:
+    a = np.minimum(gate, limit)
+    u = np.maximum(np.minimum(up, limit), -limit) + beta
+    return (a * _sigmoid(alpha * a)) * u
+
+
+class Activation(NamedTuple):
+    """One activation, as the oracle computes it.
+
+    Attributes:
+        inputs: 2 if it is gated, and so takes gate and up, or else 1.
+        function: takes the inputs as float32 arrays, and then the parameters.
+        defaults: its parameters when the caller gives none.
+    """
+
+    inputs: int
+    function: Callable[..., np.ndarray]
+    defaults: Parameters = ()
+
+
+ACTIVATIONS = {
+    "swiglu": Activation(2, _swiglu, PLAIN_GATING),
+}
+
+
+def check_parameters(activation: str | None, limit: Any, alpha: Any, beta: Any) -> Parameters:
+    """Returns the parameters of this activation, or of none. Only SwiGLU has any."""
+    untouched = limit is None and type(alpha) is type(beta) is float and (alpha, beta) == (1, 0)
+    gating = PLAIN_GATING if untouched else check_gating(limit, alpha, beta)
+    if activation is not None and ACTIVATIONS[activation].defaults:
+        return gating
+    if gating != PLAIN_GATING:
+        found = "no activation" if activation is None else f"activation={activation!r}"
+        raise ValueError(
+            f"limit={limit}, alpha={alpha} and beta={beta} describe SwiGLU, but this call has {found}; "
+            "leave them out"
+        )
+    return ()
+
+
+def activate(name: str, inputs: Sequence[np.ndarray], parameters: Parameters) -> np.ndarray:
+    """Applies an activation to float32 arrays of one shape."""
+    function, flat = ACTIVATIONS[name].function, [array.reshape(-1) for array in inputs]
+    result = np.empty(inputs[0].size, np.float32)
 
     def fill(piece: slice) -> None:
-        a = np.minimum(gates[piece], gating.limit)
-        u = np.maximum(np.minimum(ups[piece], gating.limit), -gating.limit) + gating.beta
-        result[piece] = (a * _sigmoid(gating.alpha * a)) * u
+        result[piece] = function(*(array[piece] for array in flat), *parameters)
 
-    map_chunks(fill, gate.size, _CHUNK_VALUES)
-    return result.reshape(gate.shape)
+    map_chunks(fill, result.size, _CHUNK_VALUES)
+    return result.reshape(inputs[0].shape)
+
+
+def _activate_any(name: str, inputs: Sequence[Array], parameters: Parameters, out_dtype: Any) -> np.ndarray:
+    """Applies an activation to arrays of any library and float type, and rounds the result."""
+    dtype = result_dtype(out_dtype, "out_dtype")
+    with np.errstate(over="ignore", invalid="ignore"):
+        arrays = np.broadcast_arrays(*(to_numpy(array).astype(np.float32) for array in inputs))
+    return round_result(activate(name, arrays, parameters), dtype)
 
 
 def swiglu(
@@ -106,8 +156,5 @@ def swiglu(
     beta: float = 0.0,
     out_dtype: Any = "float32",
 ) -> np.ndarray:
-    """`a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`, in float32."""
-    gating, dtype = check_gating(limit, alpha, beta), result_dtype(out_dtype, "out_dtype")
-    with np.errstate(over="ignore", invalid="ignore"):
-        gate, up = np.broadcast_arrays(to_numpy(gate).astype(np.float32), to_numpy(up).astype(np.float32))
-    return round_result(apply_gating(gate, up, gating), dtype)
+    """Returns `a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`."""
+    return _activate_any("swiglu", (gate, up), check_gating(limit, alpha, beta), out_dtype)

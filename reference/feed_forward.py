@@ -1,4 +1,4 @@
-"""The whole feed-forward block, dense and routed. Each is defined by the products that it is made of."""
+"""The whole feed-forward block, dense and routed. Each is defined by the operations that it is made of."""
 
 import math
 from dataclasses import replace
@@ -25,17 +25,17 @@ from nvfp4.reference.tensor import (
 SKIPPED = -1
 
 
-class Activations(NamedTuple):
-    """How x and the hidden values are held."""
+class ActivationFormat(NamedTuple):
+    """Says in which format, and with which scales, x and the hidden values are held."""
 
-    format: str | None  # None for floats
+    format: str | None  # None stands for floats.
     x_global_scale: Any
     hidden_global_scale: Any
     global_kind: str
     recipe: str | None
 
     def options(self, global_scale: Any) -> dict[str, Any]:
-        """For `quantize`."""
+        """Returns the options with which `quantize` makes this format."""
         kind = "multiply" if global_scale is None else self.global_kind
         return {
             "format": self.format,
@@ -46,7 +46,7 @@ class Activations(NamedTuple):
         }
 
     def hidden_options(self, x: Any) -> dict[str, Any]:
-        """For `gate_up_swiglu`. Hidden values that it cannot quantize itself wait in float32."""
+        """Returns the first GEMM's options. Hidden values that it cannot quantize itself wait in float32."""
         if not self.format:
             return {"out_dtype": "float16" if dtype_name(x.dtype) == "float16" else "bfloat16"}
         if self.hidden_global_scale is None or self.format != "nvfp4":
@@ -67,8 +67,8 @@ def check_activations(
     hidden_global_scale: Any = None,
     global_kind: str = "multiply",
     recipe: str | None = None,
-) -> Activations:
-    """x is None for a block that is being built."""
+) -> ActivationFormat:
+    """Checks the options for quantized activations. x is None for a module that is being built."""
     if format is not None:
         check_choice("activation_format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
@@ -88,7 +88,7 @@ def check_activations(
         )
     if isinstance(x, QuantizedTensor) and x_global_scale is not None:
         raise ValueError("x is quantized already, and has its own global scale; leave out x_global_scale")
-    return Activations(format, x_global_scale, hidden_global_scale, global_kind, recipe)
+    return ActivationFormat(format, x_global_scale, hidden_global_scale, global_kind, recipe)
 
 
 def check_chain(gate_shape: tuple[int, ...], down_shape: tuple[int, ...]) -> None:
@@ -98,7 +98,7 @@ def check_chain(gate_shape: tuple[int, ...], down_shape: tuple[int, ...]) -> Non
 
 
 def check_routing(shape: tuple[int, ...], weights_shape: tuple[int, ...], ids: Array, weights: Array) -> None:
-    """For x of this shape. The values of ids are checked only on the host."""
+    """Checks the routing of an x of this shape. The values of `ids` are checked only if on the host."""
     if len(weights_shape) != 3:
         raise ValueError(f"the weights have shape {weights_shape}, but moe takes [E, N, K]; see nvfp4.stack")
     found = tuple(ids.shape)
@@ -148,7 +148,7 @@ def mlp(
     summation: Any = "exact",
     out_dtype: Any = None,
 ) -> np.ndarray:
-    """What `nvfp4.mlp` returns. `summation` is one for both products, or one for each."""
+    """Computes what `nvfp4.mlp` returns. `summation` is one for both GEMMs, or one for each."""
     x = x if isinstance(x, QuantizedTensor) else to_numpy(x)
     for weight in (gate, down):
         check_weight_format(weight)
@@ -187,7 +187,7 @@ def moe(
     topk_weights: Array,
     **options: Any,
 ) -> np.ndarray:
-    """What `nvfp4.moe` returns. The options are those of `mlp`, without `expert_offsets`.
+    """Computes what `nvfp4.moe` returns. The options are those of `mlp`, without `expert_offsets`.
 
     Each expert's result is rounded to `out_dtype`. A token's are then multiplied by their weights and added
     in float32, in the order of `topk_ids`, starting from +0.

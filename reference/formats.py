@@ -179,7 +179,6 @@ FORMATS = {
     )
 }
 WEIGHT_FORMATS = tuple(name for name, form in FORMATS.items() if form.for_weights)
-ACTIVATION_FORMATS = {name: FORMATS[name].x_formats for name in WEIGHT_FORMATS}
 
 
 def look_up(table: Mapping[Any, T], key: Any, what: str) -> T:

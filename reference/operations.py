@@ -1,15 +1,15 @@
-"""The three operations: a product, a bias, perhaps the activation, and the rounding of the result.
+"""The operations. Each is a GEMM, a bias, perhaps the activation, and the rounding of the result.
 
 With weights [E, N, K] each expert takes its own rows of x, as a dense call would, and later rows are +0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4.reference.activation import apply_gating, check_gating
+from nvfp4.reference.activation import ACTIVATIONS, Parameters, activate, check_gating
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import recipe_name
@@ -21,6 +21,7 @@ from nvfp4.reference.quantization import Request, check_given_global, quantize
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
     QuantizedTensor,
+    check_choice,
     check_pairing,
     check_quantized,
     check_weight_format,
@@ -29,11 +30,67 @@ from nvfp4.reference.tensor import (
 )
 
 
+class Operation(NamedTuple):
+    """What one kernel computes.
+
+    Attributes:
+        weights: 1, or 2 for a gate and up pair.
+        activation: its name in `ACTIVATIONS`, or None. It takes as many inputs as there are weights.
+    """
+
+    weights: int
+    activation: str | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.weights == 2 and self.activation is not None
+
+    @property
+    def results(self) -> int:
+        return 1 if self.activation else self.weights
+
+    @property
+    def name(self) -> str:
+        projection = "gate_up" if self.weights == 2 else "gemm"
+        return f"{projection}_{self.activation}" if self.activation else projection
+
+    @property
+    def function(self) -> str:
+        """The name of the public function that runs it."""
+        return self.name if self.weights == 2 else "gemm"
+
+    @property
+    def default_parameters(self) -> Parameters:
+        return ACTIVATIONS[self.activation].defaults if self.activation else ()
+
+
+GEMM, GATE_UP = Operation(weights=1), Operation(weights=2)
+OPERATIONS = {
+    op.name: op for op in (GEMM, GATE_UP, *(Operation(a.inputs, name) for name, a in ACTIVATIONS.items()))
+}
+
+
+def activated(activation: Any, weights: int) -> Operation:
+    """Returns the operation that applies this activation to the GEMM of one weight or of a pair."""
+    check_choice("activation", activation, ACTIVATIONS)
+    if ACTIVATIONS[activation].inputs == weights:
+        return Operation(weights, activation)
+    if weights == 1:
+        raise ValueError(
+            f"activation={activation!r} takes a gate and up pair, but there is one weight; "
+            "give both, as in pack(gate, up)"
+        )
+    raise ValueError(
+        f"activation={activation!r} takes one weight, but there is a gate and up pair; "
+        "give only up, as in pack(up)"
+    )
+
+
 class Output(NamedTuple):
     """What a result is rounded to."""
 
     dtype: str
-    request: Request | None = None  # for "nvfp4"
+    request: Request | None = None  # Only "nvfp4" has one.
 
 
 def default_out_dtype(x: Any) -> str:
@@ -64,7 +121,7 @@ def check_output(
 
 
 def check_bias(bias: Array, shape: tuple[int, ...]) -> np.ndarray:
-    """For weights of this shape, as float32 on the host."""
+    """Checks the bias of weights of this shape, and returns it as float32 on the host."""
     bias = to_numpy(bias)
     float_dtype(bias, "bias")
     if bias.shape != shape[:-1]:
@@ -91,12 +148,12 @@ def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
 
 
 def misfit(parts: Sequence[QuantizedTensor], dtype: str) -> str | None:
-    """Why a tensor core cannot be given these weights in `dtype`, if it cannot."""
+    """Says why a tensor core cannot be given these weights in `dtype`, or returns None if it can."""
     return next(filter(None, (mxfp4_misfit(q, dtype) for q in parts if q.format == "mxfp4")), None)
 
 
 def check_groups(x: Any, weights_shape: tuple[int, ...], given: Any) -> Array:
-    """A call's offsets, which x may bring; None for a dense call."""
+    """Returns a call's expert offsets, which a quantized x may bring itself, or None for a dense call."""
     if len(weights_shape) not in (2, 3):
         raise ValueError(
             f"the weight has shape {weights_shape}, but must be a matrix [N, K] or a stack [E, N, K]"
@@ -130,11 +187,12 @@ def _expert_x(x: Any, expert: int) -> Any:
     return replace(x, global_scale=x.global_scale[expert], expert_offsets=None)
 
 
-def _run(
+def run(
+    op: Operation,
+    parameters: Parameters,
     x: Any,
-    parts: list[QuantizedTensor],
-    biases: tuple[Any, ...],
-    finish: Callable[..., list[np.ndarray]],
+    parts: Sequence[QuantizedTensor],
+    biases: Sequence[Any],
     *,
     expert_offsets: Any = None,
     summation: str | Summation = "exact",
@@ -145,7 +203,7 @@ def _run(
     rows: Any = None,
     cols: Any = None,
 ) -> list[Any]:
-    """`finish` makes float32 results of the projections."""
+    """Returns the results of any operation. `parts` and `biases` have an item for each of its weights."""
     x, shape = tensor_to_numpy(x) if isinstance(x, QuantizedTensor) else to_numpy(x), parts[0].shape
     offsets = check_groups(x, shape, None if expert_offsets is None else to_numpy(expert_offsets))
     check_weight_format(parts[0])
@@ -159,6 +217,9 @@ def _run(
     biases = tuple(None if bias is None else check_bias(bias, shape) for bias in biases)
     if output.request and cols is not None:
         _check_whole_blocks(pick(cols, shape[-2], "cols"))
+
+    def finish(*projections: np.ndarray) -> list[np.ndarray]:
+        return [activate(op.activation, projections, parameters)] if op.activation else list(projections)
 
     if offsets is None:
         results = finish(
@@ -216,7 +277,7 @@ def _round(result: np.ndarray, output: Output, offsets: Array) -> Any:
 
 
 def gemm(x: Any, weight: QuantizedTensor, *, bias: Array = None, **options: Any) -> Any:
-    """What `nvfp4.gemm` returns.
+    """Computes what `nvfp4.gemm` returns.
 
     Args:
         x: floats or a QuantizedTensor.
@@ -227,14 +288,14 @@ def gemm(x: Any, weight: QuantizedTensor, *, bias: Array = None, **options: Any)
             counted over all leading axes) and `cols`, which pick a part of the result, [rows, cols].
     """
     check_quantized(weight, "weight")
-    return _run(x, [weight], (bias,), lambda y: [y], **options)[0]
+    return run(GEMM, (), x, [weight], [bias], **options)[0]
 
 
 def gate_up(
     x: Any, gate: QuantizedTensor, up: QuantizedTensor, *, bias: Any = None, **options: Any
 ) -> tuple[Any, Any]:
-    """What `nvfp4.gate_up` returns. The options are those of `gemm`."""
-    first, second = _run(x, [gate, up], check_pair(gate, up, bias), lambda *both: list(both), **options)
+    """Computes what `nvfp4.gate_up` returns. The options are those of `gemm`."""
+    first, second = run(GATE_UP, (), x, [gate, up], check_pair(gate, up, bias), **options)
     return first, second
 
 
@@ -249,9 +310,9 @@ def gate_up_swiglu(
     beta: float = 0.0,
     **options: Any,
 ) -> Any:
-    """What `nvfp4.gate_up_swiglu` returns: the activation of float32 gate and up, rounded once.
+    """Computes what `nvfp4.gate_up_swiglu` returns: the activation of float32 gate and up, rounded once.
 
     The other options are those of `gemm`.
     """
     gating, biases = check_gating(limit, alpha, beta), check_pair(gate, up, bias)
-    return _run(x, [gate, up], biases, lambda g, u: [apply_gating(g, u, gating)], **options)[0]
+    return run(Operation(2, "swiglu"), gating, x, [gate, up], biases, **options)[0]

@@ -34,7 +34,7 @@ def write_multipliers(args: Any) -> None:
         expert += u64(threads.cta_count()) * threads.cta_threads()
 
 
-def block_loader(dtype: str) -> DeviceFunction:
+def make_load_block(dtype: str) -> DeviceFunction:
     """Builds `f(x, index)`, which returns the 16 values of a block as float32."""
     item_bytes = ITEM_BYTES[dtype]
     widen = make_widen_pair(dtype)
@@ -89,7 +89,7 @@ def _offset(i: int, first: int, block: Block) -> float:
     return block[first + i]
 
 
-def block_storer(dtype: str) -> DeviceFunction:
+def make_store_block(dtype: str) -> DeviceFunction:
     """Builds `f(out, index, block)`, which rounds 16 values to a 16-bit type and stores them."""
     store = store_results(dtype, 8)
     eight = static_map(8, _offset)

@@ -18,7 +18,7 @@ def scale_index(row: int, layout_rows: int) -> int:
     return u32(row - within + 4 * (within % quarter) + within // quarter)
 
 
-def chunk_counter(layout: WeightLayout) -> DeviceFunction:
+def make_count_chunks(layout: WeightLayout) -> DeviceFunction:
     """Builds `f(k)`, which is `layout.chunks(k)` on the device."""
     together = 2 if layout.long_rows else 1
 
@@ -29,7 +29,7 @@ def chunk_counter(layout: WeightLayout) -> DeviceFunction:
     return count_chunks
 
 
-def offset_finders(layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
+def make_find_offsets(layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
     """Builds `codes(chunk, row, piece)` and `scales(chunks, chunk, row)`, which return offsets in bytes.
 
     The offsets are from the first slab of those rows, and `piece` picks 16 of the row's 32 bytes of codes.

@@ -1,12 +1,14 @@
-"""NVFP4 results from the epilogue: a warp trades values until each thread has a whole block of 16.
+"""Makes NVFP4 results in the epilogue. A warp trades values until each thread has a whole block of 16.
 
 A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each block, and have as many
 blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
 """
 
+from collections.abc import Callable
+
 from nvfp4.cuda_kernels.common.elementwise import Block
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
-from nvfp4.cuda_kernels.epilogue.store import Columns, token_results
+from nvfp4.cuda_kernels.epilogue.store import Columns, make_token_results
 from nvfp4.cuda_kernels.host.specs import (
     EXCHANGE_BYTES,
     GATHERED_PANELS,
@@ -14,7 +16,7 @@ from nvfp4.cuda_kernels.host.specs import (
     Gemm,
     GemmArguments,
 )
-from nvfp4.cuda_kernels.numerics.encoders import block_quantizer
+from nvfp4.cuda_kernels.numerics.encoders import make_quantize_block
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.ptx.mma import Accumulators, Quad
@@ -28,21 +30,22 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
     u32,
     u64,
 )
+from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import BLOCK
 
-Pair = tuple[float, float]  # of neighbouring columns
-Items = tuple[Pair, ...]  # eight, each of another token
+Pair = tuple[float, float]  # the values of two neighbouring columns
+Items = tuple[Pair, ...]  # eight pairs, each of another token
 
-_PAIR_BARRIERS = 8  # the first of those that two warps meet at
+_PAIR_BARRIERS = 8  # Two warps that share a panel meet at a named barrier, numbered from this one.
 
 
-def batch_groups(spec: Gemm) -> int:
-    """Two strips give a warp both tokens of a quad. With one it takes just one of them."""
+def batch_octets(spec: Gemm) -> int:
+    """Returns the octets in a batch. A warp with two strips takes both of a quad's tokens, others one."""
     return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
 
 
 def _halves(spec: Gemm) -> int:
-    return 1 if spec.epilogue.op == "gate_up_swiglu" else 2
+    return 1 if spec.epilogue.op.gated else 2
 
 
 @device
@@ -74,7 +77,7 @@ _swap, _receive, _flatten = static_fold(3, _swap_by_bit), static_map(8, _receive
 
 @device
 def _transposed(items: Items) -> tuple[float, ...]:
-    """Item g of all eight lanes, pair i from lane g ^ i. Their order is cheaper to mend in bytes."""
+    """Gives lane g item g of all eight lanes, with pair i from lane g ^ i. `_in_order` sorts the bytes."""
     return _flatten(_receive(_swap(items)))
 
 
@@ -83,8 +86,8 @@ def _in_order(low: int, high: int, g: int) -> tuple[int, int]:
     return pick_bytes(low, high, 0x3210 ^ 0x1111 * g), pick_bytes(low, high, 0x7654 ^ 0x1111 * g)
 
 
-def _memory_transposer(scratch: int) -> DeviceFunction:
-    """As `_transposed`, but in order. A warp's blocks lie as [quarter][lane][4]."""
+def _make_transpose_in_memory(scratch: int) -> DeviceFunction:
+    """Builds a transposition in shared memory, which keeps the order. Blocks lie as [quarter][lane][4]."""
 
     @device
     def store_item(i: int, address: int, items: Items) -> None:
@@ -100,7 +103,7 @@ def _memory_transposer(scratch: int) -> DeviceFunction:
     def transposed(items: Items) -> tuple[float, ...]:
         warp, lane = divmod(threads.thread_index(), u32(32))
         blocks = memory.shared_base() + scratch + 4 * QUARTER_BYTES * warp
-        threads.warp_sync()  # the last batch has been read
+        threads.warp_sync()  # Every lane must have read the last batch.
         store_items(blocks + QUARTER_BYTES * (lane >> 3) + 16 * (lane & 3) + 2 * (lane & 4), items)
         threads.warp_sync()
         a, b, c, d = load_quarters(blocks + 16 * lane)
@@ -109,20 +112,20 @@ def _memory_transposer(scratch: int) -> DeviceFunction:
     return transposed
 
 
-def _item_collector(spec: Gemm) -> DeviceFunction:
-    """`f(results[group][token of the quad][half][strip], half)` gives a thread's Items."""
-    groups, scratch = batch_groups(spec), spec.exchange_offset
+def _make_collect_items(spec: Gemm) -> DeviceFunction:
+    """Builds `f(results, half)`, which makes Items of results[octet][token of the quad][half][strip]."""
+    octets, scratch = batch_octets(spec), spec.exchange_offset
 
     @device
     def own_item(i: int, results: tuple, half: int) -> Pair:
-        return results[i // 2][i % 2][half] if i // 2 < groups else (f32(0), f32(0))
+        return results[i // 2][i % 2][half] if i // 2 < octets else (f32(0), f32(0))
 
     @device
     def swapped_two(i: int, results: tuple, half: int) -> tuple[Pair, Pair]:
         """The panel's other warp has the neighbouring columns. Strip 0 takes even tokens and strip 1 odd."""
         thread = threads.thread_index()
         odd, barrier = thread & 32 != 0, _PAIR_BARRIERS + (thread >> 6)
-        first, second = results[2 * i], results[min(2 * i + 1, groups - 1)]
+        first, second = results[2 * i], results[min(2 * i + 1, octets - 1)]
         kept = (first[1][half][0], second[1][half][0]) if odd else (first[0][half][0], second[0][half][0])
         given = (first[0][half][0], second[0][half][0]) if odd else (first[1][half][0], second[1][half][0])
         memory.store_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * thread, given)
@@ -133,9 +136,9 @@ def _item_collector(spec: Gemm) -> DeviceFunction:
 
     @device
     def swapped_item(i: int, swapped: tuple) -> Pair:
-        return swapped[i // 2][i % 2] if i < groups else (f32(0), f32(0))
+        return swapped[i // 2][i % 2] if i < octets else (f32(0), f32(0))
 
-    swap_all, swapped_items = static_map(-(-groups // 2), swapped_two), static_map(8, swapped_item)
+    swap_all, swapped_items = static_map(ceil_div(octets, 2), swapped_two), static_map(8, swapped_item)
 
     @device
     def collect_from_two_warps(results: tuple, half: int) -> Items:
@@ -144,28 +147,24 @@ def _item_collector(spec: Gemm) -> DeviceFunction:
     return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
 
 
-def block_gatherer(spec: Gemm) -> DeviceFunction:
-    """`f(args, columns, quads[group][strip])`, for whole warps, gives each thread a block of each result."""
-    both_tokens, collect = (
-        static_map(2, token_results(spec.epilogue, spec.tile.strips)),
-        _item_collector(spec),
-    )
-    transposed = _memory_transposer(spec.exchange_offset) if spec.transposes_in_memory else _transposed
+def make_gather_blocks(spec: Gemm) -> DeviceFunction:
+    """Builds `f(args, columns, batch)`, which whole warps call to give a thread a block of each half."""
+    both_tokens = static_map(2, make_token_results(spec.epilogue, spec.tile.strips))
+    collect = _make_collect_items(spec)
+    transposed = _make_transpose_in_memory(spec.exchange_offset) if spec.transposes_in_memory else _transposed
 
     @device
-    def group_results(
-        group: int, args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]
+    def octet_results(
+        octet: int, args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]
     ) -> tuple:
-        return both_tokens(args, columns, quads[group])
+        return both_tokens(args, columns, quads[octet])
 
     @device
     def gather_half(half: int, results: tuple) -> Block:
         return transposed(collect(results, half))
 
-    batch_results, gather_halves = (
-        static_map(batch_groups(spec), group_results),
-        static_map(_halves(spec), gather_half),
-    )
+    batch_results = static_map(batch_octets(spec), octet_results)
+    gather_halves = static_map(_halves(spec), gather_half)
 
     @device
     def gather(args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]) -> tuple[Block, ...]:
@@ -174,24 +173,24 @@ def block_gatherer(spec: Gemm) -> DeviceFunction:
     return gather
 
 
-def block_writer(spec: Gemm) -> DeviceFunction:
-    """`f(args, columns, the batch's first group, blocks)` quantizes and stores them."""
-    epilogue, groups, whole_panel = spec.epilogue, batch_groups(spec), spec.tile.strips == 2
-    quantize_block = block_quantizer(
-        epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.kernel == "sm90"
+def make_write_blocks(spec: Gemm) -> DeviceFunction:
+    """Builds `f(args, columns, the batch's first octet, blocks)`, which quantizes and stores the blocks."""
+    epilogue, octets, whole_panel = spec.epilogue, batch_octets(spec), spec.tile.strips == 2
+    quantize_block = make_quantize_block(
+        epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.has_e4m3_cvt
     )
-    two_results, shuffles = epilogue.op == "gate_up", not spec.transposes_in_memory
+    two_results, shuffles = epilogue.op.results == 2, not spec.transposes_in_memory
     gathers, table = spec.gathers_scales, spec.scales_offset
 
     @device
     def write_half(
-        half: int, args: GemmArguments, columns: Columns, first_group: int, blocks: tuple[Block, ...]
+        half: int, args: GemmArguments, columns: Columns, first_octet: int, blocks: tuple[Block, ...]
     ) -> None:
         thread, column = threads.thread_index(), columns[half][0]
         g = u32((thread >> 2) & 7)
-        group, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (thread >> 5) & 1)
-        token = u32(8 * (first_group + group) + odd)
-        if group < groups and token < column.tokens:
+        octet, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (thread >> 5) & 1)
+        token = u32(8 * (first_octet + octet) + odd)
+        if octet < octets and token < column.tokens:
             low, high, scale = quantize_block(blocks[half], column.out_global)
             if shuffles:
                 low, high = _in_order(low, high, g)
@@ -207,29 +206,27 @@ def block_writer(spec: Gemm) -> DeviceFunction:
 
 
 @device
-def _written_already(args: GemmArguments, job: WorkTile) -> None:
+def _written_already(args: GemmArguments, work: WorkTile) -> None:
     pass
 
 
-def scale_writer(spec: Gemm) -> DeviceFunction:
-    """`f(args, job)`, for all the threads with sums: each stores one token's scales from a finished tile."""
-    table, consumer_threads, blocks = spec.scales_offset, spec.tile.consumer_threads, spec.tile.ctas
+def make_write_scales(spec: Gemm) -> Callable[[GemmArguments, WorkTile], None]:
+    """Builds the store of a finished tile's gathered scales. Each consumer thread stores one token's."""
+    table, consumer_threads, ctas = spec.scales_offset, spec.tile.consumer_threads, spec.tile.ctas
 
     @device
-    def write_scales(args: GemmArguments, job: WorkTile) -> None:
-        row, first = (
-            threads.thread_index(),
-            u32(job.panel + GATHERED_PANELS * (threads.cta_index() % blocks)),
-        )
-        count, exists = i32(args.n // BLOCK - first), job.token + row < job.token_end
+    def write_scales(args: GemmArguments, work: WorkTile) -> None:
+        row = threads.thread_index()
+        first = u32(work.panel + GATHERED_PANELS * (threads.cta_index() % ctas))
+        count, exists = i32(args.n // BLOCK - first), work.token + row < work.token_end
         threads.partial_sync(consumer_threads)
         low, high = (
             memory.load_shared_2(memory.shared_base() + table + GATHERED_PANELS * row)
             if exists
             else (u32(0), u32(0))
         )
-        threads.partial_sync(consumer_threads)  # before the next tile's scales arrive
-        address = args.out_scales0 + u64(job.token + row) * u64(args.n // BLOCK) + u64(first)
+        threads.partial_sync(consumer_threads)  # The table must be read before the next tile's scales arrive.
+        address = args.out_scales0 + u64(work.token + row) * u64(args.n // BLOCK) + u64(first)
         if exists and count >= GATHERED_PANELS and address % u64(GATHERED_PANELS) == 0:
             memory.store_2(address, low, high)
         elif exists:

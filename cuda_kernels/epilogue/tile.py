@@ -1,150 +1,166 @@
-"""The end of a tile: the epilogue runs on its sums, or on the totals of a split K.
+"""The end of a tile: the epilogue runs on its accumulators, or on their totals over the splits of K.
 
-The parts of a split overwrite the ring, so a block that splits has only one tile.
+Split-K overwrites the ring with accumulators, so a CTA that splits has only one tile.
 """
 
-from nvfp4.cuda_kernels.epilogue.split_k import Batch, batch_adder, publisher
-from nvfp4.cuda_kernels.epilogue.store import Columns, group_finisher
-from nvfp4.cuda_kernels.epilogue.store_nvfp4 import batch_groups, block_gatherer, block_writer
+from typing import Protocol
+
+from nvfp4.cuda_kernels.epilogue.split_k import Batch, LoadSplit, make_add_up, make_publish
+from nvfp4.cuda_kernels.epilogue.store import Columns, make_finish_octet
+from nvfp4.cuda_kernels.epilogue.store_nvfp4 import batch_octets, make_gather_blocks, make_write_blocks
 from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.mma import Accumulators, Quad
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, i32, static_fold, static_map, u32
+from nvfp4.reference.arrays import ceil_div
 
 
-def _batch_finisher(spec: Gemm, float_groups: int) -> tuple[int, DeviceFunction]:
-    """How many groups make a batch, and `f(args, columns, first group, batch)`."""
-    if spec.epilogue.dtype == "nvfp4":
-        gather, write = block_gatherer(spec), block_writer(spec)
+class FinishTile(Protocol):
+    """Turns a warp's accumulators into stored results. `tokens` is how many of the warp's tokens exist."""
 
-        @device
-        def quantize(args: GemmArguments, columns: Columns, first_group: int, quads: Batch) -> None:
-            write(args, columns, first_group, gather(args, columns, quads))
-
-        return batch_groups(spec), quantize
-    batch = min(spec.tile.warp_tokens // 8, float_groups)
-    finish_group = group_finisher(spec.epilogue, spec.tile.strips)
-
-    @device
-    def finish_one(i: int, args: GemmArguments, columns: Columns, first_group: int, quads: Batch) -> None:
-        finish_group(args, columns, first_group + i, quads[i])
-
-    return batch, static_map(batch, finish_one)
+    def __call__(self, args: GemmArguments, columns: Columns, acc: Accumulators, tokens: int) -> None: ...
 
 
-def _batch_picker(tile: Tile, batch: int) -> DeviceFunction:
-    """`f(first group, sums)` gives a Batch. Past the tile's end it repeats the last group."""
-    groups = tile.warp_tokens // 8
+def make_finish_in_cluster(spec: Gemm) -> FinishTile:
+    """Builds the epilogue of a kernel that may split K across a cluster. All its consumer threads call it."""
+    finish_alone = make_finish_alone(spec)
+    if spec.tile.max_split == 1:
+        return finish_alone
+    consumer_threads = spec.tile.consumer_threads
+    publish = make_publish(spec.tile)
+    finish_totals = _make_finish_totals(spec, memory.load_cluster_4f_if)
 
     @device
-    def quad(strip: int, group: int, sums: Accumulators) -> Quad:
-        return sums[strip * groups + min(group, groups - 1)]
+    def finish(args: GemmArguments, columns: Columns, acc: Accumulators, tokens: int) -> None:
+        if threads.split_count() == 1:
+            finish_alone(args, columns, acc, tokens)
+            return
+        mine = u32(memory.shared_base() + 16 * threads.thread_index())
+        threads.partial_sync(consumer_threads)  # Other warps may still be reading the ring.
+        publish(mine, acc)
+        threads.shared_release_fence()
+        threads.cluster_sync()
+        finish_totals(args, columns, mine, threads.split_rank(), threads.split_count(), tokens)
+        threads.cluster_sync()  # A CTA's shared memory must outlive its readers.
 
-    quads = static_map(tile.strips, quad)
+    return finish
+
+
+def make_finish_in_teams(spec: Gemm) -> DeviceFunction:
+    """Builds the epilogue of a CTA whose teams of warps split K. The whole CTA calls it."""
+    ring_bytes, consumer_threads = spec.tile.ring_bytes, spec.tile.consumer_threads
 
     @device
-    def group_quads(i: int, first_group: int, sums: Accumulators) -> Accumulators:
-        return quads(first_group + i, sums)
+    def load_split(address: int, split: int, exists: bool) -> Quad:
+        return memory.load_shared_4f_if(address + split * ring_bytes, exists)
 
-    return static_map(batch, group_quads)
-
-
-def _overlapping_quantizer(spec: Gemm) -> DeviceFunction:
-    """A `lone_finisher` that quantizes each batch while the next one's blocks cross shared memory."""
-    batch, gather, write = batch_groups(spec), block_gatherer(spec), block_writer(spec)
-    pick, last = _batch_picker(spec.tile, batch), (spec.tile.warp_tokens // 8 - 1) // batch
+    publish = make_publish(spec.tile)
+    finish_totals = _make_finish_totals(spec, load_split)
 
     @device
-    def step(i: int, blocks: tuple, args: GemmArguments, columns: Columns, sums: Accumulators) -> tuple:
-        following = gather(args, columns, pick(batch * (i + 1), sums))
+    def finish(
+        args: GemmArguments, columns: Columns, acc: Accumulators, tokens: int, team: int, splits: int
+    ) -> None:
+        mine = u32(memory.shared_base() + 16 * (threads.thread_index() % consumer_threads))
+        threads.cta_sync()  # Other warps may still be reading the ring.
+        publish(mine + team * ring_bytes, acc)
+        threads.cta_sync()
+        if team < splits:
+            finish_totals(args, columns, mine, team, splits, tokens)
+
+    return finish
+
+
+def make_finish_alone(spec: Gemm) -> FinishTile:
+    """Builds the epilogue of a warp that has summed all of K."""
+    if spec.gathers_scales:
+        return _make_quantize_overlapped(spec)
+    batch, finish_batch = _make_finish_batch(spec, 2)
+    pick_batch = _make_pick_batch(spec.tile, batch)
+
+    @device
+    def finish_if_any(i: int, args: GemmArguments, columns: Columns, acc: Accumulators, tokens: int) -> None:
+        # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
+        if 8 * batch * i < tokens:
+            finish_batch(args, columns, batch * i, pick_batch(batch * i, acc))
+
+    return static_map(ceil_div(spec.tile.warp_tokens, 8 * batch), finish_if_any)
+
+
+def _make_quantize_overlapped(spec: Gemm) -> FinishTile:
+    """Builds an NVFP4 epilogue that quantizes each batch while the next one's blocks cross shared memory."""
+    batch = batch_octets(spec)
+    last = (spec.tile.warp_tokens // 8 - 1) // batch
+    gather, write = make_gather_blocks(spec), make_write_blocks(spec)
+    pick_batch = _make_pick_batch(spec.tile, batch)
+
+    @device
+    def step(i: int, blocks: tuple, args: GemmArguments, columns: Columns, acc: Accumulators) -> tuple:
+        following = gather(args, columns, pick_batch(batch * (i + 1), acc))
         write(args, columns, batch * i, blocks)
         return following
 
     steps = static_fold(last, step)
 
     @device
-    def finish(args: GemmArguments, columns: Columns, sums: Accumulators, tokens: int) -> None:
-        write(args, columns, batch * last, steps(gather(args, columns, pick(0, sums)), args, columns, sums))
+    def finish(args: GemmArguments, columns: Columns, acc: Accumulators, tokens: int) -> None:
+        first = gather(args, columns, pick_batch(0, acc))
+        write(args, columns, batch * last, steps(first, args, columns, acc))
 
     return finish
 
 
-def lone_finisher(spec: Gemm) -> DeviceFunction:
-    """`f(args, columns, sums, how many of the warp's tokens exist)`, when K is whole."""
-    if spec.gathers_scales:
-        return _overlapping_quantizer(spec)
-    batch, finish_batch = _batch_finisher(spec, 2)
-    pick = _batch_picker(spec.tile, batch)
-
-    @device
-    def finish_if_any(i: int, args: GemmArguments, columns: Columns, sums: Accumulators, tokens: int) -> None:
-        # Without the branch ptxas starts all the activations at once, and spills or stores in one burst.
-        if 8 * batch * i < tokens:
-            finish_batch(args, columns, batch * i, pick(batch * i, sums))
-
-    return static_map(-(-spec.tile.warp_tokens // (8 * batch)), finish_if_any)
-
-
-def _total_finisher(spec: Gemm, load_part: DeviceFunction) -> DeviceFunction:
-    """`f(args, columns, this thread's address, part, parts, tokens)`: the parts take turns at the batches."""
-    batch, finish_batch = _batch_finisher(spec, 2 if spec.tile.strips == 1 and spec.tile.tokens > 64 else 1)
-    add_up = batch_adder(spec.tile, batch, load_part)
+def _make_finish_totals(spec: Gemm, load_split: LoadSplit) -> DeviceFunction:
+    """Builds the epilogue on published accumulators. The splits take turns at the batches."""
+    float_octets = 2 if spec.tile.strips == 1 and spec.tile.tokens > 64 else 1
+    batch, finish_batch = _make_finish_batch(spec, float_octets)
+    add_up = make_add_up(spec.tile, batch, load_split)
 
     @device
     def finish_totals(
-        args: GemmArguments, columns: Columns, mine: int, part: int, parts: int, tokens: int
+        args: GemmArguments, columns: Columns, mine: int, split: int, splits: int, tokens: int
     ) -> None:
-        group = u32(part * batch)
-        while i32(8 * group) < tokens:
-            finish_batch(args, columns, group, add_up(group, mine, parts))
-            group = u32(group + parts * batch)
+        octet = u32(split * batch)
+        while i32(8 * octet) < tokens:
+            finish_batch(args, columns, octet, add_up(octet, mine, splits))
+            octet = u32(octet + splits * batch)
 
     return finish_totals
 
 
-def cluster_finisher(spec: Gemm) -> DeviceFunction:
-    """As `lone_finisher`, for all the threads with sums in a cluster that may have split K."""
-    finish_alone, consumer_threads = lone_finisher(spec), spec.tile.consumer_threads
-    if spec.tile.max_split == 1:
-        return finish_alone
-    publish, finish_totals = publisher(spec.tile), _total_finisher(spec, memory.load_cluster_4f_if)
+def _make_finish_batch(spec: Gemm, float_octets: int) -> tuple[int, DeviceFunction]:
+    """Returns how many octets make a batch, and `f(args, columns, first octet, batch)`, which stores one."""
+    if spec.epilogue.quantizes:
+        gather, write = make_gather_blocks(spec), make_write_blocks(spec)
+
+        @device
+        def quantize(args: GemmArguments, columns: Columns, first_octet: int, quads: Batch) -> None:
+            write(args, columns, first_octet, gather(args, columns, quads))
+
+        return batch_octets(spec), quantize
+    batch = min(spec.tile.warp_tokens // 8, float_octets)
+    finish_octet = make_finish_octet(spec.epilogue, spec.tile.strips)
 
     @device
-    def finish(args: GemmArguments, columns: Columns, sums: Accumulators, tokens: int) -> None:
-        if threads.split_count() == 1:
-            finish_alone(args, columns, sums, tokens)
-            return
-        mine = u32(memory.shared_base() + 16 * threads.thread_index())
-        threads.partial_sync(consumer_threads)  # other warps may still be reading the ring
-        publish(mine, sums)
-        threads.shared_release_fence()
-        threads.cluster_sync()
-        finish_totals(args, columns, mine, threads.split_rank(), threads.split_count(), tokens)
-        threads.cluster_sync()  # a block's shared memory must outlive its readers
+    def finish_one(i: int, args: GemmArguments, columns: Columns, first_octet: int, quads: Batch) -> None:
+        finish_octet(args, columns, first_octet + i, quads[i])
 
-    return finish
+    return batch, static_map(batch, finish_one)
 
 
-def team_finisher(spec: Gemm) -> DeviceFunction:
-    """`f(args, columns, sums, tokens, team, teams that had a part of K)`, for a whole block."""
-    ring_bytes, consumer_threads = spec.tile.ring_bytes, spec.tile.consumer_threads
+def _make_pick_batch(tile: Tile, batch: int) -> DeviceFunction:
+    """Builds `f(first octet, acc)`, which returns a Batch. Past the tile's end it repeats the last octet."""
+    octets = tile.warp_tokens // 8
 
     @device
-    def load_part(address: int, team: int, exists: bool) -> Quad:
-        return memory.load_shared_4f_if(address + team * ring_bytes, exists)
+    def quad(strip: int, octet: int, acc: Accumulators) -> Quad:
+        return acc[strip * octets + min(octet, octets - 1)]
 
-    publish, finish_totals = publisher(spec.tile), _total_finisher(spec, load_part)
+    quads = static_map(tile.strips, quad)
 
     @device
-    def finish(
-        args: GemmArguments, columns: Columns, sums: Accumulators, tokens: int, team: int, parts: int
-    ) -> None:
-        mine = u32(memory.shared_base() + 16 * (threads.thread_index() % consumer_threads))
-        threads.cta_sync()  # other warps may still be reading the ring
-        publish(mine + team * ring_bytes, sums)
-        threads.cta_sync()
-        if team < parts:
-            finish_totals(args, columns, mine, team, parts, tokens)
+    def octet_quads(i: int, first_octet: int, acc: Accumulators) -> Accumulators:
+        return quads(first_octet + i, acc)
 
-    return finish
+    return static_map(batch, octet_quads)

@@ -1,57 +1,79 @@
-"""The sm_120 kernel: persistent, with one warp loading weights, one loading x, and the rest multiplying.
+"""The sm_120 kernel. It is persistent: one producer warp loads weights, one loads x, and the rest consume.
 
 Codes go from shared memory to a block-scaled `mma.sync` undecoded, and scales go in registers. A warp
 takes one panel and all the tokens, so it ends with gate and up for the same outputs. The instructions
 for FP8 and plain FP4 take a byte for each code, and weights are spread for them in registers.
 """
 
-from nvfp4.cuda_kernels.common.tile_scheduler import share_finder
-from nvfp4.cuda_kernels.gemm.consumer import Place, Stage, synchronous_loop, tile_walker
+from nvfp4.cuda_kernels.common.tile_scheduler import make_find_work_range
+from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consume
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
 from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
-from nvfp4.cuda_kernels.mainloop import pipeline
-from nvfp4.cuda_kernels.mainloop.load_tma import loading_lanes, slab_token_loader, weight_loader
+from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
+from nvfp4.cuda_kernels.mainloop.pipeline import Stage
+from nvfp4.cuda_kernels.mainloop.synchronous import MultiplyStage, make_synchronous_loop
 from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containers
 from nvfp4.cuda_kernels.ptx import memory, mma, threads
 from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32
 
-Fragments = tuple[tuple[int, ...], ...]  # for each strip
+Fragments = tuple[tuple[int, ...], ...]  # the A registers of each strip
 
 
-@device
-def _spread(strip: int, packed: Fragments, step: int) -> tuple[int, ...]:
-    """32 k, the even ones first, as x has them."""
-    upper, lower = packed[strip][2 * step], packed[strip][2 * step + 1]
-    return even_containers(upper), even_containers(lower), odd_containers(upper), odd_containers(lower)
+def build(spec: Gemm, target: str) -> DeviceFunction:
+    tile = spec.tile
+    assert isinstance(tile, Sm120Tile)
+    load_weights, load_x = load_tma.make_load_weights(spec), load_tma.make_load_quantized_x(spec, tile)
+    consume = make_consume(spec, _make_main_loop(spec, tile))
+    is_producer_lane = load_tma.make_is_producer_lane(spec)
+    find_work_range = make_find_work_range(spec)
+    give_registers, take_registers = threads.register_exchange(*tile.register_split)
+    stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
+    producer_warps, consumer_warps = tile.producer_warps, tile.panels
+    panel_bytes = spec.panel_bytes
+
+    def kernel(arguments: BlockScaledArguments) -> None:
+        x = memory.shared_base()
+        weights = u32(x + x_ring_bytes)
+        ring = pipeline.open_ring(x + ring_bytes, stages, producer_warps, consumer_warps)
+        threads.cta_sync()
+        work_range = find_work_range(arguments.gemm)
+        warp = threads.warp_uniform(threads.thread_index() >> 5)
+        if warp < consumer_warps:
+            take_registers()
+            first_stage = Stage(x, u32(weights + warp * panel_bytes), u32(0))
+            consume(arguments.gemm, work_range, ring, Place(u32(0), warp, u32(0)), first_stage)
+        else:
+            give_registers()
+            if warp == consumer_warps and is_producer_lane():
+                load_weights(arguments, work_range, ring, weights)
+            elif warp == consumer_warps + 1 and is_producer_lane():
+                threads.follow_previous_kernel()
+                load_x(arguments, work_range, ring, x)
+
+    return kernel
 
 
-def chunk_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
-    """`sums = f(sums, packed fragments, this lane's address in x, weight scales, x scales)`."""
-    first, second = (
-        mma.multiply_block_scaled(spec.kind, spec.x_dtype, tile.tokens, ROW_CODE_BYTES, step)
-        for step in (0, 1)
-    )
-    spread, step_bytes = static_map(tile.strips, _spread), tile.tokens * ROW_CODE_BYTES
+@same_for_any_epilogue
+def _make_main_loop(spec: Gemm, tile: Sm120Tile) -> NextAccumulators:
+    multiply_chunks = _make_multiply_chunks(spec, tile)
 
     @device
-    def in_two_steps(
-        sums: Accumulators, packed: Fragments, x: int, of_weights: int, of_x: tuple[int, ...]
-    ) -> Accumulators:
-        sums = first(sums, spread(packed, 0), x, of_weights, of_x)
-        return second(sums, spread(packed, 1), x + step_bytes, of_weights, of_x)
+    def multiply_stage(acc: Accumulators, stage: Stage, lane: int) -> Accumulators:
+        acc = multiply_chunks(acc, stage, lane)
+        threads.proxy_fence()  # Without it, the stage may be released while reads are still under way.
+        return acc
 
-    return in_two_steps if tile.wide else first
+    return make_synchronous_loop(tile, multiply_stage)
 
 
-def stage_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
-    """`sums = f(sums, stage, lane)`. Every read is of 32 neighbouring words or rows, so no banks conflict."""
+def _make_multiply_chunks(spec: Gemm, tile: Sm120Tile) -> MultiplyStage:
+    """Builds a stage's reads and MMAs. Each read is of 32 neighbouring words or rows, so none conflict."""
     code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
-    multiply = chunk_multiplier(spec, tile)
-    chunk_bytes = spec.layout.chunk_bytes
-    row_bytes = spec.layout.scale_bytes
+    chunk_bytes, row_bytes = spec.layout.chunk_bytes, spec.layout.scale_bytes
+    multiply = _make_multiply_fragments(spec, tile)
     load_row_scales = memory.load_shared_word if row_bytes == 4 else memory.load_shared_half
 
     @device
@@ -62,17 +84,17 @@ def stage_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
 
     @device
     def load_strip(strip: int, slab: int, lane: int) -> tuple[int, ...]:
-        """A fragment takes both halves of its first 32 k first, so the middle two matrices change places."""
+        # A fragment takes both halves of its first 32 k first, so the middle two matrices change places.
         matrix = 4 * strip + (lane >> 4) + 2 * ((lane >> 3) & 1)
         return mma.load_matrices(slab + matrix * MATRIX_BYTES + 16 * (lane & 7))
 
     load_strips = static_map(tile.strips, load_strip)
 
     @device
-    def multiply_chunk(i: int, sums: Accumulators, stage: Stage, lane: int) -> Accumulators:
+    def multiply_chunk(i: int, acc: Accumulators, stage: Stage, lane: int) -> Accumulators:
         slab = stage.panel + i * chunk_bytes
         return multiply(
-            sums,
+            acc,
             load_strips(slab, lane),
             stage.x + i * code_bytes + 16 * lane,
             load_row_scales(slab + CHUNK_CODE_BYTES + row_bytes * lane) if row_bytes else u32(0),
@@ -82,46 +104,27 @@ def stage_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
     return static_fold(tile.chunks, multiply_chunk)
 
 
-@same_for_any_epilogue
-def tile_multiplier(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
-    multiply = stage_multiplier(spec, tile)
+def _make_multiply_fragments(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
+    """Builds a function that multiplies one chunk, and takes the arguments of `in_two_steps` below."""
+    first, second = (
+        mma.multiply_block_scaled(spec.mma_kind, spec.x_dtype, tile.tokens, ROW_CODE_BYTES, step)
+        for step in (0, 1)
+    )
+    spread = static_map(tile.strips, _spread)
+    step_bytes = tile.tokens * ROW_CODE_BYTES
 
     @device
-    def multiply_stage(sums: Accumulators, stage: Stage, lane: int) -> Accumulators:
-        sums = multiply(sums, stage, lane)
-        threads.proxy_fence()  # or the stage may be released while reads are still under way
-        return sums
+    def in_two_steps(
+        acc: Accumulators, packed: Fragments, x: int, weight_scales: int, x_scales: tuple[int, ...]
+    ) -> Accumulators:
+        acc = first(acc, spread(packed, 0), x, weight_scales, x_scales)
+        return second(acc, spread(packed, 1), x + step_bytes, weight_scales, x_scales)
 
-    return synchronous_loop(tile, multiply_stage)
+    return in_two_steps if tile.wide else first
 
 
-def build(spec: Gemm, target: str) -> DeviceFunction:
-    tile = spec.tile
-    assert isinstance(tile, Sm120Tile)
-    load_weights, load_tokens = weight_loader(spec), slab_token_loader(spec, tile)
-    multiply = tile_walker(spec, tile_multiplier(spec, tile))
-    find_share, loads = share_finder(spec), loading_lanes(spec)
-    give_registers, take_registers = threads.register_exchange(*tile.register_split)
-    stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    loaders, multipliers, panel_bytes = tile.producer_warps, tile.panels, spec.panel_bytes
-
-    def kernel(arguments: BlockScaledArguments) -> None:
-        x = memory.shared_base()
-        weights = u32(x + x_ring_bytes)
-        ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers)
-        threads.cta_sync()
-        share = find_share(arguments.gemm)
-        warp = threads.warp_uniform(threads.thread_index() >> 5)
-        if warp < multipliers:
-            take_registers()
-            first = Stage(x, u32(weights + warp * panel_bytes), u32(0))
-            multiply(arguments.gemm, share, ring, Place(u32(0), warp, u32(0)), first)
-        else:
-            give_registers()
-            if warp == multipliers and loads():
-                load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1 and loads():
-                threads.follow_previous_kernel()
-                load_tokens(arguments, share, ring, x)
-
-    return kernel
+@device
+def _spread(strip: int, packed: Fragments, step: int) -> tuple[int, ...]:
+    """Gives each code of 32 k a byte of its own. The even k come first, as they do in x."""
+    upper, lower = packed[strip][2 * step], packed[strip][2 * step + 1]
+    return even_containers(upper), even_containers(lower), odd_containers(upper), odd_containers(lower)

@@ -1,150 +1,146 @@
-"""The Hopper kernel: persistent, with one warp loading weights, one loading x, and warpgroups multiplying.
+"""The Hopper kernel. It is persistent: one producer warp loads weights, one loads x, and the rest consume.
 
 The operands are swapped, since `wgmma` takes only A from registers: weights are decoded straight into
 A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
-For the fewest tokens each warp uses `mma.sync` instead, so that a block can take any number of panels.
+For the fewest tokens each warp uses `mma.sync` instead, so that a CTA can take any number of panels.
+
+A consumer runs `consumer.make_consume`, which calls the main loop below for each tile.
 """
 
-from functools import cache
+from typing import Protocol
 
-from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, share_finder
-from nvfp4.cuda_kernels.gemm.consumer import Place, Stage, synchronous_loop, tile_walker
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_range
+from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consume, make_consume_evenly
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
-from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile, StreamingTile
-from nvfp4.cuda_kernels.mainloop import mma_sync, pipeline
-from nvfp4.cuda_kernels.mainloop.decode import Chunk, chunk_reader, steps_decoder
-from nvfp4.cuda_kernels.mainloop.load_tma import (
-    even_weight_loader,
-    float_token_loader,
-    loading_lanes,
-    weight_loader,
-)
-from nvfp4.cuda_kernels.mainloop.pipeline import Held, Ring, Slot
+from nvfp4.cuda_kernels.mainloop import load_tma, mma_sync, pipeline
+from nvfp4.cuda_kernels.mainloop.decode import Chunk, make_decode_steps, make_read_chunk
+from nvfp4.cuda_kernels.mainloop.pipeline import Held, Ring, Slot, Stage
+from nvfp4.cuda_kernels.mainloop.synchronous import SynchronousLoop, make_synchronous_loop
 from nvfp4.cuda_kernels.ptx import memory, mma, threads, wgmma
 from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, u32
-
-
-def _releaser(tile: Sm90Tile) -> DeviceFunction:
-    return pipeline.release_in_pair if tile.pair else pipeline.release
-
-
-def stage_multiplier(tile: Sm90Tile, layout: WeightLayout, dtype: str) -> DeviceFunction:
-    """`sums = f(sums, stage, previous, lane)`, with its last group of wgmmas left running."""
-    steps, chunk_units = tile.commit_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
-    read_chunk, chunk_bytes = chunk_reader(layout, tile.strips), layout.chunk_bytes
-    decode = steps_decoder(layout, dtype, tile.strips, steps)
-    multiply = wgmma.multiply_group(dtype, tile.tokens, tile.strips, steps)
-    release = _releaser(tile)
-
-    @device
-    def multiply_group(
-        i: int, sums: Accumulators, x: int, chunk: Chunk, previous: Held, first_chunk: bool
-    ) -> Accumulators:
-        sums = multiply(sums, decode(chunk, i * steps), x + i * steps * wgmma.STEP_UNITS)
-        # This group runs while the next is decoded into the registers of the one that has just ended.
-        wgmma.wait_all_but_one()
-        if first_chunk and i == 0:
-            release(previous)
-        return sums
-
-    multiply_groups = static_fold(CHUNK_K // 16 // steps, multiply_group)
-
-    @device
-    def multiply_chunk(i: int, sums: Accumulators, stage: Stage, previous: Held, lane: int) -> Accumulators:
-        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * chunk_units
-        chunk = read_chunk(stage.panel + i * chunk_bytes, stage.strip, lane)
-        return multiply_groups(sums, x, chunk, previous, i == 0)
-
-    return static_fold(tile.chunks, multiply_chunk)
-
-
-@cache
-def tile_multiplier(tile: Sm90Tile, layout: WeightLayout, dtype: str) -> DeviceFunction:
-    """`sums, slot = f(share, ring, slot, stage 0, lane)`: the main loop."""
-    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
-    zeros, wait_all = mma.zeros(tile.acc_registers), wgmma.wait_all(tile.acc_registers)
-    multiply_stage = stage_multiplier(tile, layout, dtype)
-    release, blocks = _releaser(tile), tile.ctas
-
-    @device
-    def multiply_tile(
-        share: WorkRange, ring: Ring, slot: Slot, first: Stage, lane: int
-    ) -> tuple[Accumulators, Slot]:
-        sums, k, previous = zeros(), share.k_begin, pipeline.hold(ring, slot, False)
-        while True:
-            x, offset = u32(first.x + slot.stage * x_bytes), slot.stage * weight_bytes
-            stage = Stage(x, u32(first.panel + offset), first.strip)
-            pipeline.wait_full(ring, slot)
-            sums = multiply_stage(sums, stage, previous, lane)
-            previous = pipeline.hold(ring, slot, lane < blocks)
-            slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
-            if k >= share.k_end:
-                break
-        sums = wait_all(sums)
-        release(previous)
-        return sums, slot
-
-    return multiply_tile
-
-
-@same_for_any_epilogue
-def streaming_multiplier(spec: Gemm) -> DeviceFunction:
-    """The main loop of a StreamingTile."""
-    multiply = mma_sync.stage_multiplier(spec)
-
-    @device
-    def multiply_stage(sums: Accumulators, stage: Stage, lane: int) -> Accumulators:
-        """It needs no fence: the loop branches around it, and by then the products have every read."""
-        return multiply(sums, stage.x, stage.panel, stage.strip, lane)
-
-    return synchronous_loop(spec.tile, multiply_stage)
-
-
-@device
-def _meet_partner() -> None:
-    threads.warp_sync()
-    threads.cluster_sync()
 
 
 def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm90Tile | StreamingTile)
     if isinstance(tile, Sm90Tile):
-        load_weights, main_loop = weight_loader(spec), tile_multiplier(tile, spec.layout, spec.x_dtype)
+        load_weights = load_tma.make_load_weights(spec)
+        consume = make_consume(spec, _make_wgmma_loop(spec, tile))
     else:
-        load_weights, main_loop = even_weight_loader(spec), streaming_multiplier(spec)
-    load_tokens, multiply = float_token_loader(spec), tile_walker(spec, main_loop)
-    find_share, loads = share_finder(spec), loading_lanes(spec)
+        load_weights = load_tma.make_load_weights_evenly(spec)
+        consume = make_consume_evenly(spec, _make_streaming_loop(spec))
+    load_x = load_tma.make_load_float_x(spec)
+    is_producer_lane = load_tma.make_is_producer_lane(spec)
+    find_work_range = make_find_work_range(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
+    meet_partner = _meet_partner if tile.ctas == 2 else threads.no_instruction
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    loaders, multipliers, blocks = tile.producer_warps, tile.consumer_threads // 32, tile.ctas
-    strips, own_panels, panel_bytes = tile.strips, tile.panels // blocks, spec.panel_bytes
-    meet_partner = _meet_partner if blocks == 2 else threads.no_instruction
+    producer_warps, consumer_warps = tile.producer_warps, tile.consumer_threads // 32
+    ctas, cta_panels = tile.ctas, tile.panels // tile.ctas
+    strips, panel_bytes = tile.strips, spec.panel_bytes
 
     def kernel(arguments: Sm90Arguments) -> None:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
-        ring = pipeline.open_ring(x + ring_bytes, stages, loaders, multipliers * blocks)
+        ring = pipeline.open_ring(x + ring_bytes, stages, producer_warps, consumer_warps * ctas)
         threads.cta_sync()
         meet_partner()
-        share = find_share(arguments.gemm)
+        work_range = find_work_range(arguments.gemm)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
-        if warp < multipliers:
+        if warp < consumer_warps:
             take_registers()
             panel, strip = divmod(u32(warp * strips), u32(2))
-            place = Place(u32(0), u32(threads.cta_index() % blocks * own_panels + panel), strip)
-            multiply(arguments.gemm, share, ring, place, Stage(x, u32(weights + panel * panel_bytes), strip))
+            place = Place(u32(0), u32(threads.cta_index() % ctas * cta_panels + panel), strip)
+            first_stage = Stage(x, u32(weights + panel * panel_bytes), strip)
+            consume(arguments.gemm, work_range, ring, place, first_stage)
         else:
             give_registers()
-            if warp == multipliers and loads():
-                load_weights(arguments, share, ring, weights)
-            elif warp == multipliers + 1 and loads():
+            if warp == consumer_warps and is_producer_lane():
+                load_weights(arguments, work_range, ring, weights)
+            elif warp == consumer_warps + 1 and is_producer_lane():
                 memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
-                load_tokens(arguments, share, ring, x)
-        meet_partner()  # which may still be releasing stages here
+                load_x(arguments, work_range, ring, x)
+        meet_partner()  # The other CTA of a pair may still be releasing stages in this one.
 
     return kernel
+
+
+@same_for_any_epilogue
+def _make_wgmma_loop(spec: Gemm, tile: Sm90Tile) -> NextAccumulators:
+    stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
+    zeros, wait_all = mma.zeros(tile.acc_registers), wgmma.wait_all(tile.acc_registers)
+    release = pipeline.release_in_pair if tile.pair else pipeline.release
+    start_stage = _make_start_stage(spec, tile, release)
+    ctas = tile.ctas
+
+    @device
+    def next_accumulators(
+        work_range: WorkRange, ring: Ring, slot: Slot, source: Stage, lane: int
+    ) -> tuple[Accumulators, Slot]:
+        acc, k, previous = zeros(), work_range.k_begin, pipeline.hold(ring, slot, False)
+        while True:
+            x, offset = u32(source.x + slot.stage * x_bytes), slot.stage * weight_bytes
+            stage = Stage(x, u32(source.panel + offset), source.strip)
+            pipeline.wait_full(ring, slot)
+            acc = start_stage(acc, stage, previous, lane)
+            previous = pipeline.hold(ring, slot, lane < ctas)
+            slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
+            if k >= work_range.k_end:
+                break
+        acc = wait_all(acc)
+        release(previous)
+        return acc, slot
+
+    return next_accumulators
+
+
+class StartStage(Protocol):
+    """Starts a stage's wgmmas, and releases the previous stage. Its last commit group is left running."""
+
+    def __call__(self, acc: Accumulators, stage: Stage, previous: Held, lane: int) -> Accumulators: ...
+
+
+def _make_start_stage(spec: Gemm, tile: Sm90Tile, release: DeviceFunction) -> StartStage:
+    steps, chunk_units = tile.commit_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
+    chunk_bytes = spec.layout.chunk_bytes
+    read_chunk = make_read_chunk(spec.layout, tile.strips)
+    decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, steps)
+    multiply = wgmma.multiply_and_commit(spec.x_dtype, tile.tokens, tile.strips, steps)
+
+    @device
+    def start_commit_group(
+        i: int, acc: Accumulators, x: int, chunk: Chunk, previous: Held, first_chunk: bool
+    ) -> Accumulators:
+        acc = multiply(acc, decode(chunk, i * steps), x + i * steps * wgmma.STEP_UNITS)
+        # This group runs while the next is decoded into the registers of the one that has just ended.
+        wgmma.wait_all_but_one()
+        if first_chunk and i == 0:
+            release(previous)
+        return acc
+
+    start_commit_groups = static_fold(CHUNK_K // 16 // steps, start_commit_group)
+
+    @device
+    def start_chunk(i: int, acc: Accumulators, stage: Stage, previous: Held, lane: int) -> Accumulators:
+        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * chunk_units
+        chunk = read_chunk(stage.panel + i * chunk_bytes, stage.strip, lane)
+        return start_commit_groups(acc, x, chunk, previous, i == 0)
+
+    return static_fold(tile.chunks, start_chunk)
+
+
+@same_for_any_epilogue
+def _make_streaming_loop(spec: Gemm) -> SynchronousLoop:
+    # Unlike sm120's, this loop needs no proxy fence. It branches around the stage for idle warps, and by
+    # the end of that branch the products have received all their reads.
+    return make_synchronous_loop(spec.tile, mma_sync.make_multiply_stage(spec))
+
+
+@device
+def _meet_partner() -> None:
+    threads.warp_sync()
+    threads.cluster_sync()

@@ -70,7 +70,7 @@ def _load_nothing(address: int) -> tuple[int]:
 
 
 @cache
-def chunk_reader(layout: WeightLayout, strips: int) -> DeviceFunction:
+def make_read_chunk(layout: WeightLayout, strips: int) -> DeviceFunction:
     """Builds `f(chunk, first strip, lane)`, which reads a lane's Chunk of one panel from shared memory."""
 
     @device
@@ -294,7 +294,7 @@ _DECODERS: dict[tuple[Any, ...], Builder] = {
 
 
 @cache
-def steps_decoder(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
+def make_decode_steps(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
     """Builds `f(chunk, first step)`, which returns a lane's four A registers for each k16 step and strip.
 
     The fragments are in [step, strip] order.

@@ -1,4 +1,4 @@
-"""Filling a stage with `cp.async`, for cards with no TMA. Every thread of a team copies a share.
+"""Fills a stage with `cp.async`, for cards with no TMA. Every thread of a team copies a share.
 
 A stage ends up as TMA would leave it: weights as [panel][chunk], x as [chunk][token][64 k] swizzled, and
 zeros for all that lies beyond the operands. A 128-row slab is taken apart into panels of `WARP_SLABS`.
@@ -7,7 +7,7 @@ zeros for all that lies beyond the operands. A 128-row slab is taken apart into 
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
-from nvfp4.cuda_kernels.common.weight_offsets import chunk_counter, offset_finders, scale_index
+from nvfp4.cuda_kernels.common.weight_offsets import make_count_chunks, make_find_offsets, scale_index
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.specs import Sm80Arguments
@@ -24,44 +24,42 @@ class PanelSource(NamedTuple):
     """One thread's view of the panel that it helps to copy."""
 
     slab: int  # the global address of the panel's slab at k = 0
-    chunks: int  # along K
-    panel: int  # within that slab
+    chunks: int  # how many chunks lie along K
+    panel: int  # the panel's index in that slab
     k_end: int  # 0 if the panel does not exist
-    thread: int  # among those that copy it
+    thread: int  # this thread's index among those that copy it
 
 
 class TokenSource(NamedTuple):
     """One thread's first piece of x. Its others are at the same k in later tokens."""
 
-    address: int  # at k = 0
+    address: int  # the global address at k = 0
     pitch: int
-    tokens: int  # that exist from its own on
-    k_end: int  # for the stage's k, so that this piece is inside x
-    token: int  # in the tile
-    piece: int  # along the stage's k
+    tokens: int  # how many tokens exist from this one on
+    k_end: int  # This piece is inside x while the stage's k is below this.
+    token: int  # the token's index in the tile
+    piece: int  # the piece's index along the stage's k
 
 
 @device
 def swizzled(token: int, piece: int) -> int:
-    """The offset of a token's 16-byte piece in a chunk. Eight tokens' equal pieces get different banks."""
+    """Returns the offset of a token's 16-byte piece in a chunk. Equal pieces of 8 tokens share no bank."""
     return u32(token * TOKEN_BYTES + _PIECE * (piece ^ (token & 7)))
 
 
-def weight_copier(tile: Tile, layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
-    """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's weights, k)`."""
+def make_copy_weights(tile: Tile, layout: WeightLayout) -> tuple[DeviceFunction, DeviceFunction]:
+    """Builds `find`, which a thread calls once for its source, and `copy`, which it calls for each stage."""
     panels, chunks, slab_panels, slab_bytes = tile.panels, tile.chunks, layout.panels, layout.slab_bytes
-    sharers, chunk_bytes, scale_bytes = (
-        tile.consumer_threads // panels,
-        layout.chunk_bytes,
-        layout.scale_bytes,
-    )
+    chunk_bytes, scale_bytes = layout.chunk_bytes, layout.scale_bytes
+    sharers = tile.consumer_threads // panels  # This many threads copy each panel.
     code_rounds, scale_pieces = CHUNK_CODE_BYTES // _PIECE // sharers, PANEL_ROWS * scale_bytes // _PIECE
-    count_chunks, (find_codes, find_scales) = chunk_counter(layout), offset_finders(layout)
+    count_chunks = make_count_chunks(layout)
+    find_codes, find_scales = make_find_offsets(layout)
 
     @device
-    def find(arguments: Sm80Arguments, job: WorkTile, thread: int, k_end: int) -> PanelSource:
-        panel, row_chunks = u32(job.panel + thread // sharers), count_chunks(arguments.gemm.k)
-        slab = u64(job.expert * arguments.gemm.expert_slabs + panel // slab_panels)
+    def find(arguments: Sm80Arguments, work: WorkTile, thread: int, k_end: int) -> PanelSource:
+        panel, row_chunks = u32(work.panel + thread // sharers), count_chunks(arguments.gemm.k)
+        slab = u64(work.expert * arguments.gemm.expert_slabs + panel // slab_panels)
         return PanelSource(
             arguments.weights + slab * u64(row_chunks) * u64(slab_bytes),
             row_chunks,
@@ -114,16 +112,16 @@ def weight_copier(tile: Tile, layout: WeightLayout) -> tuple[DeviceFunction, Dev
     return find, copy
 
 
-def token_copier(tile: Tile) -> tuple[DeviceFunction, DeviceFunction]:
-    """`source = find(arguments, job, thread, k_end)` and `copy(source, the stage's x, k)`."""
+def make_copy_x(tile: Tile) -> tuple[DeviceFunction, DeviceFunction]:
+    """Builds `find`, and a `copy(source, to, k)` for each stage, as `make_copy_weights` does."""
     row_pieces, chunk_bytes = tile.stage_k // _PIECE_K, tile.x_chunk_bytes
     round_tokens = tile.consumer_threads // row_pieces
 
     @device
-    def find(arguments: Sm80Arguments, job: WorkTile, thread: int, k_end: int) -> TokenSource:
+    def find(arguments: Sm80Arguments, work: WorkTile, thread: int, k_end: int) -> TokenSource:
         token, piece, pitch = u32(thread // row_pieces), u32(thread % row_pieces), arguments.x_pitch
-        address = arguments.x + u64(job.token + token) * pitch + u64(_PIECE * piece)
-        tokens = i32(job.token_end - job.token - token)
+        address = arguments.x + u64(work.token + token) * pitch + u64(_PIECE * piece)
+        tokens = i32(work.token_end - work.token - token)
         return TokenSource(address, pitch, tokens, i32(k_end - _PIECE_K * piece), token, piece)
 
     @device

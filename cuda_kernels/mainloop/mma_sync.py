@@ -2,32 +2,32 @@
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.specs import Gemm
-from nvfp4.cuda_kernels.mainloop.decode import Chunk, chunk_reader, steps_decoder
+from nvfp4.cuda_kernels.mainloop.decode import Chunk, make_decode_steps, make_read_chunk
 from nvfp4.cuda_kernels.mainloop.load_cp_async import TOKEN_BYTES, swizzled
+from nvfp4.cuda_kernels.mainloop.pipeline import Stage
+from nvfp4.cuda_kernels.mainloop.synchronous import MultiplyStage
 from nvfp4.cuda_kernels.ptx import mma
 from nvfp4.cuda_kernels.ptx.mma import Accumulators
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold
+from nvfp4.cuda_kernels.runtime.numba_glue import device, static_fold
 
 
-def stage_multiplier(spec: Gemm) -> DeviceFunction:
-    """`sums = f(sums, the stage's x, this warp's panel in it, strip, lane)`."""
+def make_multiply_stage(spec: Gemm) -> MultiplyStage:
     tile = spec.tile
-    read_chunk = chunk_reader(spec.layout, tile.strips)
-    weight_bytes, chunk_bytes = spec.layout.chunk_bytes, tile.x_chunk_bytes
-    decode = steps_decoder(spec.layout, spec.x_dtype, tile.strips, 1)
+    weight_bytes, x_bytes = spec.layout.chunk_bytes, tile.x_chunk_bytes
+    read_chunk = make_read_chunk(spec.layout, tile.strips)
+    decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, 1)
     multiply = mma.multiply_16_bit(spec.x_dtype, tile.tokens, tile.strips, TOKEN_BYTES)
 
     @device
-    def multiply_step(step: int, sums: Accumulators, chunk: Chunk, x: int, lane: int) -> Accumulators:
+    def multiply_step(step: int, acc: Accumulators, chunk: Chunk, x: int, lane: int) -> Accumulators:
         row = swizzled((lane & 7) + 8 * (lane >> 4), 2 * step + ((lane >> 3) & 1))
-        return multiply(sums, decode(chunk, step), x + row)
+        return multiply(acc, decode(chunk, step), x + row)
 
     multiply_steps = static_fold(CHUNK_K // 16, multiply_step)
 
     @device
-    def multiply_chunk(i: int, sums: Accumulators, x: int, panel: int, strip: int, lane: int) -> Accumulators:
-        return multiply_steps(
-            sums, read_chunk(panel + i * weight_bytes, strip, lane), x + i * chunk_bytes, lane
-        )
+    def multiply_chunk(i: int, acc: Accumulators, stage: Stage, lane: int) -> Accumulators:
+        chunk = read_chunk(stage.panel + i * weight_bytes, stage.strip, lane)
+        return multiply_steps(acc, chunk, stage.x + i * x_bytes, lane)
 
     return static_fold(tile.chunks, multiply_chunk)

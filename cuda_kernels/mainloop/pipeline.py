@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
 
 
 class Ring(NamedTuple):
-    barriers: int  # a shared address
+    barriers: int  # the shared address of the first stage's barriers
     stages: int
 
 
@@ -23,11 +23,19 @@ class Slot(NamedTuple):
     phase: int
 
 
+class Stage(NamedTuple):
+    """What one consumer warp reads of a stage."""
+
+    x: int  # the shared address of the stage's x
+    panel: int  # the shared address of the warp's panel
+    strip: int  # the warp's first strip in that panel
+
+
 class Held(NamedTuple):
     """A stage that asynchronous work may still be reading."""
 
     barrier: int
-    arrives: bool  # in one lane of each warp for each block; in none if there is no such stage yet
+    arrives: bool  # One lane of a warp arrives for each CTA of the tile, and none if no stage is held yet.
 
 
 @device
@@ -42,7 +50,7 @@ def empty_barrier(ring: Ring, slot: Slot) -> int:
 
 @device
 def open_ring(barriers: int, stages: int, producers: int, consumers: int) -> Ring:
-    """Called by the whole block, which must synchronise before it uses the ring."""
+    """Sets up the barriers. The whole CTA calls it, and must synchronise before it uses the ring."""
     ring, slot = Ring(u32(barriers), u32(stages)), Slot(threads.thread_index(), u32(0))
     if slot.stage < stages:
         threads.mbarrier_init(full_barrier(ring, slot), producers)
@@ -66,19 +74,19 @@ def next_slot(ring: Ring, slot: Slot) -> Slot:
 
 @device
 def wait_empty(ring: Ring, slot: Slot) -> None:
-    """Until the lap before this slot's has been consumed."""
+    """Waits until the lap before this slot's has been consumed."""
     threads.mbarrier_wait(empty_barrier(ring, slot), slot.phase ^ 1)
 
 
 @device
 def wait_released(ring: Ring, slot: Slot) -> None:
-    """Until this slot's own lap has been consumed."""
+    """Waits until this slot's own lap has been consumed."""
     threads.mbarrier_wait(empty_barrier(ring, slot), slot.phase)
 
 
 @device
 def expect(ring: Ring, slot: Slot, nbytes: int) -> int:
-    """For a free stage: the barrier that copies of `nbytes` must now complete."""
+    """Announces copies of `nbytes` into a free stage, and returns the barrier that they must complete."""
     threads.mbarrier_arrive_expect(full_barrier(ring, slot), nbytes)
     return full_barrier(ring, slot)
 
@@ -100,5 +108,5 @@ def release(held: Held) -> None:
 
 @device
 def release_in_pair(held: Held) -> None:
-    """Both blocks' loaders write to a stage, so both must hear that it is free."""
+    """Releases a stage in both CTAs of a pair, since the producers of both write to it."""
     threads.mbarrier_arrive_in_pair_if(held.barrier, held.arrives)

@@ -34,7 +34,7 @@ _TOGETHER = 4  # A thread loads this many rows before it adds any, to keep enoug
 
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
     """Builds a counting sort of the slots by expert, in one CTA. Slots with no expert go last."""
-    follow = threads.follower(target)
+    follow = threads.make_follow_previous_kernel(target)
     wide = spec.id_bytes == 8
     cta_threads = spec.threads
 
@@ -76,7 +76,7 @@ def build_sort(spec: Sort, target: str) -> DeviceFunction:
 
 def build_gather(spec: Gather, target: str) -> DeviceFunction:
     """Builds the kernel in which a thread reads one piece of a token, and writes it to each of its rows."""
-    follow = threads.follower(target)
+    follow = threads.make_follow_previous_kernel(target)
     piece_bytes = spec.piece_bytes
     load, store = {
         16: (memory.load_4, memory.store_4),
@@ -111,7 +111,7 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
     """Builds the kernel in which a thread adds up one piece of a token's result from its weighted rows."""
-    follow = threads.follower(target)
+    follow = threads.make_follow_previous_kernel(target)
     count = spec.piece_values
     weight_bytes = ITEM_BYTES[spec.weights_dtype]
     load, load_weight = make_load_floats(spec.dtype, count), make_load_floats(spec.weights_dtype, 1)

@@ -1,5 +1,9 @@
-"""The sequence of `reference.activation`, operation for operation."""
+"""The activations of `reference.activation`, operation for operation."""
 
+from functools import cache
+from typing import NamedTuple
+
+from nvfp4.cuda_kernels.host.specs import GemmArguments
 from nvfp4.cuda_kernels.ptx.arithmetic import (
     add,
     as_bits,
@@ -12,7 +16,7 @@ from nvfp4.cuda_kernels.ptx.arithmetic import (
     negate,
     subtract,
 )
-from nvfp4.cuda_kernels.runtime.numba_glue import device, f32
+from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32
 from nvfp4.reference.activation import (
     EXP_FLOOR,
     EXP_POLYNOMIAL,
@@ -52,3 +56,40 @@ def swiglu(gate: float, up: float, limit: float, alpha: float, beta: float) -> f
     a = minimum(gate, limit)
     u = add(maximum(minimum(up, limit), negate(limit)), beta)
     return multiply(multiply(a, sigmoid(multiply(alpha, a))), u)
+
+
+@device
+def _identity(y: float) -> float:
+    return y
+
+
+class DeviceActivation(NamedTuple):
+    """An activation's device functions, which take its one or two inputs."""
+
+    plain: DeviceFunction  # It has the default parameters built in.
+    with_parameters: DeviceFunction | None = None  # It also takes the kernel's three parameters.
+
+
+DEVICE_ACTIVATIONS = {
+    None: DeviceActivation(_identity),
+    "swiglu": DeviceActivation(plain_swiglu, swiglu),
+}
+
+
+@cache
+def make_activate(name: str | None, plain: bool) -> DeviceFunction:
+    """Builds `f(args, inputs)`, which applies the activation of this name, or none."""
+    with_defaults, with_parameters = DEVICE_ACTIVATIONS[name]
+
+    @device
+    def activate_plain(args: GemmArguments, inputs: tuple[float, ...]) -> float:
+        return with_defaults(*inputs)
+
+    if plain or with_parameters is None:
+        return activate_plain
+
+    @device
+    def activate(args: GemmArguments, inputs: tuple[float, ...]) -> float:
+        return with_parameters(*inputs, args.parameter0, args.parameter1, args.parameter2)
+
+    return activate

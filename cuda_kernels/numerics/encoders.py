@@ -77,7 +77,9 @@ def _make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceF
 
 
 @cache
-def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False) -> DeviceFunction:
+def make_quantize_block(
+    recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False
+) -> DeviceFunction:
     """Builds `f(block, global scale)`, which returns a block's two words of NVFP4 codes and its scale byte.
 
     The global scale is of the recipe's own kind. `has_e4m3` says that the target has a `cvt` to E4M3, which
@@ -102,7 +104,7 @@ def block_quantizer(recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool 
 
 
 def _make_nvfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    quantize_block = block_quantizer(recipe, dtype, hardware_cvt)
+    quantize_block = make_quantize_block(recipe, dtype, hardware_cvt)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:

@@ -3,7 +3,7 @@
 A thread takes 64 k of one row. Eight neighbouring threads take neighbouring rows, and so fill whole matrices.
 """
 
-from nvfp4.cuda_kernels.common.weight_offsets import chunk_counter, offset_finders
+from nvfp4.cuda_kernels.common.weight_offsets import make_count_chunks, make_find_offsets
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.specs import Repack, RepackArguments
 from nvfp4.cuda_kernels.pack.weights_fragments import Source, find_source
@@ -29,8 +29,8 @@ def build(spec: Repack, target: str) -> DeviceFunction:
     panels, slab_bytes, scale_bytes = layout.panels, layout.slab_bytes, layout.scale_bytes
     given_bytes = form.scale_bytes(CHUNK_K)
     may_be_signed = form.scale is E4M3
-    count_chunks = chunk_counter(layout)
-    (find_codes, find_scales) = offset_finders(layout)
+    count_chunks = make_count_chunks(layout)
+    (find_codes, find_scales) = make_find_offsets(layout)
     k_per_byte = CHUNK_K // max(given_bytes, 1)
 
     @device

@@ -1,6 +1,6 @@
 """Tensor memory and the tensor core that works in it ("tcgen05"). An address is (lane << 16) | column.
 
-`blocks` is 1, or 2 where a pair of blocks forms one product. The first of a pair then copies, multiplies
+`ctas` is 1, or 2 where a pair of CTAs forms one product. The first of a pair then copies, multiplies
 and commits for both.
 """
 
@@ -9,10 +9,10 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, asm
 
 LANE = 1 << 16
 DESCRIPTOR_UNIT = 16
-DESCRIPTOR_ADDRESS = 0x3FFFF  # in a cluster, a shared address has the block's rank above these bits
+DESCRIPTOR_ADDRESS = 0x3FFFF  # In a cluster, a shared address has the CTA's rank above these bits.
 
 _VERSION = 1 << 46
-# No swizzle. The next 32 k of 8 rows lie 128 bytes on, and the next 8 rows 256.
+# Codes have no swizzle. The next 32 k of 8 rows lie 128 bytes on, and the next 8 rows 256.
 _CODES = _VERSION | (256 // DESCRIPTOR_UNIT) << 32 | (128 // DESCRIPTOR_UNIT) << 16
 _SCALES = _VERSION | (128 // DESCRIPTOR_UNIT) << 32  # 32 contiguous rows of 16 bytes
 _SWIZZLED = {64: 4 << 61, 128: 2 << 61}  # by the bytes in a row
@@ -23,7 +23,7 @@ _KINDS = {
     "f8f6f4": "f8f6f4",
 }
 
-# Around ordinary barriers, which do not order these asynchronous operations by themselves.
+# These go around ordinary barriers, which do not order these asynchronous operations by themselves.
 fence_before_sync = asm("tcgen05.fence::before_thread_sync;")
 fence_after_sync = asm("tcgen05.fence::after_thread_sync;")
 
@@ -36,39 +36,39 @@ def _descriptor(name: str, fields: int, start: str) -> str:
     )
 
 
-def allocate(columns: int, blocks: int) -> DeviceFunction:
-    """`f(shared address for the result)`, by a whole warp. It is the block's only allocation."""
+def allocate(columns: int, ctas: int) -> DeviceFunction:
+    """Builds `f(shared address for the result)`, for a whole warp. It is the CTA's only allocation."""
     return asm(
-        f"tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [$0], {columns}; "
-        f"tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;",
+        f"tcgen05.alloc.cta_group::{ctas}.sync.aligned.shared::cta.b32 [$0], {columns}; "
+        f"tcgen05.relinquish_alloc_permit.cta_group::{ctas}.sync.aligned;",
         "",
         "r",
     )
 
 
-def free(columns: int, blocks: int) -> DeviceFunction:
-    return asm(f"tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 $0, {columns};", "", "r")
+def free(columns: int, ctas: int) -> DeviceFunction:
+    return asm(f"tcgen05.dealloc.cta_group::{ctas}.sync.aligned.b32 $0, {columns};", "", "r")
 
 
-def copy_scales(blocks: int) -> DeviceFunction:
-    """`f(tensor address, shared start in descriptor units)`: a 128x4 tile, to four columns of every lane."""
-    copy = f"tcgen05.cp.cta_group::{blocks}.32x128b.warpx4 [$0], tile;"
+def copy_scales(ctas: int) -> DeviceFunction:
+    """Builds `f(tensor address, shared start)`, which copies 128x4 scales to four columns of every lane."""
+    copy = f"tcgen05.cp.cta_group::{ctas}.32x128b.warpx4 [$0], tile;"
     return asm(f"{{{_descriptor('tile', _SCALES, '$1')} {copy}}}", "", "rr")
 
 
 def _shape(kind: str, x_format: str, rows: int, tokens: int) -> int:
-    """The instruction descriptor, but for the scale ids."""
+    """Returns the instruction descriptor, without the scale ids."""
     e2m1, e4m3 = 5 if "f8" in kind else 1, 0
     types = e2m1 << 7 | (e4m3 if x_format == "fp8" else e2m1) << 10
-    float32_sums, e8m0_scales = 1 << 4, 1 << 23
-    extra = {"mxf4nvf4": 0, "f8f6f4": float32_sums}.get(kind, e8m0_scales)
+    float32_acc, e8m0_scales = 1 << 4, 1 << 23
+    extra = {"mxf4nvf4": 0, "mxf4": e8m0_scales, "mxf8f6f4": e8m0_scales, "f8f6f4": float32_acc}[kind]
     return types | extra | (tokens // 8) << 17 | (rows // 16) << 24
 
 
 def multiply(
-    kind: str, x_format: str, rows: int, tokens: int, blocks: int, swizzle: int, step: int
+    kind: str, x_format: str, rows: int, tokens: int, ctas: int, swizzle: int, step: int
 ) -> DeviceFunction:
-    """`f(sums, weight codes, x codes, weight scales, x scales, whether to add to the sums)`.
+    """Builds `f(acc, weight codes, x codes, weight scales, x scales, whether to accumulate)`, for one MMA.
 
     Codes are shared starts in descriptor units, and the other three are in tensor memory. Weights have rows
     of `swizzle` bytes, unless that is 0. `step` picks a byte of the scales, which "f8f6f4" ignores.
@@ -80,22 +80,22 @@ def multiply(
     return asm(
         f"{{{_descriptor('a', weights, '$1')} {_descriptor('b', _CODES, '$2')}\n\t"
         f".reg .b32 shape; mov.b32 shape, {shape}; .reg .pred p; setp.ne.u32 p, $5, 0;\n\t"
-        f"tcgen05.mma.cta_group::{blocks}.kind::{_KINDS[kind]} [$0], a, b, shape, {scales}p;}}",
+        f"tcgen05.mma.cta_group::{ctas}.kind::{_KINDS[kind]} [$0], a, b, shape, {scales}p;}}",
         "",
         "rrrrrr",
     )
 
 
-def commit(blocks: int) -> DeviceFunction:
-    """`f(barrier)` arrives there, in each of the blocks, once all this thread's earlier work is done."""
-    name = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
-    if blocks == 1:
+def commit(ctas: int) -> DeviceFunction:
+    """Builds `f(barrier)`, which arrives there in each CTA once all this thread's earlier work is done."""
+    name = f"tcgen05.commit.cta_group::{ctas}.mbarrier::arrive::one.shared::cluster"
+    if ctas == 1:
         return asm(f"{name}.b64 [$0];", "", "r")
     return asm(f"{{.reg .b16 both; mov.b16 both, 3; {name}.multicast::cluster.b64 [$0], both;}}", "", "r")
 
 
 def load_panel(tokens: int) -> DeviceFunction:
-    """`f(address)` gives the sums of 32 lanes as the accumulators of `mma`. It waits for them."""
+    """Builds `f(address)`, which loads 32 lanes of accumulators in the layout of `mma`, and waits."""
     per_strip = tokens // 2
     load = f"tcgen05.ld.sync.aligned.16x256b.x{tokens // 8}.b32"
     return asm(

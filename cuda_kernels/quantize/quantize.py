@@ -1,6 +1,6 @@
 """The kernels that quantize, and that find a tensor's largest magnitude. A thread takes 16 values."""
 
-from nvfp4.cuda_kernels.common.elementwise import Block, block_loader, item_index, read_scalar
+from nvfp4.cuda_kernels.common.elementwise import Block, item_index, make_load_block, read_scalar
 from nvfp4.cuda_kernels.common.experts import expert_of
 from nvfp4.cuda_kernels.host.specs import (
     FROM_AMAX,
@@ -54,7 +54,7 @@ def _warp_row(rows: Rows) -> tuple[int, int, int]:
 
 def build_amax(spec: Amax, target: str) -> DeviceFunction:
     """Builds the kernel that finds the largest magnitude of x, or of each expert's rows."""
-    load_block = block_loader(spec.dtype)
+    load_block = make_load_block(spec.dtype)
     track = static_fold(BLOCK, _track)
 
     @device
@@ -83,7 +83,7 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
 def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
     """Builds the kernel that quantizes by one recipe."""
     write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
-    load_block = block_loader(spec.dtype)
+    load_block = make_load_block(spec.dtype)
     in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk.
+"""Keeps compiled kernels on disk.
 
 An entry is a zip file, whose checksums expose damage, and appears by an atomic rename. So processes
 need no lock: at worst two of them compile the same kernel.
@@ -22,17 +22,17 @@ def directory() -> Path:
 
 
 def load(key: str) -> Binary | None:
-    """The entry, or None if it is missing, unreadable or damaged."""
+    """Returns the entry, or None if it is missing, unreadable or damaged."""
     try:
         with zipfile.ZipFile(directory() / f"{key}.zip") as entry:
             ptx, cubin, registers = (entry.read(f"{key}.{field}") for field in Binary._fields)
         return Binary(ptx.decode(), cubin, int(registers))
-    except Exception:  # zipfile reports damage through half a dozen unrelated types
+    except Exception:  # zipfile reports damage through half a dozen unrelated types.
         return None
 
 
 def write(name: str, content: bytes, loss: str) -> None:
-    """Warns of the `loss` if the cache cannot be written."""
+    """Writes one file of the cache. If it cannot, it warns, and `loss` says what that costs."""
     try:
         folder = directory()
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def write(name: str, content: bytes, loss: str) -> None:
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
-    except (OSError, RuntimeError) as error:  # RuntimeError: there is no home directory
+    except (OSError, RuntimeError) as error:  # The second means that there is no home directory.
         reason = getattr(error, "strerror", None) or error
         warnings.warn(
             f"nvfp4 cannot write its kernel cache ({reason}), so {loss}; "

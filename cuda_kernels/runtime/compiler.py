@@ -1,4 +1,4 @@
-"""From a spec to a cubin, through the cache."""
+"""Turns a spec into a cubin, through the cache."""
 
 import gc
 import hashlib
@@ -14,30 +14,53 @@ from nvfp4.cuda_kernels.runtime import cache, toolchain
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
 
-_compiling = threading.Lock()  # a build patches Numba, and threads that want one kernel should share it
+# A build patches Numba, and threads that want the same kernel should share it.
+_compiling = threading.Lock()
 
 
-def source_digest(folders: Iterable[Path]) -> str:
+# No kernel imports these, so a change to them leaves the compiled kernels as they are.
+HOST_ONLY = (
+    "cuda_kernels/host/families.py",
+    "cuda_kernels/host/launch/",
+    "cuda_kernels/host/operands.py",
+    "cuda_kernels/host/planner/",
+    "cuda_kernels/runtime/cache.py",
+    "cuda_kernels/runtime/device.py",
+    "cuda_kernels/runtime/driver.py",
+    "cuda_kernels/runtime/emulated.py",
+    "cuda_kernels/runtime/gpu.py",
+    "cuda_kernels/runtime/kernel.py",
+    "cuda_kernels/runtime/recording.py",
+    "cuda_kernels/runtime/timing.py",
+)
+_EMULATOR = "reference/emulator/"  # It only reads PTX.
+
+
+def source_digest(folders: Iterable[Path], left_out: tuple[str, ...] = ()) -> str:
+    """Hashes the Python files in these folders, but for the emulator and the paths that begin so."""
     digest = hashlib.sha256()
     for folder in folders:
         for path in sorted(folder.rglob("*.py")):
-            if path.relative_to(folder).parts[0] != "emulator":  # it only reads PTX
+            if not path.relative_to(folder.parent).as_posix().startswith((_EMULATOR, *left_out)):
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 
-# The kernels take constants from the oracle, so its source counts too. Read at import, with the code.
-SOURCES = source_digest(Path(package.__path__[0]) for package in (cuda_kernels, reference))
+# The kernels take constants from the oracle, so its source counts too. Both digests are read at import, so
+# that they describe the code that is running.
+_FOLDERS = [Path(package.__path__[0]) for package in (cuda_kernels, reference)]
+KERNEL_SOURCES = source_digest(_FOLDERS, HOST_ONLY)
+ALL_SOURCES = source_digest(_FOLDERS)
 
 
 def cache_key(spec: KernelSpec, target: str) -> str:
-    identity = repr((spec, target, SOURCES, toolchain.versions()))
+    identity = repr((spec, target, KERNEL_SOURCES, toolchain.versions()))
     return f"{spec.name}-{target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Numba makes millions of long-lived objects, and scanning them is a quarter of a build."""
+    """Pauses the garbage collector, whose scans of Numba's millions of objects are a quarter of a build."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

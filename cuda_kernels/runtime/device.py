@@ -1,4 +1,4 @@
-"""What launch code asks of the thing that runs kernels."""
+"""Defines what launch code may ask of a GPU, real or emulated."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol
@@ -20,10 +20,10 @@ class TiledTensor(NamedTuple):
     pointer: int
     item_bytes: int
     sizes: tuple[int, ...]
-    byte_strides: tuple[int, ...]  # of all axes but the first
+    byte_strides: tuple[int, ...]  # The first axis has none.
     box: tuple[int, ...]
     swizzle_bytes: int = 0
-    padded_nibbles: bool = False  # the first axis counts nibbles, and each 16 arrive in 16 bytes
+    padded_nibbles: bool = False  # If so, the first axis counts nibbles, and each 16 arrive in 16 bytes.
 
 
 class Grid(NamedTuple):
@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
     ctas: int
     splits: int = 1
-    dependent: bool = False  # may start before the stream's previous kernel ends, and must itself wait
+    dependent: bool = False  # If so, it may start before the previous kernel ends, and must itself wait.
     tile_ctas: int = 1
 
     @property
@@ -40,11 +40,11 @@ class Grid(NamedTuple):
 
 
 class Device(ABC):
-    index: int | None  # of the GPU
+    index: int | None  # The emulator has None.
     name: str
     target: str
     capability: tuple[int, ...]
-    driver: str  # its version
+    driver: str  # This is the driver's version.
     sms: int
     bytes_per_nanosecond: float
 

@@ -1,4 +1,4 @@
-"""Calling the CUDA driver, through cuda-bindings."""
+"""Calls the CUDA driver, through cuda-bindings."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class CudaError(RuntimeError):
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value of a cuda-bindings call, which comes after its status."""
+    """Returns the value of a cuda-bindings call, or raises if its status is an error."""
     status = result[0]
     if status == _SUCCESS:
         return result[1] if len(result) > 1 else None

@@ -17,7 +17,7 @@ from nvfp4.reference.emulator.tensor_maps import TensorMap
 _parsed = lru_cache(maxsize=32)(Kernel)
 
 
-# Name, SMs, and bytes a nanosecond at 92% of the data sheet's bandwidth. They shape only the plans.
+# Each card has its name, its SMs, and its bytes a nanosecond at 92% of the data sheet's bandwidth.
 CARDS = {
     "sm_80": ("A100", 108, 1876.0),
     "sm_89": ("RTX 4090", 128, 927.0),
@@ -31,7 +31,7 @@ CARDS = {
 
 
 class EmulatedGpu(Device):
-    """It has a real card's size and bandwidth, so calls get that card's plans, and with them its bits."""
+    """An emulated card. It has the real one's size and bandwidth, so calls get the same plans and bits."""
 
     index, driver = None, "none"
 

@@ -24,12 +24,12 @@ def device_count() -> int:
 
 
 def current_index() -> int:
-    """The device that this thread last selected in any library, or else the first."""
+    """Returns the device that this thread last selected in any library, or else the first."""
     return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
 
 
 class Gpu(Device):
-    """Driver calls that touch it go inside `with gpu:`."""
+    """One GPU. Driver calls that touch it go inside `with gpu:`."""
 
     index: int
 
@@ -42,9 +42,9 @@ class Gpu(Device):
         self.driver = "CUDA {}.{}".format(*divmod(check(cu.cuDriverGetVersion()) // 10, 100))
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
-        # Kilohertz and bits, twice a cycle. Streaming reaches about 92% of that.
+        # The driver gives kilohertz and bits. Data moves twice a cycle, and streaming reaches 92% of it.
         peak = 2e-6 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-        self.bytes_per_nanosecond = 0.92 * peak or math.inf  # a virtual GPU may not say
+        self.bytes_per_nanosecond = 0.92 * peak or math.inf  # A virtual GPU may report 0.
         self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         major, minor = self.capability
         self.target = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
@@ -54,7 +54,7 @@ class Gpu(Device):
         return check(cu.cuDeviceGetAttribute(attribute, self._handle))
 
     def __enter__(self) -> None:
-        if self._context is None:  # a context takes GPU memory, so listing devices makes none
+        if self._context is None:  # A context takes GPU memory, so listing devices makes none.
             self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
         check(cu.cuCtxPushCurrent(self._context))
 
@@ -62,7 +62,7 @@ class Gpu(Device):
         cu.cuCtxPopCurrent()
 
     def is_current(self) -> bool:
-        """Whether this thread is in its context already."""
+        """Says whether this thread is in the GPU's context already."""
         return self._context is not None and int(check(cu.cuCtxGetCurrent())) == int(self._context)
 
     def synchronize(self, stream: int) -> None:

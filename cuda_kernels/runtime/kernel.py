@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
 from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_values
 
-_MAP_ALIGNMENT = 128  # in host memory, for the driver to edit one
+_MAP_ALIGNMENT = 128  # The driver edits a tensor map in host memory only at this alignment.
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +50,7 @@ class Parameters:
 
 
 class Kernel:
-    """It belongs to the context that is current when it is made, and is launched in that one."""
+    """A loaded kernel. It belongs to the context that is current when it is made, and runs in that one."""
 
     def __init__(self, spec: KernelSpec, target: str) -> None:
         self._threads, self._shared_bytes = spec.threads, spec.shared_bytes

@@ -1,10 +1,10 @@
-"""All that is specific to Numba: inline PTX, static loops, and compiling to PTX with no GPU."""
+"""Holds all that is specific to Numba: inline PTX, static loops, and compiling to PTX with no GPU."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -15,6 +15,7 @@ from numba.cuda.extending import intrinsic
 from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_types
 
 DeviceFunction = Callable[..., Any]
+_Function = TypeVar("_Function", bound=DeviceFunction)
 
 # Numba widens integer arithmetic to 64 bits and float literals to float64; these narrow them again.
 u32: Any = types.uint32
@@ -28,7 +29,8 @@ _CONSTRAINT_TYPES = {"r": u32, "l": u64, "f": f32}
 _ARGUMENT_TYPES = {"I": u32, "Q": u64, "f": f32, TENSOR_MAP_CODE: u64}
 
 
-def device(function: DeviceFunction) -> DeviceFunction:
+def device(function: _Function) -> _Function:
+    """Marks a function that runs on the GPU and is inlined. mypy still checks calls against its signature."""
     return cuda.jit(device=True, forceinline=True)(function)
 
 
@@ -37,7 +39,7 @@ def _unpack(builder: Any, aggregate: Any, count: int) -> list[Any]:
 
 
 def _scalars(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
-    """The leaves of nested tuples, with their types."""
+    """Yields the leaves of nested tuples, with their types."""
     if isinstance(kind, types.BaseTuple):
         for item, item_kind in zip(_unpack(builder, value, len(kind)), kind, strict=True):
             yield from _scalars(builder, item, item_kind)
@@ -46,7 +48,7 @@ def _scalars(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _assemble(context: Any, builder: Any, kind: Any, leaves: Iterator[Any]) -> Any:
-    """The inverse of `_scalars`."""
+    """Builds nested tuples from their leaves, which undoes `_scalars`."""
     if not isinstance(kind, types.BaseTuple):
         return next(leaves)
     return context.make_tuple(builder, kind, [_assemble(context, builder, item, leaves) for item in kind])
@@ -55,7 +57,7 @@ def _assemble(context: Any, builder: Any, kind: Any, leaves: Iterator[Any]) -> A
 def asm(
     text: str, outs: str = "", ins: str = "", *, pure: bool = False, tied: bool = False, nest: int = 1
 ) -> DeviceFunction:
-    """A PTX snippet as a device function.
+    """Makes a device function of a PTX snippet.
 
     `outs` and `ins` have a letter for each operand: r (32 bits), l (64 bits) or f (float32). Tuple
     arguments are flattened, and several outputs form a tuple, of tuples of `nest` if that is given.
@@ -118,12 +120,12 @@ def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunc
 
 
 def static_map(count: int, body: DeviceFunction) -> DeviceFunction:
-    """`f(*args)` is the tuple of `body(i, *args)`, unrolled, so that `i` may index tuples in registers."""
+    """Builds `f(*args)`, the tuple of `body(i, *args)`. It is unrolled, so `i` may index registers."""
     return _repeat(count, body, carries_state=False)
 
 
 def static_fold(count: int, body: DeviceFunction) -> DeviceFunction:
-    """`f(state, *args)` runs `state = body(i, state, *args)` for each i, unrolled."""
+    """Builds `f(state, *args)`, which runs `state = body(i, state, *args)` for each i, unrolled."""
     return _repeat(count, body, carries_state=True)
 
 
@@ -177,11 +179,13 @@ def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any,
             launch_bounds=(spec.threads, spec.ctas_per_sm),
         )
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], spec.name)
-    ptx = re.sub(r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE)  # an unused global for each function
+    ptx = re.sub(
+        r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE
+    )  # Numba leaves an unused global for each function.
     for index, code in enumerate(field_codes(spec.arguments)):
         if code == TENSOR_MAP_CODE:
             ptx = _pass_by_value(ptx, f"{spec.name}_param_{index}")
-    if spec.shared_bytes:  # 1024 is the period of the 128-byte swizzle
+    if spec.shared_bytes:  # The 128-byte swizzle repeats every 1024 bytes.
         declaration = f".extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];"
         ptx = ptx.replace(".address_size 64", f".address_size 64\n{declaration}")
     return ptx

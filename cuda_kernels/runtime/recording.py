@@ -1,4 +1,4 @@
-"""Launches that are noted as they are made, to be made again on arrays at other addresses."""
+"""Records launches as they are made, so that they can be made again on arrays at other addresses."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, fi
 
 
 class PreparedLaunch:
-    """Any pointer or tensor map that points into one of `regions` moves with it. The rest are constants."""
+    """A recorded launch. Each pointer or tensor map into one of `regions` moves with that region."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class PreparedLaunch:
                         self._maps.append((cu.CUtensorMap(parameters.pointers[field]), *source))
 
     def launch(self, starts: Sequence[int], stream: int) -> None:
-        """`starts` are where the regions now begin. The kernel's context must be current."""
+        """Launches again, with the regions now at `starts`. The kernel's context must be current."""
         words = self._words
         with self._parameters.lock:
             for word, region, distance in self._pointers:
@@ -76,7 +76,7 @@ class Recorder:
         self._launches.append((spec, arguments, grid))
 
     def prepare(self, regions: Sequence[range]) -> list[PreparedLaunch]:
-        """Empty if the launches were not all that the call did, or if an address could mean two regions."""
+        """Returns the launches, or none if the call did more or if an address could mean two regions."""
         spans = sorted((region.start, region.stop) for region in regions if region)
         if not self._only_launched or any(stop > start for (_, stop), (start, _) in pairwise(spans)):
             return []

@@ -1,4 +1,4 @@
-"""What the runtime knows of a kernel without importing it."""
+"""Defines what the runtime knows of a kernel without importing it."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, get_type_hints
@@ -9,11 +9,11 @@ U64 = Annotated[int, "Q"]
 U32 = Annotated[int, "I"]
 F32 = Annotated[Any, "f"]
 TENSOR_MAP_CODE = "128s"
-TensorMap = Annotated[Any, TENSOR_MAP_CODE]  # bytes on the host; in the kernel, the address of a copy
+TensorMap = Annotated[Any, TENSOR_MAP_CODE]  # It is bytes on the host, and their address in the kernel.
 
 
 def field_types(arguments: type) -> list[Any]:
-    """A `struct` code for each field, or the class of a nested record."""
+    """Returns a `struct` code for each field, or the class of a nested record."""
     hints = get_type_hints(arguments, include_extras=True).values()
     return [hint if isinstance(hint, type) else hint.__metadata__[0] for hint in hints]
 
@@ -33,7 +33,7 @@ class KernelSpec(ABC):
     @property
     @abstractmethod
     def builder(self) -> str:
-        """As "module:function", where function(spec, target) returns the kernel's Python function."""
+        """The "module:function" for which `function(spec, target)` returns the kernel's Python function."""
 
     @property
     @abstractmethod
@@ -42,7 +42,7 @@ class KernelSpec(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """What profilers show."""
+        """The kernel's name, which profilers show."""
 
     @property
     def threads(self) -> int:
@@ -50,7 +50,7 @@ class KernelSpec(ABC):
 
     @property
     def ctas_per_sm(self) -> int:
-        """How many must fit, which caps registers."""
+        """How many CTAs must fit on one SM, which caps a thread's registers."""
         return 1
 
     @property

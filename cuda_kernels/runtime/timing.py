@@ -21,7 +21,7 @@ def new_stream(gpu: Gpu) -> int:
 
 
 def capture(gpu: Gpu, stream: int, calls: Sequence[Call]) -> Call:
-    """A function that replays `calls`, which must launch on `stream` and allocate nothing."""
+    """Returns a function that replays `calls`, which must launch on `stream` and allocate nothing."""
     with gpu:
         check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
         try:
@@ -43,7 +43,7 @@ def capture(gpu: Gpu, stream: int, calls: Sequence[Call]) -> Call:
 def median_microseconds(gpu: Gpu, stream: int, replay: Call, replays: int = _REPLAYS) -> float:
     with gpu:
         events = [check(cu.cuEventCreate(0)) for _ in range(replays + 1)]
-        for event in events:  # the first replay only warms up
+        for event in events:  # The first replay only warms up.
             replay()
             check(cu.cuEventRecord(event, stream))
         gpu.synchronize(stream)
@@ -54,7 +54,7 @@ def median_microseconds(gpu: Gpu, stream: int, replay: Call, replays: int = _REP
 
 
 def time_in_turn(gpu: Gpu, stream: int, replays: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
-    """Microseconds for each contender. Long runs are power-limited, so each turn starts from an idle card."""
+    """Returns each contender's microseconds. Each turn starts from an idle card, as long runs throttle."""
     samples: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(rounds):
         for name, replay in replays.items():

@@ -1,4 +1,4 @@
-"""PTX to machine code with ptxas, for any target and with no GPU.
+"""Assembles PTX into machine code with ptxas, for any target and with no GPU.
 
 nvJitLink would compile PTX as relocatable code, which ignores `setmaxnreg` and serialises `wgmma`.
 """
@@ -26,7 +26,7 @@ class Binary(NamedTuple):
 
 
 def capability(target: str) -> tuple[Any, ...]:
-    """(9, 0, "a") for "sm_90a"."""
+    """Returns a target's compute capability, such as (9, 0, "a") for "sm_90a"."""
     match = re.fullmatch(r"sm_(\d+)(\d)([af]?)", target)
     if not match:
         raise ValueError(f"target={target!r} is not a GPU architecture; write it like 'sm_90a'")
@@ -54,14 +54,14 @@ def is_installed() -> bool:
 
 @cache
 def versions() -> dict[str, str]:
-    """Of everything that shapes a cubin, found without importing Numba."""
+    """Returns the version of everything that shapes a cubin, without importing Numba."""
     banner = subprocess.run([ptxas(), "--version"], capture_output=True, text=True, check=True).stdout
     found = {"ptxas": re.findall(r"V(\d[\d.]+)", banner)[0]}
     for package in ("numba-cuda", "numba", "llvmlite", "nvidia-nvvm"):
         try:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
-            continue  # libNVVM may come from the toolkit that ptxas does
+            continue  # libNVVM may come from the toolkit that ptxas does.
     return found
 
 
@@ -87,6 +87,17 @@ def assemble(ptx: str, target: str) -> Binary:
         check_report(report)
         registers = int(re.findall(r"Used (\d+) registers", report)[0])
         return Binary(ptx, Path(folder, "kernel.cubin").read_bytes(), registers)
+
+
+def disassemble(cubin: bytes) -> str:
+    """Returns a cubin's machine code as text. It needs nvdisasm, which the `dev` extra has."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    nvdisasm = find_nvidia_binary_utility("nvdisasm") or "nvdisasm"
+    with tempfile.TemporaryDirectory(prefix="nvfp4-") as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        return subprocess.check_output([nvdisasm, "--print-code", path], text=True)
 
 
 @cache

@@ -16,23 +16,31 @@ from nvfp4._core.interop import (
 )
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.cuda_kernels.host.tiles import MAX_SPLIT_K
-from nvfp4.reference.activation import PLAIN_GATING, check_gating
+from nvfp4.reference.activation import check_parameters
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
-from nvfp4.reference.operations import check_groups, check_output, default_out_dtype
+from nvfp4.reference.operations import (
+    GEMM,
+    OPERATIONS,
+    Operation,
+    check_groups,
+    check_output,
+    default_out_dtype,
+)
 from nvfp4.reference.tensor import QuantizedTensor, check_choice, check_pairing, with_one_global
 
-OPERATIONS = ("gemm", "gate_up", "gate_up_swiglu")
-_MAX_TOKENS = 2**31 - 256  # TMA coordinates are int32
+_FUNCTIONS = {name: op for name, op in OPERATIONS.items() if name == op.function}
+_MAX_TOKENS = 2**31 - 256  # TMA's coordinates are int32.
 
 
-def _check_op(op: str | None, w: PackedWeights) -> str:
-    if op is None:
-        return "gate_up_swiglu" if w.paired else "gemm"
-    check_choice("op", op, OPERATIONS)
-    if op == "gemm" and w.paired:
+def _check_op(name: str | None, w: PackedWeights) -> Operation:
+    if name is None:
+        return Operation(2, "swiglu") if w.paired else GEMM
+    check_choice("op", name, _FUNCTIONS)
+    op = _FUNCTIONS[name]
+    if op.weights == 1 and w.paired:
         raise ValueError("gemm takes one weight, but w is a gate and up pair; call gate_up, or pack(weight)")
-    if op != "gemm" and not w.paired:
-        raise ValueError(f"{op} takes a gate and up pair, but w is one weight; make it with pack(gate, up)")
+    if op.weights == 2 and not w.paired:
+        raise ValueError(f"{name} takes a gate and up pair, but w is one weight; make it with pack(gate, up)")
     return op
 
 
@@ -51,12 +59,12 @@ def check_split(split_k: Any) -> int | None:
 
 
 def check_outs(
-    out: Any, op: str, origin: Origin, shape: tuple[int, ...], dtype: str | None
+    out: Any, results: int, origin: Origin, shape: tuple[int, ...], dtype: str | None
 ) -> tuple[list[Array], str]:
-    """The arrays to fill and their dtype."""
-    if op == "gate_up" and not (isinstance(out, tuple | list) and len(out) == 2):
+    """Returns the arrays to fill, and their dtype."""
+    if results == 2 and not (isinstance(out, tuple | list) and len(out) == 2):
         raise TypeError("gate_up has two results; pass out=(gate_out, up_out)")
-    outs = list(out) if op == "gate_up" else [out]
+    outs = list(out) if results == 2 else [out]
     for given in outs:
         if isinstance(given, tuple | list | np.generic):
             raise TypeError(f"out is a {type(given).__name__}; pass an array of shape {shape}")
@@ -82,7 +90,7 @@ def check_outs(
 
 
 def check_x(x: Any, w: PackedWeights) -> tuple[Any, Origin]:
-    """x as a QuantizedTensor or an adopted array."""
+    """Returns x as a QuantizedTensor or an adopted array, and where it came from."""
     if isinstance(x, QuantizedTensor):
         x, origin = x if w.experts and x.expert_offsets is not None else with_one_global(x, "x"), origin_of(x)
         check_pairing(x.format, w.format)
@@ -97,7 +105,7 @@ def check_x(x: Any, w: PackedWeights) -> tuple[Any, Origin]:
 
 
 def check_call(
-    op: str | None,
+    name: str | None,
     x: Any,
     w: PackedWeights,
     *,
@@ -113,34 +121,32 @@ def check_call(
     out: Any = None,
     stream: Any = None,
 ) -> Call:
-    op, (x, origin) = _check_op(op, check_packed(w)), check_x(x, w)
+    """Checks a call of the public function with this name, or of the default one for `w`."""
+    op = _check_op(name, check_packed(w))
+    x, origin = check_x(x, w)
     m, out_shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
     if m > _MAX_TOKENS:
         raise ValueError(f"x has {m} tokens, and one call takes {_MAX_TOKENS}; split it")
     offsets = check_groups(x, w.shape, expert_offsets)
-
-    untouched = limit is None and type(alpha) is type(beta) is float and (alpha, beta) == (1, 0)
-    gating = PLAIN_GATING if untouched else check_gating(limit, alpha, beta)
-    if op != "gate_up_swiglu" and gating != PLAIN_GATING:
-        raise ValueError(f"{op} has no activation; leave out limit, alpha and beta")
+    parameters = check_parameters(op.activation, limit, alpha, beta)
     outs = None
     if out is not None:
         if str(out_dtype) == "nvfp4" or isinstance(out, QuantizedTensor):
             raise ValueError("out takes floats, and an NVFP4 result is always a new tensor; leave it out")
         dtype = None if out_dtype is None else result_dtype(out_dtype, "out_dtype")
-        outs, out_dtype = check_outs(out, op, origin, out_shape, dtype)
+        outs, out_dtype = check_outs(out, op.results, origin, out_shape, dtype)
     dtype = default_out_dtype(x) if out_dtype is None else out_dtype
     output = check_output(dtype, out_global_scale, out_global_kind, out_recipe, out_shape[-1], offsets)
     return Call(
-        op,
-        x,
-        origin,
-        m,
-        gating,
-        out_shape,
-        output,
-        outs,
-        check_split(split_k),
-        stream_handle(stream),
-        offsets,
+        op=op,
+        x=x,
+        origin=origin,
+        m=m,
+        parameters=parameters,
+        out_shape=out_shape,
+        output=output,
+        outs=outs,
+        split_k=check_split(split_k),
+        stream=stream_handle(stream),
+        offsets=offsets,
     )

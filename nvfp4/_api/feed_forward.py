@@ -10,7 +10,7 @@ from nvfp4._core.interop import Origin, adopt, deliver, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.reference.activation import Gating, check_gating
 from nvfp4.reference.arrays import Array, result_dtype
-from nvfp4.reference.feed_forward import Activations, check_activations, check_chain, check_routing
+from nvfp4.reference.feed_forward import ActivationFormat, check_activations, check_chain, check_routing
 from nvfp4.reference.operations import check_groups, default_out_dtype
 from nvfp4.reference.tensor import QuantizedTensor, checked_globals, with_one_global
 
@@ -21,13 +21,13 @@ class _Block(NamedTuple):
     w_gate_up: PackedWeights
     w_down: PackedWeights
     gating: Gating
-    held: Activations
+    held: ActivationFormat
     out_dtype: str
     split_k: int | None
     stream: int | None
 
     def run(self, x: Any, offsets: Any, outs: list[Array] | None = None, fills_tail: bool = True) -> Array:
-        """Rows after the last group are left unwritten unless `fills_tail`, or unless a kernel reads them."""
+        """Runs both GEMMs. Rows that no expert has are zeroed only if `fills_tail`, or if they are read."""
         held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
         if held.format and not isinstance(x, QuantizedTensor):
             x = quantize(x, **held.options(held.x_global_scale), **shared)
@@ -44,9 +44,9 @@ class _Block(NamedTuple):
 
 
 def _check_block(
-    x: Any, origin: Origin, w_gate_up: Any, w_down: Any, held: Activations, out: Any, out_dtype: Any
+    x: Any, origin: Origin, w_gate_up: Any, w_down: Any, held: ActivationFormat, out: Any, out_dtype: Any
 ) -> tuple[str, list[Array] | None]:
-    """The result's dtype, and where it goes."""
+    """Checks that the weights fit together, and returns the result's dtype and any array for it."""
     if not w_gate_up.paired or w_down.paired:
         raise ValueError("the block takes pack(gate, up) and then pack(down); check their order")
     check_chain(w_gate_up.shape, w_down.shape)
@@ -58,7 +58,7 @@ def _check_block(
     dtype = None if out_dtype is None else result_dtype(out_dtype, "out_dtype")
     if out is None:
         return dtype or default_out_dtype(x), None
-    outs, dtype = check_outs(out, "gemm", origin, (*x.shape[:-1], w_down.shape[-2]), dtype)
+    outs, dtype = check_outs(out, 1, origin, (*x.shape[:-1], w_down.shape[-2]), dtype)
     return dtype, outs
 
 

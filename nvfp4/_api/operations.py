@@ -1,4 +1,4 @@
-"""The three products. Each is one kernel launch for 16-bit x."""
+"""The operations. Each is one kernel launch for 16-bit x."""
 
 from typing import Any
 
@@ -6,29 +6,20 @@ from nvfp4._api.checks import check_call
 from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.arrays import Array
 
-# They travel as a tuple, since keywords would be a tenth of a repeated call's time.
-_OPTIONS = (
-    "out_dtype",
-    "out_global_scale",
-    "out_global_kind",
-    "out_recipe",
-    "split_k",
-    "limit",
-    "alpha",
-    "beta",
-)
-
 
 def _perform(
-    op: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, options: tuple[Any, ...]
+    name: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, options: dict[str, Any]
 ) -> list[Array]:
+    """Replays a call like an earlier one, and checks and runs any other.
+
+    `options` is one dict, since passing keywords on would take a tenth of a replayed call's time.
+    """
     repeats: Any = getattr(w, "_repeats", None)
-    operands = repeats and repeats.read(op, x, offsets, out, options)
+    operands = repeats and repeats.read(name, x, offsets, out, options)
     if operands and (results := repeats.replay(operands, stream)):
         return results
-    named = dict(zip(_OPTIONS, options, strict=False))
-    call = check_call(op, x, w, expert_offsets=offsets, out=out, stream=stream, **named)
-    return repeats.record(operands, w, call) if operands else w._run(call)
+    call = check_call(name, x, w, expert_offsets=offsets, out=out, stream=stream, **options)
+    return repeats.record(operands, call, w._run_in) if operands else w._run(call)
 
 
 def gate_up_swiglu(
@@ -47,30 +38,39 @@ def gate_up_swiglu(
     out: Array = None,
     stream: Any = None,
 ) -> Array:
-    """`silu(x @ Wg.T) * (x @ Wu.T)`, of shape [..., N] and in x's array library.
+    """Returns `silu(x @ Wg.T) * (x @ Wu.T)`, of shape [..., N] and in x's array library.
 
     In full it is `a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`.
     Gate and up stay in float32 registers, and the result is rounded once.
 
     Args:
         x: [..., K] floats, or a QuantizedTensor. float32 and float64 are rounded to bfloat16 first.
-        w: from `pack(gate, up)`.
-        limit: None or 0 for no clamp.
-        alpha: scales the sigmoid's argument.
-        beta: is added to up.
+        w: the result of `pack(gate, up)`.
+        limit: where gate and up are clamped. None or 0 means no clamp.
+        alpha: the factor in the sigmoid's argument.
+        beta: a number that is added to up.
         expert_offsets: for weights [E, N, K] and x [M, K]: int32 [E], the cumulative end row of each expert.
             Later rows come back zero. A quantized x that has its own need not be given them again.
         out_dtype: "bfloat16", "float16", "float32", or "nvfp4" for a QuantizedTensor. The default is that of
             `out`, or else of x; float32 for float64 or quantized x.
-        out_global_scale: of an NVFP4 result, which needs it: a number, or one for each expert.
+        out_global_scale: the global scale that an NVFP4 result needs: a number, or one for each expert.
         out_global_kind: whether that is to "multiply" or "divide" by.
-        out_recipe: whose bytes an NVFP4 result has, as for `quantize` of the float32 one.
+        out_recipe: the recipe of an NVFP4 result, which has the bytes that `quantize` makes of float32.
         split_k: into how many parts, at most, to split K: 1 to 8, or None for the fastest, which with
             experts is 1. With 1, a token's bits do not depend on the rest of its batch.
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """
-    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k, limit, alpha, beta
+    options = {
+        "limit": limit,
+        "alpha": alpha,
+        "beta": beta,
+        "out_dtype": out_dtype,
+        "out_global_scale": out_global_scale,
+        "out_global_kind": out_global_kind,
+        "out_recipe": out_recipe,
+        "split_k": split_k,
+    }
     return _perform("gate_up_swiglu", x, w, expert_offsets, out, stream, options)[0]
 
 
@@ -87,8 +87,14 @@ def gate_up(
     out: tuple[Array, Array] | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array]:
-    """`(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
-    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    """Returns `(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
+    options = {
+        "out_dtype": out_dtype,
+        "out_global_scale": out_global_scale,
+        "out_global_kind": out_global_kind,
+        "out_recipe": out_recipe,
+        "split_k": split_k,
+    }
     gate, up = _perform("gate_up", x, w, expert_offsets, out, stream, options)
     return gate, up
 
@@ -106,6 +112,12 @@ def gemm(
     out: Array = None,
     stream: Any = None,
 ) -> Array:
-    """`x @ W.T`, plus any bias, with `w` from `pack(weight)`. The options are those of `gate_up_swiglu`."""
-    options = out_dtype, out_global_scale, out_global_kind, out_recipe, split_k
+    """Returns `x @ W.T` plus any bias, for `w` from `pack(weight)`. It has `gate_up_swiglu`'s options."""
+    options = {
+        "out_dtype": out_dtype,
+        "out_global_scale": out_global_scale,
+        "out_global_kind": out_global_kind,
+        "out_recipe": out_recipe,
+        "split_k": split_k,
+    }
     return _perform("gemm", x, w, expert_offsets, out, stream, options)[0]

@@ -1,10 +1,10 @@
-"""`pack` and `unpack`."""
+"""Packs weights in a backend's own layout, and unpacks them."""
 
 from typing import Any
 
 from nvfp4._backends import select
 from nvfp4._backends.cpu import HostWeights
-from nvfp4._backends.select import wait_for
+from nvfp4._backends.wait import wait_for
 from nvfp4._core.interop import origin_of, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.reference.operations import check_bias, check_pair
@@ -25,14 +25,14 @@ def pack(
 
     Args:
         weight: [N, K], or [E, N, K] for experts; the gate if `up` is given.
-        up: of the same shape. The two keep their own global scales.
+        up: a weight of the same shape. The two keep their own global scales.
         bias: [N] or [E, N]; for a pair `(gate_bias, up_bias)`, either of which may be None.
         backend: "sm80", "sm90", "sm100", "sm120", "reference", or "auto" for the GPU's own, if any.
         device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
             current GPU.
         emulate: whether to run the named backend's own PTX on the CPU, for host arrays. It is slow, and
             needs the `cuda` extra but no GPU.
-        stream: on which GPU weights were produced; their library's current stream by default.
+        stream: the stream that produced GPU weights; their library's current stream by default.
     """
     if up is None:
         check_quantized(weight, "weight")
@@ -59,7 +59,7 @@ def pack(
 
 
 def unpack(w: PackedWeights) -> Any:
-    """The QuantizedTensor that was packed, or `(gate, up)`, with the same bytes and in the same library."""
+    """Returns the QuantizedTensor that was packed, or `(gate, up)`, with the same bytes and library."""
     check_packed(w)
     parts = w._unpack(w._origin)
     return tuple(parts) if w.paired else parts[0]

@@ -1,4 +1,4 @@
-"""What a call will do, without running it."""
+"""Says what a call will do, without running it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,14 @@ class Plan:
     """How a call runs. The tile and the default split may change between releases.
 
     Attributes:
-        op: the operation.
-        backend: that runs it.
-        kernel: the backend's own, or "sm80", which reads every backend's weights; None on the CPU.
+        op: the name of the operation's function.
+        backend: the backend that runs it.
+        kernel: the kernel family: the backend's own, or "sm80", which reads every backend's weights. It is
+            None for the "reference" backend.
         emulated: whether that backend's kernel runs on the CPU.
-        tile: the (tokens, weight rows, k for each pipeline stage); None on the CPU.
+        tile: the (tokens, weight rows, k for each pipeline stage), or None with no kernel.
         split_k: how many parts K is summed in.
-        summation: with which the oracle gives this call's bits.
+        summation: the order and rounding of the sums, with which the oracle gives this call's bits.
     """
 
     op: str
@@ -36,9 +37,9 @@ def plan_of(call: Call, w: PackedWeights) -> Plan:
     schedule, summation = w._schedule(call), w._summation(call)
     tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
     return Plan(
-        op=call.op,
+        op=call.op.function,
         backend=w.backend,
-        kernel=schedule.tile.kernel if schedule else None,
+        kernel=schedule.tile.family if schedule else None,
         emulated=w.emulated,
         tile=tile,
         split_k=len(summation.k_splits) + 1,
@@ -47,5 +48,5 @@ def plan_of(call: Call, w: PackedWeights) -> Plan:
 
 
 def plan(x: Any, w: PackedWeights, *, op: str | None = None, **options: Any) -> Plan:
-    """The plan of `op(x, w, **options)`. `op` defaults to "gate_up_swiglu" for a pair, else "gemm"."""
+    """Returns the plan of `op(x, w, **options)`. `op` is by default "gate_up_swiglu" or "gemm", to suit w."""
     return plan_of(check_call(op, x, w, **options), w)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4._api.checks import check_call
 from nvfp4._api.plan import Plan, plan_of
-from nvfp4._backends.select import wait_for
+from nvfp4._backends.wait import wait_for
 from nvfp4._core.call import Call
 from nvfp4._core.interop import adopt
 from nvfp4._core.weights import PackedWeights
@@ -16,7 +16,7 @@ from nvfp4.reference.formats import BLOCK, unpack_nibbles
 from nvfp4.reference.products import pick
 from nvfp4.reference.tensor import QuantizedTensor
 
-_PRODUCTS = 1 << 29  # a few seconds of the oracle's modelled adder
+_PRODUCTS = 1 << 29  # The oracle's modelled adder takes a few seconds for this many.
 _SAMPLED_TOKENS = 64
 
 
@@ -25,7 +25,7 @@ class Verification:
     """The outcome of `verify`. It is true when every compared bit matched.
 
     Attributes:
-        plan: of the call.
+        plan: the call's plan.
         checked: how many values were compared.
         total: how many the result has.
         mismatches: how many of those compared differ in any bit.
@@ -57,7 +57,7 @@ class Verification:
 
 
 def _spread(count: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
-    """Both ends, and one index from each of `wanted` equal parts, so that no wide fault falls between."""
+    """Picks both ends, and an index from each of `wanted` equal parts, so that no wide fault is missed."""
     if wanted >= count:
         return np.arange(count)
     edges = np.arange(wanted + 1) * count // wanted
@@ -75,7 +75,7 @@ def _sample(m: int, w: PackedWeights, rows: Any, cols: Any, seed: int) -> tuple[
 
 
 def _comparable(result: Any) -> np.ndarray:
-    """On the host. An NVFP4 value is its block's scale byte above its code."""
+    """Returns a result on the host. An NVFP4 value becomes its block's scale byte above its code."""
     if not isinstance(result, QuantizedTensor):
         return to_numpy(adopt(result, "result")[0])
     scales = np.repeat(to_numpy(result.scales), BLOCK, -1).astype(np.uint16)
@@ -90,10 +90,10 @@ def _to_host(results: list[Any], call: Call) -> list[np.ndarray]:
         for r, a in zip(results, arrays, strict=True)
     ]
     found = [f"{kind} {array.shape}" for kind, array in zip(kinds, arrays, strict=True)]
-    if found != [f"{call.output.dtype} {call.out_shape}"] * call.results:
+    if found != [f"{call.output.dtype} {call.out_shape}"] * call.op.results:
         raise ValueError(
-            f"result is {', '.join(found)}, but {call.op} gives {call.results} of {call.output.dtype} "
-            f"{call.out_shape}; pass the op and out_dtype that it was made with"
+            f"result is {', '.join(found)}, but {call.op.function} gives {call.op.results} of "
+            f"{call.output.dtype} {call.out_shape}; pass the op and out_dtype that it was made with"
         )
     return arrays
 
@@ -114,14 +114,14 @@ def verify(
     Up to about 500 million products it compares everything, and beyond that a spread of rows and columns.
 
     Args:
-        x: as for the operation.
-        w: as for the operation.
+        x: the operation's input.
+        w: the operation's packed weights.
         op: "gemm", "gate_up" or "gate_up_swiglu"; the last for a pair by default.
-        result: one that you already have, to check in place of running the call.
+        result: a result that you already have, to check in place of running the call.
         rows: the tokens to compare, counted over all leading axes of x. `slice(None)` is all.
         cols: the columns to compare; of an NVFP4 result, their whole blocks.
-        seed: of the sample.
-        **options: the operation's own.
+        seed: the seed that picks the sample.
+        **options: the operation's own options.
     """
     call = check_call(op, x, w, **options)
     plan, n = plan_of(call, w), w.shape[-2]
@@ -140,12 +140,12 @@ def verify(
     wrong, first = got_bits != wanted_bits, None
     if wrong.any():
         at = np.unravel_index(wrong.argmax(), wrong.shape)
-        name = ("gate", "up")[at[0]] if call.results == 2 else "result"
+        name = ("gate", "up")[at[0]] if call.op.results == 2 else "result"
         first = (
             f"{name}[{rows[at[1]]}, {cols[at[2]]}] = {got[at]!s} ({got_bits[at]:#x}), "
             f"not {wanted[at]!s} ({wanted_bits[at]:#x})"
         )
-    total = call.results * call.m * n
+    total = call.op.results * call.m * n
     return Verification(
         plan=plan, checked=wrong.size, total=total, mismatches=int(wrong.sum()), first_mismatch=first
     )

@@ -13,20 +13,20 @@ from typing import IO, Any, NamedTuple
 
 from nvfp4.cuda_kernels.runtime.device import Device
 
-CASE_SECONDS = 120.0  # a case compiles up to three kernels, perhaps on a busy machine
-MARK = "nvfp4-case "  # starts the child's messages, among whatever libraries print
+CASE_SECONDS = 120.0  # A case compiles up to three kernels, perhaps on a busy machine.
+MARK = "nvfp4-case "  # This starts the child's messages, among whatever libraries print.
 COMMAND = (sys.executable, "-P", "-m", "nvfp4._selfcheck.child")
 
 
 class Outcome(NamedTuple):
     case: str
     failure: str | None
-    conclusive: bool = True  # False if the case could not be tried, as for want of memory
+    conclusive: bool = True  # It is False if the case could not be tried, as for want of memory.
 
 
 @contextmanager
 def _child(request: dict[str, Any], errors: IO[bytes]) -> Iterator[queue.Queue[Any]]:
-    """Its messages, and then its exit status as an int."""
+    """Passes on the child's messages, and then its exit status as an int."""
     messages = queue.Queue[Any]()
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     process = subprocess.Popen(
@@ -50,7 +50,7 @@ def _child(request: dict[str, Any], errors: IO[bytes]) -> Iterator[queue.Queue[A
     try:
         yield messages
     finally:
-        process.kill()  # the listener reaps it; waiting here could hang with the driver
+        process.kill()  # The listener reaps it, since waiting here could hang with the driver.
 
 
 def _last_words(errors: IO[bytes]) -> str:
@@ -59,7 +59,7 @@ def _last_words(errors: IO[bytes]) -> str:
 
 
 def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
-    """The child names each case before it starts, so one that hangs or crashes is known."""
+    """Runs one child. It names each case before it starts, so one that hangs or crashes is known."""
     with tempfile.TemporaryFile() as errors, _child(request, errors) as messages:
         running: str | None = None
         while True:
@@ -84,7 +84,7 @@ def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
 
 
 def run_cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Outcome]:
-    """After a failure a fresh child goes on, since a faulting kernel spoils all later launches."""
+    """Yields each outcome. After a failure a new child goes on, as a fault spoils all later launches."""
     request: dict[str, Any] = {
         "backend": backend,
         "index": device.index,

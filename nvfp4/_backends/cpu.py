@@ -12,7 +12,7 @@ from nvfp4.reference.tensor import QuantizedTensor, tensor_to_numpy
 
 
 class HostWeights(PackedWeights):
-    """The `reference` backend."""
+    """Weights that stay as they were given, in NumPy arrays."""
 
     def __init__(self, parts: Sequence[QuantizedTensor], biases: list[Any]) -> None:
         super().__init__("reference", None, parts, biases)

@@ -1,4 +1,4 @@
-"""Which backends exist, what each rests on, and which one a machine gets."""
+"""Says which backends exist, what each rests on, and which one a machine gets."""
 
 import ctypes
 import re
@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nvfp4._backends import verdicts
-from nvfp4._core.interop import Origin
+from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM120, Family
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
@@ -18,32 +18,60 @@ if TYPE_CHECKING:
 
 
 class Backend(NamedTuple):
+    """A layout of packed weights, and the kernels that read it.
+
+    Attributes:
+        runs_on: the cards that it is for, in words.
+        evidence: whether it has been run or only emulated, in words.
+        families: its kernel families. A call goes to the first that takes its x.
+        targets: the targets that the tests build for. The emulator stands in for the first.
+        layout: how it packs NVFP4 weights.
+        has_run: whether it has run on real hardware. If not, each card must pass a self-check first.
+    """
+
     runs_on: str
     evidence: str
-    targets: tuple[str, ...] = ()  # that are built in tests. The emulator is the first
+    families: tuple[Family, ...] = ()
+    targets: tuple[str, ...] = ()
     layout: WeightLayout = FRAGMENTS
-    has_run: bool = True  # on real hardware; if not, each card must pass a self-check first
+    has_run: bool = True
+
+    def family_for(self, x_format: str | None) -> Family:
+        """Returns the family that multiplies x of this format. None stands for floats."""
+        return next(family for family in self.families if family.takes(x_format))
 
 
 PORTABLE = "sm80"
 BACKENDS = {
     "sm80": Backend(
-        "Ampere, Ada and all later",
-        "run on an H100; emulated for the rest",
-        ("sm_90a", "sm_80", "sm_89", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"),
+        runs_on="Ampere, Ada and all later",
+        evidence="run on an H100; emulated for the rest",
+        families=(SM80,),
+        targets=("sm_90a", "sm_80", "sm_89", "sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"),
     ),
-    "sm90": Backend("Hopper (H100, H200)", "run on an H100, and emulated", ("sm_90a",)),
+    "sm90": Backend(
+        runs_on="Hopper (H100, H200)",
+        evidence="run on an H100, and emulated",
+        families=(SM90,),
+        targets=("sm_90a",),
+    ),
     "sm100": Backend(
-        "B200, B300, Thor",
-        "emulated, never run",
-        ("sm_100a", "sm_103a", "sm_110a"),
-        TENSOR_SLABS,
+        runs_on="B200, B300, Thor",
+        evidence="emulated, never run",
+        families=(SM100, SM80),
+        targets=("sm_100a", "sm_103a", "sm_110a"),
+        layout=TENSOR_SLABS,
         has_run=False,
     ),
     "sm120": Backend(
-        "RTX 50, RTX PRO, GB10", "emulated, never run", ("sm_120a", "sm_121a"), WARP_SLABS, has_run=False
+        runs_on="RTX 50, RTX PRO, GB10",
+        evidence="emulated, never run",
+        families=(SM120, SM80),
+        targets=("sm_120a", "sm_121a"),
+        layout=WARP_SLABS,
+        has_run=False,
     ),
-    "reference": Backend("any CPU", "run; this is the oracle"),
+    "reference": Backend(runs_on="any CPU", evidence="run; this is the oracle"),
 }
 GPU_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.targets)
 
@@ -67,7 +95,7 @@ def _gpu_present() -> bool:
 
 
 def gpus() -> list["Gpu"]:
-    """All visible GPUs; there is at least one."""
+    """Returns all visible GPUs, or raises if there is none."""
     if not _gpu_present():
         raise NoGPUError("no NVIDIA GPU was found", present=False)
     try:
@@ -81,13 +109,13 @@ def gpus() -> list["Gpu"]:
 
 
 def backend_for(gpu: "Device") -> str | None:
-    """The card's own, before any self-check."""
+    """Names the backend that was made for this card, whatever its self-check may say."""
     own = [name for name in GPU_BACKENDS if name != PORTABLE and gpu.target in BACKENDS[name].targets]
     return own[0] if own else PORTABLE if gpu.capability >= (8, 0) else None
 
 
 def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
-    """Why a backend that the card could run must not be used on it."""
+    """Says why a backend that the card could run must not be used on it, or returns None."""
     proven = BACKENDS[backend].has_run or not BACKENDS[backend].layout.holding(format).block_scaled
     reason = None if proven else verdicts.first_failure(backend, gpu, format)
     return reason and (
@@ -97,7 +125,7 @@ def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
 
 
 def trusts_conversions(gpu: "Device") -> bool:
-    """Whether to quantize with the card's own FP4 conversions, which its backend's self-check covers."""
+    """Says whether to quantize with the card's own FP4 conversions, which its self-check covers."""
     backend = backend_for(gpu)
     if backend is None or not BACKENDS[backend].layout.block_scaled:
         return False
@@ -107,7 +135,7 @@ def trusts_conversions(gpu: "Device") -> bool:
 
 
 def _device_index(device: Any) -> int | None:
-    """Of 1, "cuda:1", a torch.device or a cupy.cuda.Device. None stands for the current one."""
+    """Returns the index in 1, "cuda:1", a torch.device or a CuPy Device. None stands for the current GPU."""
     text = str(getattr(device, "id", device))
     match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", text)
     if not match:
@@ -146,7 +174,7 @@ def _emulator(backend: str, device: Any) -> "Device":
 def locate(
     backend: str, device: Any, weights_index: int | None, emulate: bool
 ) -> tuple[str, "Device | None"]:
-    """The backend that is asked for and what runs it, for weights on GPU `weights_index` or the host."""
+    """Returns the backend that is asked for and what runs it. `weights_index` is the weights' GPU, if any."""
     check_choice("backend", backend, ("auto", *BACKENDS))
     if emulate:
         return backend, _emulator(backend, device)
@@ -168,7 +196,7 @@ def locate(
 def select(
     backend: str, device: Any, weights_index: int | None, emulate: bool, format: str
 ) -> tuple[str, "Device | None"]:
-    """As `locate`, once a real card has passed its self-check for weights of this format."""
+    """Does what `locate` does, and makes sure that a real card has passed its self-check for this format."""
     chosen, runner = locate(backend, device, weights_index, emulate)
     if runner is None or emulate or not (failure := _failure(chosen, runner, format)):
         return chosen, runner
@@ -176,11 +204,3 @@ def select(
         raise RuntimeError(f"{failure}. Until then, pass backend={PORTABLE!r}")
     warnings.warn(f"{failure}. The slower {PORTABLE!r} backend will run", stacklevel=3)
     return PORTABLE, runner
-
-
-def wait_for(origin: Origin, stream: int | None, caller: str) -> None:
-    """Waits until arrays from `origin` have been written, so that the host may read them."""
-    if origin.device is not None:
-        from nvfp4._backends.gpu.memory import synchronize
-
-        synchronize(origin, stream, caller)

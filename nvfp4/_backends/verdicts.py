@@ -1,4 +1,4 @@
-"""Verdicts, kept beside the compiled kernels for each backend, format, card, driver, toolchain and source."""
+"""Keeps the self-check's verdict for each backend, format, card, driver, toolchain and source."""
 
 import hashlib
 import json
@@ -14,12 +14,12 @@ _checking = threading.Lock()
 
 
 def _file_name(backend: str, device: Device, format: str = "nvfp4") -> str:
-    identity = repr((device.name, device.target, device.driver, compiler.SOURCES, toolchain.versions()))
+    identity = repr((device.name, device.target, device.driver, compiler.ALL_SOURCES, toolchain.versions()))
     return f"selfcheck-{backend}-{format}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
 
 
 def remember(backend: str, device: Device, outcomes: Iterable[Outcome], format: str) -> str | None:
-    """The first failure. One that says nothing about the kernels holds only for this process."""
+    """Stores and returns the first failure. One that says nothing of the kernels lasts only this process."""
     failed = next((outcome for outcome in outcomes if outcome.failure), None)
     failure = None if failed is None else f"{failed.case}: {failed.failure}"
     _known[backend, format, device.name, device.target] = failure
@@ -34,7 +34,7 @@ def remember(backend: str, device: Device, outcomes: Iterable[Outcome], format: 
 
 
 def first_failure(backend: str, device: Device, format: str = "nvfp4") -> str | None:
-    """Of the short check, which runs only if there is no verdict yet. Each weight format has its own."""
+    """Returns the short check's first failure for this weight format. It runs if there is no verdict yet."""
     key = backend, format, device.name, device.target
     with _checking:
         if key not in _known:
@@ -42,6 +42,6 @@ def first_failure(backend: str, device: Device, format: str = "nvfp4") -> str | 
             try:
                 verdict = json.loads((cache.directory() / name).read_bytes())
                 _known[key] = None if verdict["passed"] is True else str(verdict["failure"])
-            except (OSError, RuntimeError, ValueError, TypeError, KeyError):  # absent or damaged
+            except (OSError, RuntimeError, ValueError, TypeError, KeyError):  # It is absent or damaged.
                 remember(backend, device, run_cases(backend, device, format, full=False), format)
         return _known[key]

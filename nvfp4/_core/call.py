@@ -3,35 +3,43 @@
 from typing import Any, NamedTuple
 
 from nvfp4._core.interop import Origin, deliver
-from nvfp4.reference.activation import Gating
+from nvfp4.reference.activation import Parameters
 from nvfp4.reference.arrays import Array
-from nvfp4.reference.operations import Output
+from nvfp4.reference.operations import Operation, Output
 from nvfp4.reference.tensor import QuantizedTensor
 
 
 class Call(NamedTuple):
-    op: str
-    x: Any  # an adopted array, or a QuantizedTensor
+    """One call of an operation.
+
+    Attributes:
+        x: an adopted array, or a QuantizedTensor.
+        origin: x's library and device, which the results have too.
+        m: how many tokens x has, over all its leading axes.
+        parameters: those of the operation's activation.
+        outs: the caller's arrays for the results, if any.
+        offsets: each expert's end row, or None for a dense call.
+        fills_tail: whether to write zeros in the rows after the last expert's.
+    """
+
+    op: Operation
+    x: Any
     origin: Origin
     m: int
-    gating: Gating
+    parameters: Parameters
     out_shape: tuple[int, ...]
     output: Output
     outs: list[Array] | None
     split_k: int | None
     stream: int | None
-    offsets: Array  # None for a dense call
-    fills_tail: bool = True  # with zeros, after the last expert's rows
-
-    @property
-    def results(self) -> int:
-        return 2 if self.op == "gate_up" else 1
+    offsets: Array
+    fills_tail: bool = True
 
     def deliver(self, results: list[Any]) -> list[Any]:
         return deliver(results, self.origin, self.outs)
 
     def tensor(self, codes: Array, scales: Array) -> QuantizedTensor:
-        """An NVFP4 result."""
+        """Returns an NVFP4 result with these codes and block scales."""
         request = self.output.request
         assert request is not None
         return QuantizedTensor(

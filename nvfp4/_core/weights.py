@@ -1,4 +1,4 @@
-"""`PackedWeights`, which each backend subclasses."""
+"""Defines `PackedWeights`, which each backend subclasses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from nvfp4._core.interop import Origin, origin_of
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.reference.arrays import Array, to_numpy
 from nvfp4.reference.formats import E4M3_NAN
-from nvfp4.reference.operations import misfit
+from nvfp4.reference.operations import misfit, run
 from nvfp4.reference.tensor import QuantizedTensor
 
 
@@ -22,14 +22,14 @@ class PackedWeights(ABC):
     It holds its own copy of the weights and never changes.
 
     Attributes:
-        backend: the one that calls on these weights run on.
+        backend: the backend that runs calls on these weights.
         device: the GPU's index, or None on the CPU.
         emulated: whether a GPU backend's kernels run on the CPU.
         shape: (N, K) of each matrix, or (E, N, K) of each stack.
         experts: E, or None.
         paired: whether it holds gate and up.
-        format: of the weights.
-        nbytes: of the codes and block scales, padding included.
+        format: the weights' format, such as "nvfp4".
+        nbytes: the size of the codes and block scales, padding included.
     """
 
     nbytes: int
@@ -38,15 +38,20 @@ class PackedWeights(ABC):
     def __init__(
         self, backend: str, device: int | None, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
-        self.backend, self.device = backend, device
+        self.backend = backend
+        self.device = device
         self.emulated = device is None and backend != "reference"
-        self.shape, self.format, self.paired = parts[0].shape, parts[0].format, len(parts) == 2
+        self.shape = parts[0].shape
+        self.format = parts[0].format
+        self.paired = len(parts) == 2
         self.experts = self.shape[0] if len(self.shape) == 3 else None
-        self._biases = biases  # float32 on the host, or None, for each part
-        self._origin, self._float16_misfit = origin_of(parts[0]), misfit(parts, "float16")
+        self._biases = biases  # Each part has float32 on the host, or None.
+        self._origin = origin_of(parts[0])
+        self._float16_misfit = misfit(parts, "float16")
         if self._float16_misfit and (reason := misfit(parts, "bfloat16")):
             raise ValueError(reason)
-        self._ends = ..., slice(None, None, max(self.shape[-2] - 1, 1)), slice(None)  # first and last rows
+        # The first and last rows are kept as they were given. See `_host_parts`.
+        self._ends = ..., slice(None, None, max(self.shape[-2] - 1, 1)), slice(None)
         self._witnesses = [
             (to_numpy(q.codes[self._ends]).copy(), to_numpy(q.scales[self._ends]).copy()) for q in parts
         ]
@@ -56,7 +61,7 @@ class PackedWeights(ABC):
 
     @abstractmethod
     def _run(self, call: Call) -> list[Array]:
-        """The call's results in x's library. They are `call.outs` if it has them."""
+        """Returns the call's results in x's library. They are `call.outs` if it has them."""
 
     def _schedule(self, call: Call) -> Schedule | None:
         return None
@@ -65,7 +70,7 @@ class PackedWeights(ABC):
         return reference.Summation("exact")
 
     def _host_parts(self) -> list[QuantizedTensor]:
-        """The weights for a check, with two rows as the caller gave them.
+        """Returns the weights for a check, with two rows as the caller gave them.
 
         Otherwise a GPU that returned only zeros, for the weights too, would agree with itself.
         """
@@ -75,19 +80,15 @@ class PackedWeights(ABC):
         return parts
 
     def _oracle(self, call: Call, parts: list[QuantizedTensor], **options: Any) -> list[Any]:
-        """What the oracle makes of a call on these weights."""
-        if call.op == "gate_up_swiglu":
-            options |= call.gating._asdict()
-        bias = tuple(self._biases) if self.paired else self._biases[0]
+        """Returns the oracle's results for a call on these weights."""
         if request := call.output.request:
             options |= {
                 "out_global_scale": request.global_scale,
                 "out_global_kind": request.global_kind,
                 "out_recipe": request.recipe,
             }
-        options |= {"bias": bias, "expert_offsets": call.offsets, "out_dtype": call.output.dtype}
-        results = getattr(reference, call.op)(call.x, *parts, **options)
-        return list(results) if call.op == "gate_up" else [results]
+        options |= {"expert_offsets": call.offsets, "out_dtype": call.output.dtype}
+        return run(call.op, call.parameters, call.x, parts, self._biases, **options)
 
     def __repr__(self) -> str:
         return (

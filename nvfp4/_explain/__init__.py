@@ -1,4 +1,4 @@
-"""`explain`: whether someone's result is right, and if not, why."""
+"""Says whether someone's result is right, and if not, why."""
 
 from nvfp4._explain.explanation import Explanation, explain
 

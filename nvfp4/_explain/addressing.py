@@ -13,7 +13,7 @@ Shape = tuple[int, int]
 Fetch = Callable[[np.ndarray, np.ndarray, Shape], np.ndarray]
 
 _TILE_BLOCKS = 4
-_STEPS = (32, 64, 128, 256, 512)  # values of K that an instruction or a pipeline stage takes
+_STEPS = (32, 64, 128, 256, 512)  # An instruction or a pipeline stage takes this much of K.
 
 
 def _pitch(shape: Shape, padded: bool) -> int:
@@ -54,7 +54,7 @@ def _padded_as_linear(row: np.ndarray, block: np.ndarray, shape: Shape) -> np.nd
 
 
 def wrong_layouts(blocks: int) -> Iterator[tuple[str, Fetch]]:
-    """For rows of this many scales."""
+    """Lists the wrong layouts for rows of this many scales, each with its description."""
     ragged = blocks % _TILE_BLOCKS != 0
     for height in (128, 8):
         for padded in (False, True) if ragged else (False,):
@@ -84,7 +84,7 @@ def _first_tile(height: int, row: np.ndarray, block: np.ndarray, shape: Shape) -
 
 
 def stuck_pointers(k: int, size: int) -> Iterator[tuple[str, Fetch]]:
-    """For K values in blocks of `size`."""
+    """Lists the ways in which a pointer can fail to advance over K values in blocks of `size`."""
     steps = [size, *(step for step in _STEPS if size < step < k)]
     for step in steps:
         yield f"of the first {step} values of K serve all of K", partial(_restarting, k, step // size)

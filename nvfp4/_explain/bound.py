@@ -16,13 +16,13 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 # A kernel may first convert its operands to one of these, global scales included. None is our arithmetic.
 OPERAND_TYPES = (None, "float32", "bfloat16", "float16")
-ANY_OPERAND_TYPE = "any"  # one loose interval for them all, which only serves to rule faults out
+ANY_OPERAND_TYPE = "any"  # This is one loose interval for them all, which only rules faults out.
 
-_STEP_ERROR = 2.0**-21  # 4 ulp: a float32 step, or an approximate division
+_STEP_ERROR = 2.0**-21  # These 4 ulp cover a float32 step, or an approximate division.
 _FLUSHED = 2.0**-126
-_EXP_ERROR = 2.0**-16  # CUDA's __expf is within 2 + 1.173 |z| ulp
-_EXP_RANGE = 80.0  # beyond it the sigmoid is 0 or 1, to far less than the next constant
-_SIGMOID_ERROR = 2.0**-12  # half the error of tanh.approx, as sigmoid(z) = (1 + tanh(z / 2)) / 2
+_EXP_ERROR = 2.0**-16  # CUDA's __expf is within 2 + 1.173 |z| ulp.
+_EXP_RANGE = 80.0  # Beyond it the sigmoid is 0 or 1, to far less than the next constant.
+_SIGMOID_ERROR = 2.0**-12  # This is half tanh.approx's error, as sigmoid(z) = (1 + tanh(z / 2)) / 2.
 
 
 class Interval(NamedTuple):
@@ -52,12 +52,12 @@ class Interval(NamedTuple):
         return Interval(low - absolute, self.exact, high + absolute)
 
     def stored(self) -> "Interval":
-        """After a float32 step whose result may, or may not, be rounded to either 16-bit type."""
+        """Widens it for a float32 step whose result may, or may not, be rounded to either 16-bit type."""
         low, exact, high = self.widened(_STEP_ERROR, _FLUSHED)
         ends = np.array([low, high], np.float32)
         for dtype in (BFLOAT16, np.float16):
             rounded = ends.astype(dtype).astype(np.float32)
-            rounded = np.where(np.isinf(rounded), ends, rounded)  # overflow on the way is a fault
+            rounded = np.where(np.isinf(rounded), ends, rounded)  # Overflow on the way is a fault.
             low, high = np.minimum(low, rounded[0]), np.maximum(high, rounded[1])
         return Interval(low, exact, high)
 
@@ -94,7 +94,7 @@ def _sigmoid(z: Interval) -> Interval:
 
 def _activate(gate: Interval, up: Interval, activation: Activation) -> Interval:
     a, u = gate.clip(*activation.gate_range), up.clip(*activation.up_range)
-    if np.isfinite([*activation.gate_range, *activation.up_range]).any():  # the limit may be rounded too
+    if np.isfinite([*activation.gate_range, *activation.up_range]).any():  # The limit may be rounded too.
         a, u = a.stored(), u.stored()
     z = a if activation.alpha == 1 else a.times(Interval.point(activation.alpha).stored()).stored()
     if activation.beta:
@@ -103,9 +103,9 @@ def _activate(gate: Interval, up: Interval, activation: Activation) -> Interval:
 
 
 def interval_of(piece: Piece, operand_type: str | None) -> Interval:
-    """[rows, cols], with the rounding to a float result included."""
+    """Returns the interval of each value of a piece, with the rounding to a float result included."""
     x, *weights = piece.operands
     with np.errstate(all="ignore"):
         sums = [_projection(x, q, b, operand_type) for q, b in zip(weights, piece.biases, strict=True)]
         last = sums[0] if piece.activation is None else _activate(sums[0], sums[1], piece.activation)
-        return last.stored()  # it may be made in one 16-bit type and written in the other
+        return last.stored()  # It may be made in one 16-bit type and written in the other.

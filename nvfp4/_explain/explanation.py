@@ -1,4 +1,4 @@
-"""`explain`, and what it returns."""
+"""Defines `explain` and what it returns."""
 
 import importlib.util
 import io
@@ -40,7 +40,7 @@ class Explanation:
         return self.cause is None
 
     def plot(self) -> Any:
-        """A matplotlib Figure: the summary, the map of errors, and the values against the expected ones."""
+        """Returns a matplotlib Figure of the summary, the map of errors, and the values themselves."""
         if importlib.util.find_spec("matplotlib") is None:
             raise ImportError("plot needs matplotlib; install nvfp4[notebooks], or read .wrong and .summary")
         from nvfp4._explain.picture import draw
@@ -83,13 +83,13 @@ def explain(
         got: the kernel's result, [..., N]: floats of any array library, or an NVFP4 QuantizedTensor.
         x: [..., K] floats, or a QuantizedTensor.
         gate: [N, K] or [E, N, K], as it was before any packing or swizzling. With no `up`, it is the
-            weight of a plain product.
-        up: likewise.
-        bias: as for `pack`.
-        limit: as for `gate_up_swiglu`.
-        alpha: likewise.
-        beta: likewise.
-        expert_offsets: likewise.
+            weight of a `gemm`.
+        up: the up weight, of the same shape.
+        bias: the bias or biases, as for `pack`.
+        limit: SwiGLU's clamp, as for `gate_up_swiglu`.
+        alpha: SwiGLU's factor in the sigmoid's argument.
+        beta: the number that SwiGLU adds to up.
+        expert_offsets: each expert's end row, for weights [E, N, K].
     """
     layer = check_layer(x, gate, up, bias, limit, alpha, beta, expert_offsets)
     result = check_result(got, layer)

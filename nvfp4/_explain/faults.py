@@ -25,12 +25,12 @@ _K_STEPS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
 class Fault(NamedTuple):
     cause: str
-    form: str  # in words
+    form: str  # This describes it in words.
     plant: Plant
 
 
 def _altering(places: Places, alter: Callable[..., Any], *arguments: Any) -> Plant:
-    """`alter(piece, place, *arguments)` gives the operand for each of these places."""
+    """Returns a plant that puts `alter(piece, place, *arguments)` in each of these places."""
 
     def plant(piece: Piece) -> Piece:
         operands = (alter(piece, i, *arguments) if i in places else q for i, q in enumerate(piece.operands))
@@ -52,7 +52,7 @@ def _subsets(places: Places) -> list[Places]:
 
 
 def _scaled_subsets(layer: Layer) -> list[Places]:
-    """The operands whose block scales may share a code path."""
+    """Lists the sets of operands whose block scales may share a code path."""
     if not FORMATS[layer.weights[0].format].block:
         return []
     weights, subsets = _weight_places(layer), []
@@ -216,7 +216,7 @@ def _clamp_ignored(layer: Layer) -> Forms:
 
 
 def _unnamed(layer: Layer) -> Forms:
-    """Slips that are worth describing, though they have no cause of their own."""
+    """Lists slips that are worth describing, though they have no cause of their own."""
 
     def unscaled(piece: Piece, place: int) -> QuantizedTensor:
         return replace(piece.operands[place], global_scale=1.0)
@@ -256,5 +256,5 @@ _CAUSES = {
 
 
 def faults_of(layer: Layer) -> Iterator[Fault]:
-    """Every form of every cause that can apply, the simplest causes first."""
+    """Yields every form of every cause that can apply, the simplest causes first."""
     return (Fault(cause, *form) for cause, forms in _CAUSES.items() for form in forms(layer))

@@ -22,7 +22,7 @@ from nvfp4.reference.tensor import (
     with_one_global,
 )
 
-X, GATE, UP = range(3)  # places among the operands; a plain product's weight is at GATE
+X, GATE, UP = range(3)  # These index the operands. A single weight is at GATE.
 
 
 class Activation(NamedTuple):
@@ -48,7 +48,7 @@ def take_rows(matrix: Any, rows: np.ndarray) -> Any:
 
 @dataclass(frozen=True)
 class Layer:
-    """Checked, and on the host. A dense call has one expert, which owns every row."""
+    """A call's checked inputs, on the host. A dense call has one expert, which owns every row."""
 
     x: Any  # [M, K]
     weights: tuple[QuantizedTensor, ...]
@@ -63,20 +63,20 @@ class Layer:
 
     @property
     def live_rows(self) -> int:
-        """How many belong to an expert."""
+        """How many rows belong to some expert."""
         return self.x.shape[0] if self.offsets is None else int(self.offsets[-1])
 
     def owners(self, rows: np.ndarray) -> np.ndarray:
         return np.zeros_like(rows) if self.offsets is None else np.searchsorted(self.offsets, rows, "right")
 
     def groups(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each expert that owns some of these rows, with those rows."""
+        """Yields each expert that owns some of these rows, with those rows."""
         rows = rows[rows < self.live_rows]
         owners = self.owners(rows)
         return ((int(expert), rows[owners == expert]) for expert in np.unique(owners))
 
     def operands(self, expert: int) -> tuple[Any, ...]:
-        """Whole matrices, each with the one global scale that this expert uses."""
+        """Returns the whole matrices, each with the one global scale that this expert uses."""
         x = self.x
         if isinstance(x, QuantizedTensor) and x.expert_offsets is not None:
             scale = x.global_scale[expert] if has_group_globals(x) else x.global_scale
@@ -98,12 +98,12 @@ class Piece:
     biases: tuple[np.ndarray | None, ...]
     activation: Activation | None
     layer: Layer
-    whole: tuple[Any, ...]  # the matrices that the operands were cut from
+    whole: tuple[Any, ...]  # The operands were cut from these matrices.
     rows: np.ndarray
     cols: np.ndarray
 
     def indices(self, place: int) -> np.ndarray:
-        """Of an operand's rows in its whole matrix."""
+        """Returns the indices of an operand's rows in its whole matrix."""
         return self.rows if place == X else self.cols
 
 

@@ -8,8 +8,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-_RIGHT, _WRONG, _BLANK = "#0072b2", "#d55e00", "#f2f2f2"  # told apart under every colour blindness
-_CELLS = (96, 192)  # at most, so that a single wrong value still fills a visible cell
+_RIGHT, _WRONG, _BLANK = "#0072b2", "#d55e00", "#f2f2f2"  # Every colour-blind reader can tell these apart.
+_CELLS = (96, 192)  # With no more cells than these, a single wrong value is still visible.
 _POINTS = 1500
 
 
@@ -42,7 +42,7 @@ def _draw_values(axes: Any, got: np.ndarray, expected: np.ndarray, wrong: np.nda
 
 
 def draw(summary: str, got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> Figure:
-    """The arrays are [M, N]."""
+    """Draws the summary, the map of errors and the values. The arrays are [M, N]."""
     lines = [part for line in summary.splitlines() for part in textwrap.wrap(line, 110)]
     heights = [0.21 * len(lines) + 0.1, 3.4]
     figure = Figure((9.5, sum(heights)), dpi=100, layout="constrained")

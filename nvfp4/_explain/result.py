@@ -30,7 +30,7 @@ class Result:
         return 1 if self.scales is None else BLOCK
 
     def outside(self, rows: np.ndarray, cols: np.ndarray, interval: Interval) -> np.ndarray:
-        """False wherever the interval is unknown."""
+        """Marks the values that lie outside their intervals. An unknown interval marks none."""
         got, (low, _, high) = self.values[np.ix_(rows, cols)], interval
         with np.errstate(all="ignore"):
             if self.scales is None:
@@ -50,7 +50,7 @@ def known(interval: Interval) -> np.ndarray:
 
 
 def _quantizes(got: np.ndarray, scales: np.ndarray, globals_: np.ndarray, interval: Interval) -> np.ndarray:
-    """Whether the scale suits the block's maximum, and the code is the nearest one under that scale."""
+    """Says whether the scale suits the block's maximum, and each code is the nearest under that scale."""
     low, _, high = interval.widened(2.0**-20)
     least, most = (
         magnitude.reshape(len(got), -1, BLOCK).max(-1) / globals_
@@ -100,7 +100,7 @@ def check_result(got: Any, layer: Layer) -> Result:
 
 
 class Verdict(NamedTuple):
-    """On every value of a result, each [M, N]."""
+    """The verdict on every value of a result. Each array is [M, N]."""
 
     wrong: np.ndarray
     judged: np.ndarray

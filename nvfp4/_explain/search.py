@@ -15,11 +15,11 @@ _PARTIAL_EVIDENCE = 8  # wrong values that a fault must give, if it does not giv
 
 class Fit(NamedTuple):
     fault: Fault
-    everywhere: bool  # or else only where the result is wrong
+    everywhere: bool  # If not, it fits only where the result is wrong.
 
 
 def _spread(indices: np.ndarray, count: int) -> np.ndarray:
-    """Both ends and a seeded choice between, which cannot fall into step with a tile."""
+    """Picks both ends and a seeded choice between, which cannot fall into step with a tile."""
     if len(indices) <= count:
         return indices
     between = np.random.default_rng(0).choice(indices[1:-1], count - 2, replace=False)
@@ -27,7 +27,7 @@ def _spread(indices: np.ndarray, count: int) -> np.ndarray:
 
 
 class _Sample:
-    """Some rows and columns. Its arrays are flat, one expert after another."""
+    """Some rows and columns of a result. Its arrays are flat, one expert after another."""
 
     def __init__(
         self, result: Result, layer: Layer, verdict: Verdict, rows: np.ndarray, cols: np.ndarray
@@ -41,7 +41,7 @@ class _Sample:
         )
 
     def under(self, plant: Plant, operand_type: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where the result is outside the intervals, where those are known, and where they are news."""
+        """Marks where the result is outside the fault's intervals, where they are known, and where wrong."""
         intervals = [interval_of(plant(piece), operand_type) for piece in self._pieces]
         outside = [
             self._result.outside(p.rows, p.cols, i) for p, i in zip(self._pieces, intervals, strict=True)
@@ -55,7 +55,7 @@ class _Sample:
 
 
 def _sample(result: Result, layer: Layer, verdict: Verdict) -> _Sample:
-    """Half of it is chosen for holding wrong values, and half without looking."""
+    """Picks a sample, half of it for holding wrong values and half without looking."""
     wrong = verdict.wrong[: layer.live_rows]
     rows = _spread(np.flatnonzero(wrong.any(1)), _ROWS)
     cols = _spread(np.flatnonzero(wrong[rows].any(0)), _COLUMNS // min(result.unit, 4))
@@ -65,20 +65,20 @@ def _sample(result: Result, layer: Layer, verdict: Verdict) -> _Sample:
 
 
 def _probe(result: Result, layer: Layer, verdict: Verdict) -> _Sample:
-    """A few wrong values of one row, which rule most faults out."""
+    """Picks a few wrong values of one row, which rule most faults out."""
     row = verdict.wrong[: layer.live_rows].sum(1).argmax()
     cols = _spread(np.flatnonzero(verdict.wrong[row]), _PROBE_COLUMNS if result.unit == 1 else 2)
     return _Sample(result, layer, verdict, np.array([row]), cols)
 
 
 def _searchable(result: Result, layer: Layer, verdict: Verdict) -> bool:
-    """Underflow can make zeros of any fault's result, so zeros are evidence of none."""
+    """Says whether a fault can be sought. Underflow can zero any fault's result, so zeros show nothing."""
     live = slice(layer.live_rows)
     return bool(verdict.wrong[live].any() and (result.values[live] != 0).any())
 
 
 def fairest_verdict(result: Result, layer: Layer) -> Verdict:
-    """Under the type of operands that suits the result best."""
+    """Judges the result under the type of operands that suits it best."""
     best = ours = judge(result, layer, None)
     if not _searchable(result, layer, ours):
         return ours

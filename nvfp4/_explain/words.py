@@ -46,7 +46,7 @@ def _places(layer: Layer, wrong: np.ndarray) -> Iterator[str]:
 
 
 def _likeness(got: np.ndarray, expected: np.ndarray) -> Iterator[str]:
-    """Of the wrong values."""
+    """Says what the wrong values have in common."""
     if not got.any():
         yield "They are all zero, as if never written."
     elif spoiled := (~np.isfinite(got)).sum():

@@ -1,4 +1,4 @@
-"""What the self-check runs. Each case returns None, or what was wrong."""
+"""The self-check's cases. Each returns None, or says what was wrong."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,20 +13,23 @@ from nvfp4._api.verify import verify
 from nvfp4._backends.gpu.memory import HostMemory
 from nvfp4._backends.gpu.quantize import quantize_in
 from nvfp4._backends.gpu.weights import PinnedWeights
-from nvfp4._backends.select import BACKENDS, PORTABLE
+from nvfp4._backends.select import BACKENDS
 from nvfp4._core.interop import Origin
-from nvfp4.cuda_kernels.host.tiles import TILES, Tile, tiles_for
+from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.runtime.device import Device
-from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, E4M3_NAN, FORMATS
+from nvfp4.reference.formats import BLOCK, E4M3_NAN, FORMATS
+from nvfp4.reference.operations import OPERATIONS, Operation
 from nvfp4.reference.quantization import check_request
 from nvfp4.reference.recipes import RECIPES
 from nvfp4.reference.tensor import QuantizedTensor
 
 Case = tuple[str, Callable[[], str | None]]
 
-_K = {"nvfp4": 592, "mxfp4": 544, "fp4": 560, "nf4": 576}  # ragged, and long enough to wrap rings
-_SMS = 2  # so that blocks take several tiles
+# Each K is ragged, and long enough for a pipeline's ring to wrap.
+_K = {"nvfp4": 592, "mxfp4": 544, "fp4": 560, "nf4": 576}
+_SMS = 2  # With so few SMs, each CTA takes several tiles.
+_SWIGLU = Operation(2, "swiglu")
 
 
 def _any_bytes(
@@ -41,13 +44,13 @@ def _any_bytes(
     return QuantizedTensor(codes, scales, global_scale, format=format)
 
 
-def _product(
-    backend: str, device: Device, tile: Tile, op: str, x_dtype: str, format: str, extras: bool
+def _gemm(
+    backend: str, device: Device, tile: Tile, op: Operation, x_dtype: str, format: str, extras: bool
 ) -> str | None:
-    """Two ragged tiles each way, with K whole and split. `extras` are a bias, gating and an odd N."""
-    rng, paired, k = np.random.default_rng(0), op != "gemm", _K[format]
-    m, n = tile.tokens + 3, tile.rows // (1 + paired) + 18 + extras
-    parts = [_any_bytes(rng, n, k, scale, format) for scale in (2e-4, 3e-4)[: 1 + paired]]
+    """Checks two ragged tiles each way, with K whole and split. `extras` adds a bias, a clamp and odd N."""
+    rng, k = np.random.default_rng(0), _K[format]
+    m, n = tile.tokens + 3, tile.rows // op.weights + 18 + extras
+    parts = [_any_bytes(rng, n, k, scale, format) for scale in (2e-4, 3e-4)[: op.weights]]
     x = (
         _any_bytes(rng, m, k, 0.0043, x_dtype)
         if x_dtype in FORMATS
@@ -55,11 +58,11 @@ def _product(
     )
     biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
     options: dict[str, Any] = (
-        {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op == "gate_up_swiglu" else {}
+        {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op.default_parameters else {}
     )
     w = PinnedWeights(backend, device, parts, tile, biases, _SMS)
     for split_k in {1, min(3, tile.max_split)}:
-        report = verify(x, w, op=op, split_k=split_k, **options)
+        report = verify(x, w, op=op.function, split_k=split_k, **options)
         if not report:
             return f"with split_k={split_k}, {report}"
     unpacked = w._unpack(Origin("numpy"))
@@ -68,7 +71,7 @@ def _product(
 
 
 def _experts(backend: str, device: Device, tile: Tile, x_dtype: str) -> str | None:
-    """Ragged groups with a global scale each, and NVFP4 results."""
+    """Checks ragged groups with a global scale each, and NVFP4 results."""
     rng, offsets = np.random.default_rng(0), np.cumsum([tile.tokens + 1, 0, 3])
     k = _K["nvfp4"]
     parts = [
@@ -87,7 +90,7 @@ def _same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
 
 
 def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
-    """Blocks of every size, and blocks with a scale of 1 that hold every tie and both zeros."""
+    """Checks blocks of every magnitude, and blocks with a scale of 1 that hold every tie and both zeros."""
     rng = np.random.default_rng(0)
     x = np.ldexp(rng.standard_normal((256, BLOCK)), rng.integers(-14, 13, (256, 1)))
     x[:8] = np.append(
@@ -103,51 +106,53 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
 
 
 def _other_format(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
-    """Every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit ones."""
-    layout = BACKENDS[backend].layout
-    halves = [tile for tile in TILES[PORTABLE if layout.block_scaled else backend] if tile.takes(format)]
+    """Lists every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit tiles."""
+    halves = [tile for tile in BACKENDS[backend].family_for(None).tiles if tile.takes(format)]
     runs = [
-        (tile, x) for x in ACTIVATION_FORMATS[format] if layout.block_scaled for tile in tiles_for(backend, x)
+        (tile, x)
+        for family in BACKENDS[backend].families
+        if family.block_scaled
+        for x in FORMATS[format].x_formats
+        for tile in family.tiles_for(x)
     ]
     runs += zip((halves[0], halves[-1]) if full else halves[:1], ("bfloat16", "float16"), strict=False)
     for tile, x in runs:
-        name = f"{format} weights, {tile.kernel} tile {tile}, {x} x"
-        yield name, partial(_product, backend, device, tile, "gate_up_swiglu", x, format, False)
+        name = f"{format} weights, {tile.family} tile {tile}, {x} x"
+        yield name, partial(_gemm, backend, device, tile, _SWIGLU, x, format, False)
 
 
 def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
-    """The short list has every tile of the backend's own kernel, and the full one starts with it."""
+    """Lists the cases for NVFP4 weights. The short list has every tile of the backend's own kernel."""
 
-    def product(
-        tile: Tile, op: str = "gate_up_swiglu", x_dtype: str = "bfloat16", extras: bool = False
-    ) -> Case:
+    def gemm(tile: Tile, op: Operation = _SWIGLU, x_dtype: str = "bfloat16", extras: bool = False) -> Case:
         x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else x_dtype
-        name = f"{op}, {tile.kernel} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
-        return name, partial(_product, backend, device, tile, op, x_dtype, "nvfp4", extras)
+        name = f"{op.name}, {tile.family} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
+        return name, partial(_gemm, backend, device, tile, op, x_dtype, "nvfp4", extras)
 
     def experts(tile: Tile) -> Case:
         x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else "bfloat16"
-        name = f"experts with NVFP4 results, {tile.kernel} tile {tile}, {x_dtype} x"
+        name = f"experts with NVFP4 results, {tile.family} tile {tile}, {x_dtype} x"
         return name, partial(_experts, backend, device, tile, x_dtype)
 
     quantizers: list[Case] = [
         (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
     ]
-    own, borrowed = TILES[backend], TILES[PORTABLE] if BACKENDS[backend].layout.block_scaled else ()
-    yield from (quantizers[0], *map(product, own + borrowed[:1]), experts(own[0]))
+    first, *others = BACKENDS[backend].families
+    own, borrowed = first.tiles, tuple(tile for family in others for tile in family.tiles)
+    yield from (quantizers[0], *map(gemm, own + borrowed[:1]), experts(own[0]))
     if full:
         yield from (
             *quantizers[1:],
-            *map(product, borrowed[1:]),
+            *map(gemm, borrowed[1:]),
             *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
         )
-        ops = cycle(["gemm", "gate_up", "gate_up_swiglu"])
+        ops = cycle(OPERATIONS.values())
         x_dtypes = cycle(["float16"] if borrowed else ["float16", "nvfp4"])
-        yield from (product(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
+        yield from (gemm(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
 
 
 def cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
-    """For weights of one format."""
+    """Lists the short or the full check for weights of one format."""
     return (
         _nvfp4(backend, device, full) if format == "nvfp4" else _other_format(backend, device, format, full)
     )

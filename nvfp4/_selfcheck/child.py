@@ -17,7 +17,7 @@ def _say(message: Any) -> None:
 
 def main(backend: str, index: int | None, target: str, format: str, full: bool, first: int) -> None:
     device = EmulatedGpu(target) if index is None else get_gpu(index)
-    device.allocate(1)  # a card that cannot be opened at all is no fault of any case
+    device.allocate(1)  # A card that cannot be opened at all is no fault of any case.
     for name, run in islice(cases(backend, device, format, full), first, None):
         _say(name)
         try:

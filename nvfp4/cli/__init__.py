@@ -10,7 +10,7 @@ import nvfp4
 from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.convert import CONVENTIONS
 from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
-from nvfp4.reference.formats import ACTIVATION_FORMATS
+from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
 
@@ -22,12 +22,14 @@ def _positive(text: str) -> int:
 
 
 def _add_bench(sub: argparse.ArgumentParser) -> None:
-    x_formats = sorted({name for names in ACTIVATION_FORMATS.values() for name in names})
+    x_formats = sorted({name for form in FORMATS.values() for name in form.x_formats})
     sub.add_argument("--k", type=_positive, help=f"hidden size (default: {bench.DEFAULT_K})")
     sub.add_argument("--n", type=_positive, help=f"intermediate size (default: {bench.DEFAULT_N})")
     sub.add_argument("--tokens", type=_positive, nargs="+", metavar="M", help="rows of x, one case for each")
-    sub.add_argument("--format", choices=ACTIVATION_FORMATS, help="of the weights (default: nvfp4)")
-    sub.add_argument("--activation-format", choices=x_formats, help="of x, quantized before the timing")
+    sub.add_argument("--format", choices=WEIGHT_FORMATS, help="the weights' format (default: nvfp4)")
+    sub.add_argument(
+        "--activation-format", choices=x_formats, help="the format to which x is quantized before the timing"
+    )
     sub.add_argument(
         "--dual-gemm", action="store_true", help="run the four shapes of GPU MODE's nvfp4_dual_gemm task"
     )
@@ -37,7 +39,10 @@ def _add_convert(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("source", metavar="SRC", help=_MODEL)
     sub.add_argument("destination", metavar="DST", type=Path, help="a new folder")
     sub.add_argument(
-        "--convention", choices=CONVENTIONS, default="compressed-tensors", help="(default: %(default)s)"
+        "--convention",
+        choices=CONVENTIONS,
+        default="compressed-tensors",
+        help="whose names and layout to write (default: %(default)s)",
     )
     for flag, text in (
         ("--include", "quantize only these layers, such as '*.mlp' (default: every linear one but lm_head)"),
@@ -80,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--emulate", action="store_true", help="run the backend's kernels on the CPU")
     test.add_argument("--short", action="store_true", help="only the cases that a first use runs")
     test.add_argument(
-        "--format", choices=ACTIVATION_FORMATS, help="of the weights (default: all, or nvfp4 with --short)"
+        "--format", choices=WEIGHT_FORMATS, help="the weights' format (default: all, or nvfp4 with --short)"
     )
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
     _add_check_conversions(command("check-conversions", check_conversions))

@@ -32,7 +32,7 @@ _READING: dict[str, dict[str, Any]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", type=Path, help="a .npy file, or raw little-endian bytes")
-    parser.add_argument("b", metavar="B", type=Path, help="likewise")
+    parser.add_argument("b", metavar="B", type=Path, help="the file to compare with A")
     parser.add_argument("--transpose", action="store_true", help="B holds the transpose of A's matrix")
     parser.add_argument("--rounding", choices=ROUNDINGS, default="nearest", help="of the finer dump")
     parser.add_argument("--ulps", type=int, default=0, help="steps that values may differ by (default: 0)")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4 import layout
-from nvfp4.cuda_kernels.host.tiles import TILES
+from nvfp4.cuda_kernels.host.families import FAMILIES
 from nvfp4.layout._designs import INSTRUCTIONS
 from nvfp4.layout._names import BUILDERS, parse, usage
 from nvfp4.layout._tensor_memory import LOADS
@@ -85,7 +85,7 @@ def _epilogue(
         return 0
     print(found.report(thread))
     if backend and not tile:
-        print(f"\nOther values of --tile: {', '.join(map(str, TILES[backend][1:]))}")
+        print(f"\nOther values of --tile: {', '.join(map(str, FAMILIES[backend].tiles[1:]))}")
     return 0
 
 
@@ -117,7 +117,7 @@ def _add_show(sub: argparse.ArgumentParser) -> None:
 
 def _add_epilogue(sub: argparse.ArgumentParser) -> None:
     which = sub.add_mutually_exclusive_group(required=True)
-    which.add_argument("--backend", choices=TILES, help="one of our kernels")
+    which.add_argument("--backend", choices=FAMILIES, help="one of our kernels")
     which.add_argument("--instruction", choices=INSTRUCTIONS, help="of a design of yours")
     sub.add_argument("--tile", help="ours: tokens x weight rows; yours: the accumulator's MxN")
     sub.add_argument("--thread", type=int, default=0, help="whose positions to give (default: 0)")

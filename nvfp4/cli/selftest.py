@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nvfp4._backends import check_process, select, verdicts
 from nvfp4.cli import info
-from nvfp4.reference.formats import ACTIVATION_FORMATS
+from nvfp4.reference.formats import WEIGHT_FORMATS
 
 
 def run(
@@ -32,7 +32,7 @@ def run(
     for line in (*info.machine(), "", f"selftest of {backend} on the {runner.name} ({runner.target})"):
         report(line)
     outcomes: list[check_process.Outcome] = []
-    for name in [format] if format else ["nvfp4"] if short else ACTIVATION_FORMATS:
+    for name in [format] if format else ["nvfp4"] if short else WEIGHT_FORMATS:
         first = len(outcomes)
         for outcome in check_process.run_cases(backend, runner, name, full=not short):
             outcomes.append(outcome)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nvfp4.cuda_kernels.host.tiles import TILES, Tile, sm90, tiles_for
+from nvfp4.cuda_kernels.host.families import FAMILIES
+from nvfp4.cuda_kernels.host.tiles import Tile, sm90
 from nvfp4.layout._checks import cells, one_of, sizes, whole
 from nvfp4.layout._epilogue import Epilogue
 from nvfp4.layout._fragment import WARP
@@ -14,17 +15,18 @@ from nvfp4.layout._tensor_memory import LANES, LOADS, tmem_load
 from nvfp4.reference.formats import BLOCK
 
 INSTRUCTIONS = ("tcgen05", "wgmma", "mma", "wmma_gfx12")
-_WARP_ROWS = {"tcgen05": 32, "wgmma": 16}  # fixed by the hardware, in warpgroups of four warps
-# Released tiles that no call takes now. Their epilogues can still be shown.
+_WARP_ROWS = {"tcgen05": 32, "wgmma": 16}  # The hardware fixes these, in warpgroups of four warps.
+# No call takes these tiles now, but released programs may ask for their epilogues.
 _RETIRED = {"sm90": (sm90.HALF_PAIR, sm90.Sm90Tile(128, 128, strips=1, chunks=2, stages=5))}
 
 
 def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
-    own = TILES[one_of(backend, "backend", TILES)]
+    family = FAMILIES[one_of(backend, "backend", FAMILIES)]
+    own = family.tiles
     if tile is None:
         return own[0]
     wanted = "x".join(map(str, tile)) if isinstance(tile, Sequence) and not isinstance(tile, str) else tile
-    for each in (*tiles_for(backend, None), *tiles_for(backend, "fp8"), *_RETIRED.get(backend, ())):
+    for each in (*family.tiles_for(None), *family.tiles_for("fp8"), *_RETIRED.get(backend, ())):
         if wanted in (str(each), f"{each.tokens}x{each.rows}"):
             return each
     raise ValueError(
@@ -34,7 +36,7 @@ def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:
 
 
 def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
-    """The fused epilogue of one of our kernels. A plan's is `epilogue(plan.kernel, plan.tile)`.
+    """Returns the fused epilogue of one of our kernels. A plan's is `epilogue(plan.kernel, plan.tile)`.
 
     Args:
         backend: "sm80", "sm90", "sm100" or "sm120", for its own kernel.
@@ -43,15 +45,15 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     """
     found = _find_tile(backend, tile)
     token, output = cells(found.tokens, found.rows // 2)
-    panel, g, strip = output // BLOCK, output % BLOCK // 2, output % 2  # as in layouts/panels.py
-    block, panel = np.divmod(panel, found.panels // found.ctas)
-    across = found.panels // found.ctas * 2 // found.strips  # warps that have the same tokens
+    panel, g, strip = output // BLOCK, output % BLOCK // 2, output % 2  # See host/layouts/panels.py.
+    cta, panel = np.divmod(panel, found.panels // found.ctas)
+    across = found.panels // found.ctas * 2 // found.strips  # This many warps have the same tokens.
     warp = (2 * panel + strip) // found.strips + token // found.warp_tokens * across
-    thread = block * found.consumer_threads + warp * WARP + mma().locate(g, token % 8).lane
+    thread = cta * found.consumer_threads + warp * WARP + mma().locate(g, token % 8).lane
     subtile = token // 8 * found.rows + output // BLOCK * 2 + strip
     notes = ["A subtile is one 16 x 8 fragment: 8 gate rows and their 8 up rows, by 8 tokens."]
     if found.ctas > 1:
-        notes.append(f"Threads from {found.consumer_threads} up are those of the pair's second block.")
+        notes.append(f"Threads from {found.consumer_threads} up are those of the pair's second CTA.")
     return Epilogue(f"{backend} tile {found}", np.stack([thread] * 2), np.stack([subtile] * 2), notes)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nvfp4.reference.arrays import RESULT_DTYPES, dtype_name
 from nvfp4.reference.encoders import recipe_name
-from nvfp4.reference.formats import ACTIVATION_FORMATS, BLOCK, FORMATS
+from nvfp4.reference.formats import BLOCK, FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.tensor import check_choice
 from nvfp4.testing import _gpu_cases, _quantizer_cases, _shape_cases, _value_cases
 from nvfp4.testing._arrays import GPU_LIBRARIES, LIBRARIES
@@ -122,13 +122,13 @@ def kernel_cases(
         max_m: the most tokens that the kernel takes.
     """
     check_choice("op", op, ("gate_up_swiglu", "gemm"))
-    check_choice("format", format, ACTIVATION_FORMATS)
+    check_choice("format", format, WEIGHT_FORMATS)
     _check_sizes(m_multiple=m_multiple, n_multiple=n_multiple, k_multiple=k_multiple)
     if max_m is not None:
         _check_sizes(max_m=max_m)
         if max_m % m_multiple:
             raise ValueError(f"max_m={max_m} is not a multiple of m_multiple={m_multiple}; round it down")
-    x_types = _chosen("x", x, (*RESULT_DTYPES, *ACTIVATION_FORMATS[format]))
+    x_types = _chosen("x", x, (*RESULT_DTYPES, *FORMATS[format].x_formats))
     multiples = (m_multiple, n_multiple, math.lcm(k_multiple, FORMATS[format].k_unit))
     fields = {"op": op, "format": format, "multiples": multiples, "max_m": max_m}
     return _cases(_KERNEL_RULES, x_types, supports, library, **fields)

@@ -1,4 +1,4 @@
-"""The operations as torch traces them: `nvfp4`'s own, without `out` and `stream`, through the custom ops."""
+"""The functions that torch can trace. They are `nvfp4`'s own as custom ops, without `out` and `stream`."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ from nvfp4.torch._arguments import (
 from nvfp4.torch._handles import handle_of
 
 
-def _product(
+def _operation(
     op: Any,
     x: Any,
     w: PackedWeights,
@@ -51,13 +51,13 @@ def _product(
 
 
 def gemm(x: Any, w: PackedWeights, **options: Any) -> Any:
-    """`nvfp4.gemm` as a custom op, with `w` from `nvfp4.torch.pack`."""
-    return _product(torch.ops.nvfp4.gemm.default, x, w, **options)[0]
+    """Runs `nvfp4.gemm` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    return _operation(torch.ops.nvfp4.gemm.default, x, w, **options)[0]
 
 
 def gate_up(x: Any, w: PackedWeights, **options: Any) -> tuple[Any, Any]:
-    """`nvfp4.gate_up` as a custom op, with `w` from `nvfp4.torch.pack`."""
-    gate, up = _product(torch.ops.nvfp4.gate_up.default, x, w, **options)
+    """Runs `nvfp4.gate_up` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    gate, up = _operation(torch.ops.nvfp4.gate_up.default, x, w, **options)
     return gate, up
 
 
@@ -70,8 +70,8 @@ def gate_up_swiglu(
     beta: float = 0.0,
     **options: Any,
 ) -> Any:
-    """`nvfp4.gate_up_swiglu` as a custom op, with `w` from `nvfp4.torch.pack`."""
-    return _product(torch.ops.nvfp4.gate_up_swiglu.default, x, w, limit, alpha, beta, **options)[0]
+    """Runs `nvfp4.gate_up_swiglu` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    return _operation(torch.ops.nvfp4.gate_up_swiglu.default, x, w, limit, alpha, beta, **options)[0]
 
 
 def _block_arguments(
@@ -105,7 +105,7 @@ def _block_arguments(
 def mlp(
     x: Any, w_gate_up: PackedWeights, w_down: PackedWeights, *, expert_offsets: Any = None, **options: Any
 ) -> Tensor:
-    """`nvfp4.mlp` as a custom op, with weights from `nvfp4.torch.pack`."""
+    """Runs `nvfp4.mlp` as a custom op, with weights from `nvfp4.torch.pack`."""
     arguments = _block_arguments(x, w_gate_up, w_down, **options)
     return torch.ops.nvfp4.mlp.default(*arguments, optional_tensor(expert_offsets))
 
@@ -118,7 +118,7 @@ def moe(
     topk_weights: Tensor,
     **options: Any,
 ) -> Tensor:
-    """`nvfp4.moe` as a custom op, with weights from `nvfp4.torch.pack`."""
+    """Runs `nvfp4.moe` as a custom op, with weights from `nvfp4.torch.pack`."""
     routing = check_tensor(topk_ids, "topk_ids"), check_tensor(topk_weights, "topk_weights")
     return torch.ops.nvfp4.moe.default(*_block_arguments(x, w_gate_up, w_down, **options), *routing)
 
@@ -134,7 +134,7 @@ def quantize(
     check_finite: bool | None = None,
     expert_offsets: Any = None,
 ) -> QuantizedTensor:
-    """`nvfp4.quantize` as a custom op."""
+    """Runs `nvfp4.quantize` as a custom op."""
     check_choice("format", format, FORMATS)
     x, offsets = check_tensor(x, "x"), optional_tensor(expert_offsets)
     sources = scale_tensor(amax, "amax", x), scale_tensor(global_scale, "global_scale", x)
@@ -148,7 +148,7 @@ def quantize(
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> Tensor:
-    """`nvfp4.dequantize` as a custom op."""
+    """Runs `nvfp4.dequantize` as a custom op."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; call quantize")
     return torch.ops.nvfp4.dequantize.default(*spread(q, "q"), q.flat_shape, dtype_string(dtype, "dtype"))

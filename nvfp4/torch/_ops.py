@@ -18,7 +18,7 @@ from nvfp4.torch._handles import weights_of
 
 _X = "Tensor x, Tensor? scales, Tensor? x_global, Tensor? x_offsets, str x_format, str x_kind"
 _GATING = "float? limit, float alpha, float beta"
-_PRODUCT = (
+_OPERATION = (
     f"{_X}, Tensor w, SymInt n, Tensor? expert_offsets, str out_dtype, Tensor? out_global_scale, "
     "str out_global_kind, str? out_recipe, int? split_k"
 )
@@ -43,11 +43,11 @@ def _gather_x(
 
 
 def _spread(q: QuantizedTensor, global_shape: tuple[int, ...]) -> list[Tensor]:
-    """An op's results may not share memory with its arguments or with each other."""
+    """Returns a tensor's three parts, which torch requires to share no memory with any other tensor."""
     scale, device = q.global_scale, q.codes.device
     if isinstance(scale, Tensor):
         scale = scale.clone(memory_format=torch.contiguous_format)
-    elif scale.size == 1:  # a copy from the host could not be captured
+    elif scale.size == 1:  # A copy from the host could not be captured.
         scale = torch.full((), scale.item(), dtype=torch.float32, device=device)
     else:
         scale = torch.tensor(scale, device=device)
@@ -56,7 +56,7 @@ def _spread(q: QuantizedTensor, global_shape: tuple[int, ...]) -> list[Tensor]:
 
 
 def _global_shape(offsets: Tensor | None, source: Tensor | None) -> tuple[int, ...]:
-    """One for each expert, unless it comes from a single number."""
+    """Returns a global scale's shape. Each expert has one, unless it comes from a single number."""
     each = offsets is not None and (source is None or (source.ndim > 0 and len(source) == len(offsets)))
     return (offsets.shape[0],) if each and offsets is not None else ()
 
@@ -77,7 +77,7 @@ def _result_globals(arguments: dict[str, Any]) -> tuple[int, ...]:
     return _global_shape(own if given is None else given, arguments["out_global_scale"])
 
 
-def _product(op: str, w: Tensor, n: int, **arguments: Any) -> list[Tensor]:
+def _operation(op: str, w: Tensor, n: int, **arguments: Any) -> list[Tensor]:
     x, options = _gather_x(**arguments)
     results = getattr(nvfp4, op)(x, weights_of(w, n, arguments["x"]), **options)
     results = results if op == "gate_up" else [results]
@@ -86,7 +86,7 @@ def _product(op: str, w: Tensor, n: int, **arguments: Any) -> list[Tensor]:
     return [result.contiguous() for result in results]
 
 
-def _fake_product(op: str, x: Tensor, n: int, out_dtype: str, **arguments: Any) -> list[Tensor]:
+def _fake_operation(op: str, x: Tensor, n: int, out_dtype: str, **arguments: Any) -> list[Tensor]:
     shape, results = (*x.shape[:-1], n), range(2 if op == "gate_up" else 1)
     if out_dtype == "nvfp4":
         return [t for _ in results for t in _empty_quantized(x, shape, "nvfp4", _result_globals(arguments))]
@@ -106,7 +106,7 @@ def _fake_block(x: Tensor, n: int, out_dtype: str, **_: Any) -> Tensor:
 def _quantize_globals(
     format: str, expert_offsets: Any, amax: Any, global_scale: Any, **_: Any
 ) -> tuple[int, ...]:
-    if format == "mxfp4":  # its global scale is always 1
+    if format == "mxfp4":  # Its global scale is always 1.
         return ()
     return _global_shape(expert_offsets, amax if global_scale is None else global_scale)
 
@@ -154,7 +154,7 @@ def _backward(op: str, ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
 def _register(
     op: str, arguments: str, result: str, run: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
-    """The dispatcher passes arguments by position, and `run` and `fake` take them by name."""
+    """Registers an op. The dispatcher passes arguments by position, and `run` and `fake` get names."""
     names = [argument.split()[1] for argument in arguments.split(",")]
 
     def by_name(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,11 +167,11 @@ def _register(
 
 
 for _op, _arguments in (
-    ("gemm", _PRODUCT),
-    ("gate_up", _PRODUCT),
-    ("gate_up_swiglu", f"{_PRODUCT}, {_GATING}"),
+    ("gemm", _OPERATION),
+    ("gate_up", _OPERATION),
+    ("gate_up_swiglu", f"{_OPERATION}, {_GATING}"),
 ):
-    _register(_op, _arguments, "Tensor[]", partial(_product, _op), partial(_fake_product, _op))
+    _register(_op, _arguments, "Tensor[]", partial(_operation, _op), partial(_fake_operation, _op))
 _register("mlp", f"{_BLOCK}, Tensor? expert_offsets", "Tensor", partial(_block, "mlp"), _fake_block)
 _register(
     "moe", f"{_BLOCK}, Tensor topk_ids, Tensor topk_weights", "Tensor", partial(_block, "moe"), _fake_block

@@ -11,7 +11,7 @@ from nvfp4 import Checkpoint, QuantizedTensor
 from nvfp4._checkpoints.faults import Fault
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.feed_forward import check_activations
-from nvfp4.reference.formats import ACTIVATION_FORMATS, FORMATS
+from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.tensor import check_choice
 from nvfp4.torch._modules import MLP, MoE
 from nvfp4.torch._recognize import Floats, NotReplaceableError, floats_of, gating_of, has_projections
@@ -134,7 +134,7 @@ def replace_mlps(
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     if checkpoint is None:
         format = "nvfp4" if format is None else format
-        check_choice("format", format, ACTIVATION_FORMATS)
+        check_choice("format", format, WEIGHT_FORMATS)
         check_activations(None, (format, format), activation_format)
         recipe = recipe_name(recipe, format)
     elif format is not None or recipe is not None:

@@ -7,9 +7,12 @@ import pytest
 
 from nvfp4._backends import select
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.tiles import TILES, Tile
+from nvfp4.cuda_kernels.host.families import FAMILIES
+from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from tests.support import EMULATED
+
+TILES = {name: family.tiles for name, family in FAMILIES.items()}
 
 
 class Rig(NamedTuple):
@@ -18,13 +21,13 @@ class Rig(NamedTuple):
     emulated: bool = True
     seed: int = 0
     target: str | None = None
-    sms: int = 3  # so that small shapes give each block several tiles
+    sms: int = 3  # so that small shapes give each CTA several tiles
 
     @property
     def x_dtypes(self):
         if isinstance(self.tile, BlockScaledTile):
             return ["nvfp4"]
-        return ["bfloat16", "float16"] + (["nvfp4"] if self.tile.kernel == self.backend else [])
+        return ["bfloat16", "float16"] + (["nvfp4"] if self.tile.family == self.backend else [])
 
     def device(self):
         if not self.emulated:
@@ -40,7 +43,7 @@ class Rig(NamedTuple):
         return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=self.sms)
 
     def __str__(self):
-        return f"{'emulated-' * self.emulated}{self.backend}-{self.tile.kernel}-{self.tile}"
+        return f"{'emulated-' * self.emulated}{self.backend}-{self.tile.family}-{self.tile}"
 
 
 # Hopper runs the portable kernel on Blackwell's layouts too, which checks them on real hardware.
@@ -53,7 +56,7 @@ def rigs(borrowed=TILES["sm80"], experts=False):
         for tile in TILES[backend] + (tuple(borrowed) if BACKENDS[backend].layout.block_scaled else ()):
             if experts and not tile.takes_experts:
                 continue
-            hosts = (backend,) if tile.kernel == backend else _HOSTS
+            hosts = (backend,) if tile.family == backend else _HOSTS
             yield Rig(backend, tile, emulated=False), [pytest.mark.gpu(*hosts)]
             yield Rig(backend, tile), EMULATED
 

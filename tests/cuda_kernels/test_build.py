@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.machine_code import disassemble
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
-from nvfp4.cuda_kernels.host.specs import Epilogue, Gemm
-from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.specs import Epilogue
 from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.reference.formats import ACTIVATION_FORMATS
+from nvfp4.cuda_kernels.runtime.toolchain import disassemble
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.operations import OPERATIONS
+from tests.cuda_kernels.rigs import TILES
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
 pytestmark = needs_toolchain
@@ -31,7 +33,10 @@ SHARED_KB = {
     "sm_121a": 99,
 }
 OPS = ["gemm", "gate_up", "gate_up_swiglu"]
-EPILOGUES = [Epilogue(*choice) for choice in itertools.product(OPS, DTYPES, [True, False], [True, False])]
+EPILOGUES = [
+    Epilogue(OPERATIONS[op], *choice)
+    for op, *choice in itertools.product(OPS, DTYPES, [True, False], [True, False])
+]
 PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
     "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
@@ -55,7 +60,7 @@ def own_layout(target):
 
 
 def x_dtypes(tile):
-    return ["nvfp4"] if tile.kernel in ("sm100", "sm120") else ["bfloat16", "float16"]
+    return ["nvfp4"] if tile.family in ("sm100", "sm120") else ["bfloat16", "float16"]
 
 
 def check(spec, target):
@@ -67,9 +72,10 @@ def check(spec, target):
         assert forbidden not in binary.ptx.replace(".pred", "").replace("shared.", "")
     machine_code, (product, count) = (
         disassemble(binary.cubin),
-        PRODUCTS["sm80" if spec.tile.even_rows else spec.tile.kernel],
+        PRODUCTS["sm80" if spec.tile.even_rows else spec.tile.family],
     )
-    product = OTHER_KINDS.get((spec.tile.kernel, spec.kind), product)
+    if FAMILIES[spec.tile.family].block_scaled:
+        product = OTHER_KINDS.get((spec.tile.family, spec.mma_kind), product)
     assert len(re.findall(product, machine_code)) == count(spec.tile) * getattr(spec.tile, "steps", 1)
     assert "syscall" not in machine_code  # the software path of some bulk copies
 
@@ -85,27 +91,29 @@ def on_each_target(kernel):
 @pytest.mark.parametrize(("tile", "target"), [case for kernel in TILES for case in on_each_target(kernel)])
 def test_every_tile_on_each_of_its_targets(tile, target):
     """A backend's first target has the kernel that other tests run. The rest take turns at the variants."""
-    turn = BACKENDS[tile.kernel].targets.index(target) * (1 + TILES[tile.kernel].index(tile))
-    epilogue = EPILOGUES[7 * turn % len(EPILOGUES)] if turn else Epilogue("gate_up_swiglu", "float32")
+    turn = BACKENDS[tile.family].targets.index(target) * (1 + TILES[tile.family].index(tile))
+    epilogue = (
+        EPILOGUES[7 * turn % len(EPILOGUES)] if turn else Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
+    )
     x_dtype = x_dtypes(tile)[turn % len(x_dtypes(tile))]
-    check(Gemm(tile, x_dtype, epilogue, own_layout(target)), target)
+    check(gemm_spec(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
 @pytest.mark.parametrize("target", [target for target in SHARED_KB if own_layout(target).block_scaled])
 def test_the_fallback_builds_for_blackwell(target):
     tile = TILES["sm80"][-1 - list(SHARED_KB).index(target) % 3]
-    check(Gemm(tile, "bfloat16", Epilogue("gate_up_swiglu", "bfloat16")), target)
+    check(gemm_spec(tile, "bfloat16", Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16")), target)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.kernel}-{tile}")
+@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.family}-{tile}")
 def test_every_variant(tile):
     """A variant takes the next of its kernel's targets."""
-    targets = itertools.cycle(BACKENDS[tile.kernel].targets)
+    targets = itertools.cycle(BACKENDS[tile.family].targets)
     for x_dtype, epilogue in itertools.product(x_dtypes(tile), EPILOGUES):
         if epilogue.aligned or tile.strips == 2:
             target = next(targets)
-            check(Gemm(tile, x_dtype, epilogue, own_layout(target)), target)
+            check(gemm_spec(tile, x_dtype, epilogue, own_layout(target)), target)
 
 
 @pytest.mark.slow
@@ -114,18 +122,18 @@ def test_short_tiles_take_turns_at_the_variants(tile):
     """Each has fewer sums than a tile that is built in every variant."""
     variants = [v for v in itertools.product(x_dtypes(tile), EPILOGUES) if v[1].aligned or tile.strips == 2]
     for x_dtype, epilogue in variants[SHORT_TILES.index(tile) % 7 :: 7]:
-        check(Gemm(tile, x_dtype, epilogue), "sm_90a")
+        check(gemm_spec(tile, x_dtype, epilogue), "sm_90a")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "tile", sum(TILES.values(), ()) + SHORT_TILES, ids=lambda tile: f"{tile.kernel}-{tile}"
+    "tile", sum(TILES.values(), ()) + SHORT_TILES, ids=lambda tile: f"{tile.family}-{tile}"
 )
 def test_every_tile_with_experts_and_nvfp4_results(tile):
     """With a bias and gating, which need the most registers."""
     choices = zip(
         itertools.product(OPS, ["float32", "nvfp4"]),
-        itertools.cycle(BACKENDS[tile.kernel].targets),
+        itertools.cycle(BACKENDS[tile.family].targets),
         itertools.cycle(RECIPES),
     )
     for (op, dtype), target, recipe in choices:
@@ -133,14 +141,14 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
         if quantizes and not tile.takes_any_epilogue:
             continue  # the next test has those that it takes
         epilogue = Epilogue(
-            op,
+            OPERATIONS[op],
             dtype,
             False,
             quantizes or tile.strips == 1,
             recipe * quantizes,
             quantizes and layout.block_scaled,
         )
-        check(Gemm(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
+        check(gemm_spec(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
 
 
 @pytest.mark.slow
@@ -148,21 +156,21 @@ def test_every_tile_with_experts_and_nvfp4_results(tile):
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "nf4"])
 def test_the_tile_with_no_spare_registers_in_more_variants(tile, format):
     if format == "nvfp4":
-        epilogues = [Epilogue("gate_up_swiglu", "nvfp4", recipe=recipe) for recipe in RECIPES]
+        epilogues = [Epilogue(OPERATIONS["gate_up_swiglu"], "nvfp4", recipe=recipe) for recipe in RECIPES]
     else:
         choices = itertools.product(zip(OPS, reversed(DTYPES), strict=True), (True, False))
-        epilogues = [Epilogue(op, dtype, plain, plain) for (op, dtype), plain in choices]
+        epilogues = [Epilogue(OPERATIONS[op], dtype, plain, plain) for (op, dtype), plain in choices]
     for epilogue, x_dtype in itertools.product(epilogues, x_dtypes(tile)):
-        check(Gemm(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
+        check(gemm_spec(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
 
 
 def with_other_formats():
     for kernel, format in itertools.product(TILES, ["mxfp4", "fp4", "nf4"]):
         block_scaled = BACKENDS[kernel].layout.block_scaled
         for x_dtype in (
-            ACTIVATION_FORMATS[format] if block_scaled else ["float16" if format == "nf4" else "bfloat16"]
+            FORMATS[format].x_formats if block_scaled else ["float16" if format == "nf4" else "bfloat16"]
         ):
-            for turn, tile in enumerate(tiles_for(kernel, x_dtype)):
+            for turn, tile in enumerate(FAMILIES[kernel].tiles_for(x_dtype)):
                 if tile.takes(format) and tile.takes_any_epilogue:
                     yield pytest.param(tile, format, x_dtype, turn, id=f"{kernel}-{tile}-{format}-{x_dtype}")
 
@@ -171,20 +179,26 @@ def with_other_formats():
 @pytest.mark.parametrize(("tile", "format", "x_dtype", "turn"), list(with_other_formats()))
 def test_every_tile_with_other_formats(tile, format, x_dtype, turn):
     """With experts, a bias and two NVFP4 results, which need the most registers."""
-    targets = BACKENDS[tile.kernel].targets
+    targets = BACKENDS[tile.family].targets
     target = targets[(turn + len(format)) % len(targets)]
     layout = own_layout(target).holding(format)
-    epilogue = Epilogue("gate_up", "nvfp4", False, True, "modelopt", layout.block_scaled)
-    check(Gemm(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
+    epilogue = Epilogue(OPERATIONS["gate_up"], "nvfp4", False, True, "modelopt", layout.block_scaled)
+    check(gemm_spec(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
 
 
 @pytest.mark.parametrize("kernel", ["sm100", "sm120"])
 @pytest.mark.parametrize(
-    ("format", "x_format"), [(f, x) for f in ("mxfp4", "fp4") for x in ACTIVATION_FORMATS[f]]
+    ("format", "x_format"), [(f, x) for f in ("mxfp4", "fp4") for x in FORMATS[f].x_formats]
 )
 def test_blackwell_multiplies_the_other_formats_natively(kernel, format, x_format):
-    layout, epilogue = BACKENDS[kernel].layout.holding(format), Epilogue("gate_up_swiglu", "float32")
-    check(Gemm(tiles_for(kernel, x_format)[0], x_format, epilogue, layout), BACKENDS[kernel].targets[0])
+    layout, epilogue = (
+        BACKENDS[kernel].layout.holding(format),
+        Epilogue(OPERATIONS["gate_up_swiglu"], "float32"),
+    )
+    check(
+        gemm_spec(FAMILIES[kernel].tiles_for(x_format)[0], x_format, epilogue, layout),
+        BACKENDS[kernel].targets[0],
+    )
 
 
 @pytest.mark.parametrize("target", SHARED_KB)

@@ -9,12 +9,12 @@ import nvfp4
 from nvfp4 import reference
 from nvfp4._backends.select import BACKENDS
 from nvfp4._core.interop import Origin
-from nvfp4.cuda_kernels.host.tiles import TILES
+from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM120
 from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.reference.emulator import EmulationError
 from nvfp4.reference.quantization import check_request
-from tests.cuda_kernels.rigs import Rig
+from tests.cuda_kernels.rigs import TILES, Rig
 from tests.support import (
     EMULATED,
     OTHER_RECIPES,
@@ -32,13 +32,13 @@ pytestmark = EMULATED
 
 # A backend, a tile, the split, and a shape in which its ring wraps.
 CALLS = {
-    "sm80": ("sm80", TILES["sm80"][3], 2, (9, 16, 1024)),
-    "sm90": ("sm90", TILES["sm90"][2], 2, (20, 16, 2048)),
-    "sm90 pair": ("sm90", TILES["sm90"][9], 1, (100, 130, 448)),
-    "sm90 streaming": ("sm90", TILES["sm90"][14], 1, (9, 80, 1152)),
-    "sm120": ("sm120", TILES["sm120"][1], 2, (20, 16, 1280)),
-    "sm100": ("sm100", TILES["sm100"][0], 2, (9, 16, 3072)),
-    "sm100 pair": ("sm100", TILES["sm100"][-1], 1, (140, 260, 512)),
+    "sm80": ("sm80", SM80.tile("16x32x128"), 2, (9, 16, 1024)),
+    "sm90": ("sm90", SM90.tile("32x128x128"), 2, (20, 16, 2048)),
+    "sm90 pair": ("sm90", SM90.tile("192x512x64"), 1, (100, 130, 448)),
+    "sm90 streaming": ("sm90", SM90.tile("16x128x128"), 1, (9, 80, 1152)),
+    "sm120": ("sm120", SM120.tile("32x128x128"), 2, (20, 16, 1280)),
+    "sm100": ("sm100", SM100.tile("16x128x256"), 2, (9, 16, 3072)),
+    "sm100 pair": ("sm100", SM100.tile("256x256x256"), 1, (140, 260, 512)),
 }
 
 
@@ -158,8 +158,8 @@ class SquareSm120(Sm120Tile):
 @pytest.mark.parametrize(
     ("name", "tile"),
     [
-        ("sm100 pair", SquareSm100(**vars(TILES["sm100"][-1]))),
-        ("sm120", SquareSm120(**vars(TILES["sm120"][2]))),
+        ("sm100 pair", SquareSm100(**vars(SM100.tile("256x256x256")))),
+        ("sm120", SquareSm120(**vars(SM120.tile("64x128x128")))),
     ],
     ids=["sm100", "sm120"],
 )

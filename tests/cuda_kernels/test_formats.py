@@ -6,10 +6,10 @@ import pytest
 import nvfp4
 from nvfp4 import reference
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
-from nvfp4.reference.formats import ACTIVATION_FORMATS
-from tests.cuda_kernels.rigs import Rig, rigs
+from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
+from tests.cuda_kernels.rigs import TILES, Rig, rigs
 from tests.support import (
     EMULATED,
     assert_bits,
@@ -22,23 +22,23 @@ from tests.support import (
 )
 
 OTHERS = ["mxfp4", "fp4", "nf4"]
-PAIRINGS = [(format, x) for format in OTHERS for x in ("bfloat16", "float16", *ACTIVATION_FORMATS[format])]
+PAIRINGS = [(format, x) for format in OTHERS for x in ("bfloat16", "float16", *FORMATS[format].x_formats)]
 RAGGED_K = {"mxfp4": 288, "fp4": 272, "nf4": 320}  # over a split's edge, and ending as early as it can
 
 
 def every_tile():
     """A 16-bit kernel's tiles take turns at x's types. Each kernel's first tile is in the quick tier."""
-    for rig, marks in rigs(borrowed=(TILES["sm80"][0], TILES["sm80"][5])):
-        kernel, turn = rig.tile.kernel, TILES[rig.tile.kernel].index(rig.tile)
+    for rig, marks in rigs(borrowed=(SM80.tile("8x128x256"), SM80.tile("64x128x64"))):
+        kernel, turn = rig.tile.family, TILES[rig.tile.family].index(rig.tile)
         for format in filter(rig.tile.takes, OTHERS):
             if isinstance(rig.tile, BlockScaledTile):
-                kinds = ACTIVATION_FORMATS[format]
+                kinds = FORMATS[format].x_formats
             elif format == "nf4" and kernel != rig.backend:
                 continue  # its layout is the same on every backend
             else:
                 kinds = [("bfloat16", "float16")[(turn + (rig.backend == "sm100")) % 2]]
             for x in kinds:
-                case = rig._replace(tile=tiles_for(kernel, x)[turn])
+                case = rig._replace(tile=FAMILIES[kernel].tiles_for(x)[turn])
                 slow = [pytest.mark.slow] if rig.emulated and turn else []
                 yield pytest.param(case, format, x, marks=[*marks, *slow], id=f"{case}-{format}-{x}")
 
@@ -118,7 +118,7 @@ def test_moe(rng, backend, format, activations, given):
 
 @pytest.mark.parametrize(
     "rig",
-    [pytest.param(Rig(name, TILES[name][0].widened()), marks=EMULATED) for name in ("sm100", "sm120")],
+    [pytest.param(Rig(name, TILES[name][0].for_x("fp8")), marks=EMULATED) for name in ("sm100", "sm120")],
     ids=str,
 )
 def test_blackwell_adds_fp8_products_32_at_a_time(rng, rig):
@@ -146,11 +146,8 @@ def test_mxfp4_scales_that_16_bits_cannot_hold_are_refused(rng):
 
 
 def test_combinations_that_are_left_out_raise(rng):
-    q = {
-        format: nvfp4.quantize(rng.standard_normal((64, 64)), format)
-        for format in [*ACTIVATION_FORMATS, "fp8"]
-    }
-    for format, allowed in ACTIVATION_FORMATS.items():
+    q = {format: nvfp4.quantize(rng.standard_normal((64, 64)), format) for format in [*WEIGHT_FORMATS, "fp8"]}
+    for format, allowed in ((name, FORMATS[name].x_formats) for name in WEIGHT_FORMATS):
         w, pair = (nvfp4.pack(*[q[format]] * count, backend="reference") for count in (1, 2))
         for x in set(q) - set(allowed):
             with pytest.raises(ValueError, match=f"x is {x}, but {format} weights take float"):

@@ -5,13 +5,13 @@ import pytest
 
 import nvfp4
 from nvfp4._backends.select import BACKENDS, backend_for, gpus
+from nvfp4.cuda_kernels.host.families import SM80, SM100, SM120
 from nvfp4.cuda_kernels.host.layouts.panels import pack_panels
 from nvfp4.cuda_kernels.host.layouts.slabs import pack_slabs
 from nvfp4.cuda_kernels.host.planner import schedule
-from nvfp4.cuda_kernels.host.tiles import TILES
 from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
-from tests.cuda_kernels.rigs import Rig, each_rig, each_rig_and_x
+from tests.cuda_kernels.rigs import TILES, Rig, each_rig, each_rig_and_x
 from tests.support import (
     DTYPES,
     EMULATED,
@@ -28,7 +28,7 @@ from tests.support import (
 
 OPS = ["gemm", "gate_up", "gate_up_swiglu"]
 # One strip, several teams and two strips. The layouts' readers know no more of a tile than that.
-SOME_PORTABLE = TILES["sm80"][0], TILES["sm80"][3], TILES["sm80"][5]
+SOME_PORTABLE = SM80.tile("8x128x256"), SM80.tile("16x32x128"), SM80.tile("64x128x64")
 
 
 def fused(rng, rig, m, n, k, **options):
@@ -71,7 +71,9 @@ def test_bias_gating_and_odd_n(rng, rig, op, x_dtype):
 @pytest.mark.slow_to_emulate
 def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
     tile = rig.tile
-    monkeypatch.setattr(schedule, "_X_BAND_BYTES", tile.tokens * 300)  # several bands, the last one short
+    monkeypatch.setattr(
+        schedule, "_RASTER_GROUP_BYTES", tile.tokens * 300
+    )  # several raster groups, the last one short
     lap = tile.stages * tile.stage_k
     shapes = [
         (1, 2, 16),
@@ -108,7 +110,7 @@ def test_groups_of_every_size(rng, rig):
 @pytest.mark.slow_to_emulate
 def test_nvfp4_results(rng, rig):
     """The tiles take turns at the operations and recipes."""
-    turn, tile = TILES[rig.tile.kernel].index(rig.tile), rig.tile
+    turn, tile = TILES[rig.tile.family].index(rig.tile), rig.tile
     op, recipe, k = OPS[-1 - turn % 3], RECIPES[turn % 5], 272
     parts = random_pair(rng, tile.rows // 2 + 16, k)[: 1 + (op != "gemm")]
     x = random_x(rng, 2 * tile.tokens - 3, k, rig.x_dtypes[0])
@@ -241,7 +243,7 @@ def test_the_activation_on_any_bits(rng, kernel_backend, out_dtype, gating):
     "rig",
     [
         pytest.param(
-            Rig(backend, TILES["sm80"][0], emulated), marks=EMULATED if emulated else pytest.mark.gpu
+            Rig(backend, SM80.tile("8x128x256"), emulated), marks=EMULATED if emulated else pytest.mark.gpu
         )
         for backend in ("sm80", "sm100", "sm120")
         for emulated in (False, True)
@@ -263,18 +265,20 @@ def test_pack_gives_the_oracle_s_bytes(rng, rig, n, k, paired, format):
 
 @pytest.mark.gpu("sm90", "sm100", "sm120")
 @pytest.mark.parametrize(
-    "tile", [TILES["sm100"][0], TILES["sm100"][-1], TILES["sm120"][0], TILES["sm120"][-1]], ids=str
+    "tile",
+    [SM100.tile("16x128x256"), SM100.tile("256x256x256"), SM120.tile("16x64x256"), SM120.tile("128x256x64")],
+    ids=str,
 )
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "fp8"])
 def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile, format):
     from nvfp4._api.checks import check_call
     from nvfp4._backends.gpu.prepare_x import slabs_of
 
-    tile, k = tile.widened() if format in ("fp4", "fp8") else tile, 352 if format == "mxfp4" else 336
+    tile, k = tile.for_x(format), 352 if format == "mxfp4" else 336
     x, workspaces = random_x(rng, tile.tokens + 3, k, format), []
     x.scales[::3] |= 0x80
     for emulated in (False, True):
-        w = Rig(tile.kernel, tile, emulated).pack(
+        w = Rig(tile.family, tile, emulated).pack(
             [random_tensor(rng, 1, k, format="fp4" if format == "fp8" else format)]
         )
         call, memory = check_call(None, x, w), w._memory(w._origin)

@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.planner import choose, costs, schedule
-from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM90, choose_schedule
+from nvfp4.cuda_kernels.host.planner import costs, schedule
 from nvfp4.cuda_kernels.host.tiles.sm80 import Sm80Tile
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.runtime.emulated import CARDS
+from tests.cuda_kernels.rigs import TILES
 from tests.support import needs_toolchain
 
 each_kernel = pytest.mark.parametrize("kernel", TILES)
@@ -22,7 +23,7 @@ each_kernel = pytest.mark.parametrize("kernel", TILES)
 
 def plan_for(kernel, m, panels, k, split_k=None, experts=0):
     card = schedule.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
-    return choose.choose_schedule(schedule.Problem(m, panels, k, experts), card, kernel, split_k)
+    return choose_schedule(schedule.Problem(m, panels, k, experts), card, FAMILIES[kernel], split_k)
 
 
 @needs_toolchain
@@ -36,7 +37,7 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
     if plan.tile.even_rows:
-        parts = [tile_scheduler.even_part.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
+        parts = [tile_scheduler.even_share.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
         assert [first + i for first, count in parts for i in range(count)] == list(range(panels))
         assert all(0 < count <= plan.tile.panels for _, count in parts)
     else:
@@ -73,7 +74,7 @@ def test_hopper_changes_kernel_only_at_whole_steps_of_tokens(k, n):
 def test_one_more_token_is_never_planned_to_cost_much_more(k, n):
     card = schedule.Card(132, 3084)
     problems = [schedule.Problem(m, n // 16, k) for edge in range(16, 1025, 16) for m in (edge, edge + 1)]
-    times = [costs.nanoseconds(p, card, choose.choose_schedule(p, card, "sm90", None)) for p in problems]
+    times = [costs.nanoseconds(p, card, choose_schedule(p, card, SM90, None)) for p in problems]
     assert max(after / before for before, after in zip(times[::2], times[1::2], strict=True)) < 4 / 3
 
 
@@ -98,7 +99,15 @@ def test_hopper_streams_a_wide_layer_through_every_sm(panels, k):
 
 def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win():
     assert plan_for("sm90", 1, 128, 14336) == plan_for("sm80", 1, 128, 14336)
-    assert plan_for("sm90", 16, 128, 14336).tile.kernel == "sm90"
+    assert plan_for("sm90", 16, 128, 14336).tile.family == "sm90"
+
+
+@each_kernel
+def test_every_tile_is_found_by_its_own_name(kernel):
+    family = FAMILIES[kernel]
+    assert all(family.tile(str(tile)) == tile for tile in family.tiles_for(None))
+    with pytest.raises(ValueError, match="has no tile '1x2x3'; choose from"):
+        family.tile("1x2x3")
 
 
 @each_kernel
@@ -108,15 +117,16 @@ def test_every_tile_is_chosen_for_some_layer(kernel):
     if kernel == "sm90":
         layers, tokens = [*layers, (48, 8960), (352, 2048)], [1, *range(16, 1025, 16), 8192]
     dense = {plan_for(kernel, m, *layer).tile for m in tokens for layer in layers}
-    assert dense | {plan_for(kernel, 128, 48, 2048, experts=128).tile} >= set(tiles_for(kernel, None))
+    assert dense | {plan_for(kernel, 128, 48, 2048, experts=128).tile} >= set(
+        FAMILIES[kernel].tiles_for(None)
+    )
 
 
 @pytest.mark.parametrize("m", [192, 2048, 8192])
 def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
     card, problem = schedule.Card(132, 3084), schedule.Problem(m, 1792, 8192)
     light, heavy = (
-        choose.choose_schedule(problem._replace(heavy_epilogue=each), card, "sm90", None)
-        for each in (False, True)
+        choose_schedule(problem._replace(heavy_epilogue=each), card, SM90, None) for each in (False, True)
     )
     assert not light.tile.takes_any_epilogue and heavy.tile.takes_any_epilogue
     assert heavy.k_splits == light.k_splits
@@ -124,7 +134,7 @@ def test_a_heavy_epilogue_gets_a_tile_with_room_and_the_same_split(m):
 
 def test_nf4_is_streamed_only_up_to_8_tokens():
     problems = (schedule.Problem(m, 896, 4096, format="nf4") for m in (8, 9))
-    plans = [choose.choose_schedule(problem, schedule.Card(132, 3084), "sm90", None) for problem in problems]
+    plans = [choose_schedule(problem, schedule.Card(132, 3084), SM90, None) for problem in problems]
     assert [plan.tile.even_rows for plan in plans] == [True, False]
 
 
@@ -134,8 +144,8 @@ def test_experts_are_guessed_only_if_many_will_have_rows():
 
 
 def test_hopper_takes_the_portable_kernel_for_few_rows_an_expert():
-    assert plan_for("sm90", 128, 48, 2048, experts=128).tile.kernel == "sm80"
-    assert plan_for("sm90", 2048, 48, 2048, experts=128).tile.kernel == "sm90"
+    assert plan_for("sm90", 128, 48, 2048, experts=128).tile.family == "sm80"
+    assert plan_for("sm90", 2048, 48, 2048, experts=128).tile.family == "sm90"
     assert plan_for("sm90", 128, 48, 2048, split_k=2, experts=128).split_k == 2
 
 
@@ -144,7 +154,7 @@ def test_hopper_takes_the_portable_kernel_for_few_rows_an_expert():
     [
         (Sm90Tile, (12, 256, 2, 2, 4), "multiple of 16"),
         (Sm90Tile, (128, 256, 2, 2, 5), r"5 stages of 32768 \+ 18432 bytes exceed 232448"),
-        (Sm90Tile, (16, 256, 2, 1, 4), "two groups"),
+        (Sm90Tile, (16, 256, 2, 1, 4), "two commit groups"),
         (Sm80Tile, (128, 256, 2, 1, 4), "exceed 101376"),
         (Sm120Tile, (128, 256, 2, 1, 8), "exceed 101376"),
         (Sm100Tile, (128, 128, 2, 4, 2, 2), "more tensor memory"),
@@ -159,6 +169,6 @@ def test_impossible_tiles_say_why(kind, fields, message):
 @given(st.lists(st.integers(0, 600), min_size=1, max_size=64), st.integers(0, 100))
 def test_the_grid_is_large_enough_for_any_groups(kernel, sizes, spare):
     problem = schedule.Problem(sum(sizes) + spare, 48, 2048, len(sizes))
-    plan = choose.choose_schedule(problem, schedule.Card(132, 3084), kernel, None)
+    plan = choose_schedule(problem, schedule.Card(132, 3084), FAMILIES[kernel], None)
     assert plan.split_k == 1 and plan.tile.takes_experts
     assert sum(-(-size // plan.tile.tokens) for size in sizes) <= plan.token_tiles <= problem.m

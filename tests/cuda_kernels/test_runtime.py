@@ -4,9 +4,11 @@ import os
 import pytest
 
 from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.host.families import gemm_spec
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
+from nvfp4.reference.operations import OPERATIONS
 from tests.support import needs_toolchain, output_of, python
 
 pytestmark = needs_toolchain
@@ -73,12 +75,14 @@ def test_the_key_covers_spec_target_sources_and_toolchain(tmp_path, monkeypatch)
     tile = Sm90Tile(16, 128, 1, 2, 4, commit_steps=2)
     for variant in (tile, dataclasses.replace(tile, stages=5)):  # these two have the same name
         keys.append(
-            compiler.cache_key(specs.Gemm(variant, "bfloat16", specs.Epilogue("gemm", "float32")), "sm_90a")
+            compiler.cache_key(
+                gemm_spec(variant, "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32")), "sm_90a"
+            )
         )
     (tmp_path / "ptx").mkdir()
     for text in ("a = 1", "a = 2"):
         (tmp_path / "ptx/helper.py").write_text(text)
-        monkeypatch.setattr(compiler, "SOURCES", compiler.source_digest([tmp_path]))
+        monkeypatch.setattr(compiler, "KERNEL_SOURCES", compiler.source_digest([tmp_path]))
         keys.append(compiler.cache_key(SPEC, "sm_90a"))
     monkeypatch.setattr(toolchain, "versions", lambda: {"ptxas": "99"})
     keys.append(compiler.cache_key(SPEC, "sm_90a"))
@@ -96,8 +100,8 @@ def test_spills_fail_the_build():
 
 
 def test_serialised_wgmma_fails_the_build():
-    spec = specs.Gemm(
-        Sm90Tile(16, 128, 1, 2, 4, commit_steps=2), "bfloat16", specs.Epilogue("gemm", "float32")
+    spec = gemm_spec(
+        Sm90Tile(16, 128, 1, 2, 4, commit_steps=2), "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32")
     )
     ptx = compiler.compile_kernel(spec, "sm_90a").ptx
     assert "wgmma.wait_group.sync.aligned 0;" in ptx

@@ -193,11 +193,11 @@ def test_the_oracle_decodes_a_new_format_from_its_record_alone(make_up, changes,
 )
 def test_a_new_format_is_not_multiplied_as_another(make_up, changes):
     pytest.importorskip("numba.cuda")
-    from nvfp4.cuda_kernels.mainloop.decode import steps_decoder
+    from nvfp4.cuda_kernels.mainloop.decode import make_decode_steps
 
     make_up(**changes)
     with pytest.raises(NotImplementedError, match="no decoder of packed weights"):
-        steps_decoder(FRAGMENTS.holding("made_up"), "bfloat16", 1, 1)
+        make_decode_steps(FRAGMENTS.holding("made_up"), "bfloat16", 1, 1)
     with pytest.raises(NotImplementedError, match="no arrangement of x"):
         build(specs.Arrange(WARP_SLABS, format="made_up"))
 

@@ -34,7 +34,6 @@ CHUNK_CODE_BYTES = PANEL_ROWS * CHUNK_K // 2  # uint32 [strip, lane, k16 step]
 CHUNK_BYTES = CHUNK_CODE_BYTES + PANEL_ROWS * CHUNK_K // BLOCK  # then scales: uint32 [g, strip, k32 step]
 # No format has more bytes of scales than NVFP4, so every chunk fits in CHUNK_BYTES. The other formats'
 # scales are kept unchanged, as [g, strip, half], and so are NF4's code bytes, one for each register.
-SCALE_BYTES = {name: form.scale_bytes(CHUNK_K) for name, form in FORMATS.items()}
 
 # A word keeps bits 0 to 3 of the even-k code of each of the fragment's four registers here. The odd-k
 # code sits 16 bits higher, modulo 32. The places are those that decode in the fewest instructions.

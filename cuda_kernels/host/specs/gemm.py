@@ -1,73 +1,91 @@
-"""The matrix products."""
+"""The GEMM kernels' compile-time choices and run-time arguments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WeightLayout
+from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
+from nvfp4.reference.arrays import ceil_div
+from nvfp4.reference.operations import Operation
 
-EXCHANGE_BYTES = 8  # of shared memory for each thread, where two warps share an NVFP4 block
-QUARTER_BYTES = 32 * 16 + 64  # a quarter of each lane's block, padded so that no banks conflict
-GATHERED_PANELS = 8  # of a block that gathers its NVFP4 scales, so that a token has one store of them
+EXCHANGE_BYTES = 8  # Each thread needs this much shared memory where two warps share an NVFP4 block.
+QUARTER_BYTES = 32 * 16 + 64  # This holds a quarter of each lane's block, padded so that no banks conflict.
+GATHERED_PANELS = 8  # A CTA with this many panels can store a token's NVFP4 scales as one 8-byte word.
+
+# The `kind` of Blackwell's tensor-core instruction, by the formats of the weights and of x.
+_MMA_KINDS = {
+    ("nvfp4", "nvfp4"): "mxf4nvf4",
+    ("mxfp4", "mxfp4"): "mxf4",
+    ("mxfp4", "fp8"): "mxf8f6f4",
+    ("fp4", "fp4"): "f8f6f4",
+    ("fp4", "fp8"): "f8f6f4",
+}
+
+_Builder = TypeVar("_Builder", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What becomes of the sums.
+    """What a kernel makes of its accumulators.
 
     Attributes:
-        op: "gemm", "gate_up" or "gate_up_swiglu".
-        dtype: of the results.
-        plain: there is no bias, limit, alpha or beta, so their instructions are left out.
-        aligned: N is even and the results are aligned, so two columns can go in one store.
-        recipe: for a `dtype` of "nvfp4".
-        hardware_cvt: whether that rounds with Blackwell's own conversions.
+        op: the operation, which says how many weights, which activation and how many results there are.
+        dtype: the type of the results, or "nvfp4".
+        plain: whether there is no bias and the activation has its default parameters, so that the
+            instructions for those are left out.
+        aligned: whether N is even and the results are aligned, so that two columns can go in one store.
+        recipe: the recipe that NVFP4 results follow.
+        hardware_cvt: whether NVFP4 results are rounded with Blackwell's own conversions.
     """
 
-    op: str
+    op: Operation
     dtype: str
     plain: bool = True
     aligned: bool = True
     recipe: str = ""
     hardware_cvt: bool = False
 
+    @property
+    def quantizes(self) -> bool:
+        return self.dtype == "nvfp4"
+
 
 class GemmArguments(NamedTuple):
-    """What every architecture's kernel takes, after those that say where its operands are."""
+    """The arguments that every family's kernel takes, after those that say where its operands are."""
 
     out0: Pointer
     out1: Pointer  # gate_up's second result
     bias: Pointer  # float32 [expert][weight, or gate and up][N]; 0 for none
-    x_multiplier: Pointer  # 0 for float x
-    multiplier0: F32  # of the weight, or of gate
-    multiplier1: F32  # of the weight, or of up
-    limit: F32
-    alpha: F32
-    beta: F32
+    x_multiplier: Pointer  # x's global scale; 0 for float x
+    multiplier0: F32  # the global scale of the weight, or of gate
+    multiplier1: F32  # the global scale of the weight, or of up
+    parameter0: F32  # These three are the activation's, such as SwiGLU's limit, alpha and beta.
+    parameter1: F32
+    parameter2: F32
     m: U32
     n: U32
     k: U32
-    token_tiles: U32  # with experts, the most that there can be
+    token_tiles: U32  # With experts, this is the most that there can be.
     row_tiles: U32
-    raster_group: U32  # token tiles that pass over the weights together
-    # With experts:
+    raster_group: U32  # how many token tiles pass over the weights together
+    # These are for experts.
     offsets: Pointer
-    multipliers: Pointer  # float32 [E, 2], in place of the two above
+    multipliers: Pointer  # float32 [E, 2], in place of multiplier0 and multiplier1
     experts: U32
-    expert_slabs: U32  # along the rows, also of dense weights
-    x_multiplier_stride: U32  # 0 if they share one
-    zeroed_end: U32  # the rows from the last group's end to this one are set to zero
-    # With NVFP4 results, whose codes go to out0 and out1:
+    expert_slabs: U32  # how many slabs lie along one expert's rows, or along those of dense weights
+    x_multiplier_stride: U32  # 0 if the experts share one
+    zeroed_end: U32  # The rows from the last group's end to this one are set to zero.
+    # These are for NVFP4 results, whose codes go to out0 and out1.
     out_scales0: Pointer
     out_scales1: Pointer
     out_global_pointer: Pointer
     out_global_value: F32
     out_global_stride: U32
-    out_reciprocal: U32  # whether the recipe wants the other kind of global
-    zero_scale: U32  # the recipe's for a block of zeros
+    out_reciprocal: U32  # whether the recipe wants the reciprocal of the global scale that was given
+    zero_scale: U32  # the recipe's scale for a block of zeros
 
 
 class Sm80Arguments(NamedTuple):
@@ -76,60 +94,66 @@ class Sm80Arguments(NamedTuple):
     weights: Pointer
     panels: U32
     split_k: U32
-    guesses: U32  # blocks that prefetch some of the first experts' weights
+    guesses: U32  # how many CTAs prefetch some of the first experts' weights
     gemm: GemmArguments
 
 
 class Sm90Arguments(NamedTuple):
     x_map: TensorMap
     weight_map: TensorMap
-    wider_map: TensorMap  # with a panel more, for tiles that divide the panels evenly
+    wider_map: TensorMap  # Its box has one more panel, for tiles that divide the panels evenly.
     gemm: GemmArguments
 
 
 class BlockScaledArguments(NamedTuple):
     weight_map: TensorMap
-    scale_map: TensorMap  # where the weights' scales lie apart from their codes
-    x_codes: Pointer  # as `Arrange` leaves them
+    scale_map: TensorMap  # It is read only where the weights' scales lie apart from their codes.
+    x_codes: Pointer  # x is as the `Arrange` kernel leaves it.
     x_scales: Pointer
     gemm: GemmArguments
 
 
+class Entry(NamedTuple):
+    """Where a family's kernel is built, and what it takes. See `KernelSpec`."""
+
+    builder: str
+    arguments: type
+
+
 @dataclass(frozen=True)
 class Gemm(KernelSpec):
-    """The kernel of the tile's architecture. Only the portable one reads more than one layout."""
+    """One compiled form of a family's kernel. `families.gemm_spec` makes it."""
 
+    entry: Entry
     tile: Tile
-    x_dtype: str  # or its format, for a block-scaled tile
+    x_dtype: str  # For a block-scaled tile, this is x's format.
     epilogue: Epilogue
-    layout: WeightLayout = FRAGMENTS
-    grouped: bool = False
+    layout: WeightLayout
+    grouped: bool
 
     @property
     def builder(self) -> str:
-        return f"nvfp4.cuda_kernels.gemm.{self.tile.kernel}:build"
+        return self.entry.builder
 
     @property
     def arguments(self) -> type:
-        return {"sm80": Sm80Arguments, "sm90": Sm90Arguments}.get(self.tile.kernel, BlockScaledArguments)
+        return self.entry.arguments
 
     @property
     def name(self) -> str:
-        op = "grouped_" * self.grouped + self.epilogue.op
+        op = "grouped_" * self.grouped + self.epilogue.op.name
         return (
-            f"{self.layout.format}_{self.tile.kernel}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
+            f"{self.layout.format}_{self.tile.family}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
         )
 
     @property
-    def kind(self) -> str:
-        """Of Blackwell's instruction for these formats."""
-        if self.layout.format == "mxfp4":
-            return "mxf8f6f4" if self.x_dtype == "fp8" else "mxf4"
-        return "mxf4nvf4" if self.layout.format == "nvfp4" else "f8f6f4"
+    def mma_kind(self) -> str:
+        """The `kind` of the Blackwell instruction that multiplies these formats."""
+        return _MMA_KINDS[self.layout.format, self.x_dtype]
 
     @property
     def panel_bytes(self) -> int:
-        """In a stage."""
+        """The bytes of one panel in one pipeline stage."""
         return self.tile.chunks * self.layout.chunk_bytes
 
     @property
@@ -138,41 +162,51 @@ class Gemm(KernelSpec):
 
     @property
     def ctas_per_sm(self) -> int:
-        """Quantizing two halves would spill in the registers that the smallest tiles are held to."""
-        halves = self.epilogue.dtype == "nvfp4" and self.epilogue.op != "gate_up_swiglu"
-        return 1 if halves and self.tile.strips == 1 else self.tile.ctas_per_sm
+        # Quantizing both halves would spill in the registers that the smallest tiles are held to.
+        both_halves = self.epilogue.quantizes and not self.epilogue.op.gated
+        return 1 if both_halves and self.tile.strips == 1 else self.tile.ctas_per_sm
 
     @property
     def shared_bytes(self) -> int:
-        if self.epilogue.dtype == "nvfp4" and self.tile.strips == 1:
+        if self.epilogue.quantizes and self.tile.strips == 1:
             return self.exchange_offset + EXCHANGE_BYTES * self.threads
         if self.gathers_scales:
             return self.scales_offset + self.tile.tokens * GATHERED_PANELS
         return self.scales_offset if self.transposes_in_memory else self.tile.shared_bytes
 
     @property
+    def exchange_offset(self) -> int:
+        """The offset in shared memory at which an NVFP4 epilogue's threads trade values."""
+        return ceil_div(self.tile.shared_bytes, 16) * 16
+
+    @property
     def scales_offset(self) -> int:
+        """The offset in shared memory at which an NVFP4 epilogue gathers its block scales."""
         return self.exchange_offset + self.tile.consumer_threads // 32 * 4 * QUARTER_BYTES
 
     @property
     def transposes_in_memory(self) -> bool:
-        """Shuffles take five times the instructions, but not every tile has the room to do without them."""
-        whole_panels = self.epilogue.dtype == "nvfp4" and self.tile.strips == 2
+        """Says whether an NVFP4 epilogue forms its blocks in shared memory.
+
+        Shuffles take five times the instructions, but not every tile has the room to do without them.
+        """
+        whole_panels = self.epilogue.quantizes and self.tile.strips == 2
         return whole_panels and self.scales_offset <= self.tile.available_bytes
 
     @property
     def gathers_scales(self) -> bool:
-        """Whether a token's eight NVFP4 scales leave together. A split would scatter a tile over blocks."""
-        tile, fused = self.tile, self.epilogue.op == "gate_up_swiglu"
-        whole = tile.kernel == "sm90" and tile.max_split == 1 and tile.panels // tile.ctas == GATHERED_PANELS
-        return fused and whole and self.transposes_in_memory
-
-    @property
-    def exchange_offset(self) -> int:
-        return -(-self.tile.shared_bytes // 16) * 16
+        """Says whether a token's eight NVFP4 scales leave in one store."""
+        fits = self.tile.may_gather_scales and self.tile.panels // self.tile.ctas == GATHERED_PANELS
+        return fits and self.epilogue.op.gated and self.transposes_in_memory
 
 
-def same_for_any_epilogue(builder: Callable[..., Any]) -> Callable[..., Any]:
+def same_for_any_epilogue(builder: _Builder) -> _Builder:
     """Lets kernels share what `builder(spec, ...)` makes, since most of a build is Numba typing functions."""
-    cached, no_epilogue = cache(builder), Epilogue("", "")
-    return wraps(builder)(lambda spec, *others: cached(replace(spec, epilogue=no_epilogue), *others))
+    cached = cache(builder)
+    no_epilogue = Epilogue(Operation(weights=0), dtype="")
+
+    @wraps(builder)
+    def build_once(spec: Gemm, *others: Any) -> Any:
+        return cached(replace(spec, epilogue=no_epilogue), *others)
+
+    return cast(_Builder, build_once)

@@ -1,4 +1,4 @@
-"""What the tiles of all kernels have in common."""
+"""What the tiles of all kernel families have in common."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -6,34 +6,40 @@ from typing import ClassVar
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_BYTES, CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, WeightLayout
+from nvfp4.reference.arrays import ceil_div
 
-SPLIT_K_UNIT = 256  # K is cut only at multiples of this, so a split does not depend on the tile
-MAX_SPLIT_K = 8  # the largest portable cluster
+SPLIT_K_UNIT = 256  # K is cut only at multiples of this, so the splits do not depend on the tile.
+MAX_SPLIT_K = 8  # The splits form one cluster, and this is the largest that every card allows.
 WARPGROUP = 128
 STRIP_ROWS = PANEL_ROWS // 2
-STAGE_BARRIER_BYTES = 16  # a full and an empty barrier
+STAGE_BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
+SPARSE_ROWS = 4  # When experts average no more rows than this, few have more than 8.
 
-RESERVED_PER_CTA = 1024  # of an SM's shared memory
-SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction a cycle
+RESERVED_PER_CTA = 1024  # The driver keeps this much shared memory for each CTA.
+SCHEDULERS = 4  # An SM has four, and each issues one warp's instruction a cycle.
 _SM_REGISTERS = 65536
+_WIDE_X_FORMATS = ("fp4", "fp8")  # Their instructions take a whole byte for each code.
 
 
 def overlapped_time(a: float, b: float, overlap: float) -> float:
-    """Of two things that run partly at once: their sum if `overlap` is 1, nearer the larger as it grows."""
+    """Returns the time of two things that run partly at once.
+
+    That is their sum if `overlap` is 1, and it nears the larger of them as `overlap` grows.
+    """
     return float((a**overlap + b**overlap) ** (1 / overlap))
 
 
 @dataclass(frozen=True)
 class Tile(ABC):
-    """A share of the result, and the pipeline that computes it.
+    """A rectangle of the result, and the pipeline that computes it. Its name is tokens x rows x a stage's k.
 
     Attributes:
-        tokens: the N of the tensor-core instruction. Weights are its A operand in every kernel.
-        rows: of weights, gate and up counted separately.
-        strips: of 16 rows for each warp, 1 or 2.
-        chunks: of 64 k in each pipeline stage.
-        stages: in the ring.
-        ctas_per_sm: how many blocks must fit on one SM.
+        tokens: the rows of x. They are the N of the tensor-core instruction, and weights are its A operand.
+        rows: the rows of weights, with gate and up counted separately.
+        strips: how many strips of 16 rows each warp takes, 1 or 2.
+        chunks: how many chunks of 64 k each pipeline stage holds.
+        stages: how many stages the ring has.
+        ctas_per_sm: how many CTAs must fit on one SM.
     """
 
     tokens: int
@@ -43,10 +49,11 @@ class Tile(ABC):
     stages: int
     ctas_per_sm: int = 1
 
-    kernel: ClassVar[str]
-    sm_shared_bytes: ClassVar[int]  # of the smallest card that it runs on
+    family: ClassVar[str]  # the name of the kernel family that it belongs to
+    sm_shared_bytes: ClassVar[int]  # the shared memory of an SM, on the smallest card that runs it
     overlaps_rounds: ClassVar[bool] = False  # whether the next tile's main loop hides an epilogue
     even_rows: ClassVar[bool] = False  # whether tiles divide the panels evenly, and so may have fewer
+    has_e4m3_cvt: ClassVar[bool] = False  # whether its epilogue always rounds block scales with `cvt`
 
     def __post_init__(self) -> None:
         available = self.available_bytes
@@ -64,11 +71,12 @@ class Tile(ABC):
                 raise ValueError(f"{self!r} is impossible: {rule}")
 
     @abstractmethod
-    def rules(self) -> dict[str, bool]: ...
+    def rules(self) -> dict[str, bool]:
+        """Returns this kind of tile's own rules, in words, and whether each holds."""
 
     @abstractmethod
     def step_nanoseconds(self, resident: int, panels: float) -> float:
-        """An SM's time for 16 k of one block, when it has this many blocks and each this many panels."""
+        """Estimates the time for 16 k of one CTA, on an SM with `resident` CTAs of `panels` panels each."""
 
     @property
     @abstractmethod
@@ -80,15 +88,17 @@ class Tile(ABC):
 
     @property
     @abstractmethod
-    def max_split(self) -> int: ...
+    def max_split(self) -> int:
+        """The largest split-K that the tile allows."""
 
     @property
     def available_bytes(self) -> int:
+        """The most shared memory that one CTA may have."""
         return self.sm_shared_bytes // self.ctas_per_sm - RESERVED_PER_CTA
 
     @property
     def ctas(self) -> int:
-        """That share the tile and divide its rows."""
+        """The number of CTAs that compute one tile. They divide its rows."""
         return 1
 
     @property
@@ -105,11 +115,12 @@ class Tile(ABC):
 
     @property
     def x_bytes(self) -> int:
+        """The room for x in one stage."""
         return self.chunks * self.x_chunk_bytes
 
     @property
     def weight_bytes(self) -> int:
-        """A stage's room for them. Formats with fewer scales leave its end unused."""
+        """The room for weights in one stage. Formats with fewer scales leave its end unused."""
         return self.panels // self.ctas * self.chunks * CHUNK_BYTES
 
     @property
@@ -118,37 +129,56 @@ class Tile(ABC):
 
     @property
     def warp_tokens(self) -> int:
-        """Whose sums one warp finishes."""
+        """The number of tokens whose epilogue one warp runs."""
         return self.tokens
 
     @property
     def acc_registers(self) -> int:
-        """Accumulator registers in each thread."""
+        """The number of accumulators in each consumer thread."""
         return self.strips * self.warp_tokens // 2
 
     @property
     def consumer_threads(self) -> int:
-        """Of a block, that hold the tile's sums."""
+        """The number of threads in one CTA that hold the tile's accumulators."""
         return self.tokens * self.rows // self.ctas // self.acc_registers
 
     @property
     def takes_experts(self) -> bool:
-        """Beside the most sums, no register is left for finding them."""
+        """This is false above 144 accumulators a thread, where looking up the expert would spill."""
         return self.acc_registers <= 144
 
     @property
     def takes_any_epilogue(self) -> bool:
-        """With the most sums, registers allow NVFP4 results only from a plain fused call on NVFP4 weights."""
+        """This is false at 192 accumulators a thread, where a heavy epilogue would spill.
+
+        An epilogue is heavy if it makes NVFP4 results, unless it is a plain gated one on NVFP4 weights.
+        """
         return self.acc_registers < 192
 
-    def takes(self, format: str) -> bool:
-        """Whether it has the registers to decode these weights."""
-        return True
+    @property
+    def may_gather_scales(self) -> bool:
+        """Says whether a CTA can collect a token's NVFP4 scales in shared memory, to store them together."""
+        return False
 
     @property
     def ring_holds_accumulators(self) -> bool:
-        """The parts of a split are added up in the ring's memory."""
+        """Says whether the ring is large enough for split-K, which adds the accumulators up there."""
         return 4 * self.acc_registers * self.consumer_threads <= self.ring_bytes
+
+    def takes(self, format: str) -> bool:
+        """Says whether the tile has the registers to decode weights of this format."""
+        return True
+
+    def suits(self, m: int, experts: int, format: str) -> bool:
+        """Says whether the planner should consider the tile for `m` tokens. A dense GEMM has 0 experts."""
+        if not self.takes(format) or (experts and not self.takes_experts):
+            return False
+        # A tile of 8 tokens is nearly all decoding, so two of them are twice the work of one of 16.
+        return self.tokens > 8 or m <= max(8, SPARSE_ROWS * experts)
+
+    def for_x(self, x_format: str | None) -> "Tile":
+        """Returns the form of this tile that multiplies x of this format. None stands for floats."""
+        return self
 
     def __str__(self) -> str:
         return f"{self.tokens}x{self.rows}x{self.stage_k}"
@@ -156,9 +186,9 @@ class Tile(ABC):
 
 @dataclass(frozen=True)
 class SpecialisedTile(Tile):
-    """Of a persistent kernel whose warps have roles, and which splits K across a cluster."""
+    """A tile of a persistent, warp-specialised kernel, which splits K across a cluster."""
 
-    producer_warps: ClassVar[int]  # in each of which one thread starts asynchronous work
+    producer_warps: ClassVar[int]  # One thread of each starts asynchronous work.
     producer_registers: ClassVar[int]
 
     @property
@@ -171,7 +201,7 @@ class SpecialisedTile(Tile):
 
     @property
     def register_split(self) -> tuple[int, int] | tuple[None, None]:
-        """Registers for the lone warps and for those with sums, where equal shares are too few."""
+        """The registers of a producer thread and of a consumer thread, or None where equal shares will do."""
         if self.acc_registers <= 64 or self.consumer_threads * self.ctas_per_sm <= WARPGROUP:
             return None, None
         equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + WARPGROUP) // 8 * 8
@@ -180,13 +210,13 @@ class SpecialisedTile(Tile):
 
     @property
     def threads(self) -> int:
-        """Only a whole warpgroup can hand its registers over."""
+        # Only a whole warpgroup can hand its registers over.
         return self.consumer_threads + (WARPGROUP if self.register_split[0] else 32 * self.producer_warps)
 
 
 @dataclass(frozen=True)
 class BlockScaledTile(SpecialisedTile):
-    """x stays quantized. A stage holds its codes for every chunk, and then its scales.
+    """A tile whose x stays quantized. A stage holds x's codes for every chunk, and then its scales.
 
     In a `wide` tile the tensor core takes a byte for each code, and so 32 k at a time.
     """
@@ -194,30 +224,31 @@ class BlockScaledTile(SpecialisedTile):
     wide: bool = False
 
     layout: ClassVar[WeightLayout]
-    l2_bytes_per_nanosecond: ClassVar[float]  # into one SM, while all are fetching
-    products_per_nanosecond: ClassVar[float]  # of one SM
+    l2_bytes_per_nanosecond: ClassVar[float]  # what one SM gets, while all are fetching
+    products_per_nanosecond: ClassVar[float]  # what one SM's tensor cores do
 
-    def widened(self) -> "BlockScaledTile":
-        """With stages half as long, and as many as fit."""
+    def for_x(self, x_format: str | None) -> "BlockScaledTile":
+        """A wide form has stages half as long, and as many of them as fit."""
+        if x_format not in _WIDE_X_FORMATS:
+            return self
         tile = replace(self, wide=True, chunks=max(self.chunks // 2, 1), stages=2)
-        spare = (tile.available_bytes - tile.shared_bytes) // (
-            tile.x_bytes + tile.weight_bytes + STAGE_BARRIER_BYTES
-        )
-        return replace(tile, stages=2 + spare)
+        stage_bytes = tile.x_bytes + tile.weight_bytes + STAGE_BARRIER_BYTES
+        return replace(tile, stages=2 + (tile.available_bytes - tile.shared_bytes) // stage_bytes)
 
     @property
     def steps(self) -> int:
-        """Instructions along a chunk."""
+        """The number of tensor-core instructions along one chunk."""
         return 2 if self.wide else 1
 
     @property
     def x_code_bytes(self) -> int:
-        """For a chunk. Blocks that share a tile divide the codes, but each has all the scales."""
+        """The bytes of x's codes in one chunk. CTAs that share a tile divide them, but not the scales."""
         return self.tokens // self.ctas * ROW_CODE_BYTES * self.steps
 
     @property
     def x_scale_rows(self) -> int:
-        return -(-self.tokens // self.layout.rows) * self.layout.rows
+        """The rows of x's scales, which are padded to whole slabs."""
+        return ceil_div(self.tokens, self.layout.rows) * self.layout.rows
 
     @property
     def x_scale_bytes(self) -> int:

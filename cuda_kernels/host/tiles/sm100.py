@@ -5,22 +5,27 @@ from dataclasses import dataclass
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 from nvfp4.cuda_kernels.host.tiles.base import STAGE_BARRIER_BYTES, BlockScaledTile
 
-SCALE_SETS = 2  # in tensor memory: a stage's scales are copied while the last stage's are in use
-SCALE_TILE_COLUMNS = 4  # for 128 rows and 64 k
+SCALE_SETS = 2  # A stage's scales are copied to tensor memory while the last stage's are in use.
+SCALE_TILE_COLUMNS = 4  # The scales of 128 rows and 64 k take this many columns.
 _SM_COLUMNS = 512
 
 
 @dataclass(frozen=True)
 class Sm100Tile(BlockScaledTile):
-    """A block has 128 rows, so 256 take a pair of blocks. Two warps finish each panel, half the tokens each.
+    """A CTA has 128 rows, so 256 take a pair of CTAs. Two warps finish each panel, half the tokens each.
 
     Tensor memory holds the accumulators, and then the sets of scales as [chunk][weights, x].
     """
 
-    kernel, sm_shared_bytes, layout = "sm100", 228 * 1024, TENSOR_SLABS
-    producer_warps, producer_registers, overlaps_rounds = 3, 40, True
-    # Estimates for a B200 at 1.9 GHz, from its data sheet and others' timings.
-    l2_bytes_per_nanosecond, products_per_nanosecond = 100.0, 30400.0
+    family = "sm100"
+    layout = TENSOR_SLABS
+    sm_shared_bytes = 228 * 1024
+    producer_warps = 3
+    producer_registers = 40
+    overlaps_rounds = True
+    # These are estimates for a B200 at 1.9 GHz, from its data sheet and others' timings.
+    l2_bytes_per_nanosecond = 100.0
+    products_per_nanosecond = 30400.0
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -29,8 +34,7 @@ class Sm100Tile(BlockScaledTile):
             "swizzled weights need 128 k, on multiples of 1024 bytes": (
                 self.chunks % 2 == self.weight_bytes % 1024 == self.stages * self.x_bytes % 1024 == 0
             ),
-            "its blocks need more tensor memory than an SM has": self.columns * self.ctas_per_sm
-            <= _SM_COLUMNS,
+            "its CTAs need more tensor memory than an SM has": self.columns * self.ctas_per_sm <= _SM_COLUMNS,
         }
 
     @property
@@ -47,7 +51,10 @@ class Sm100Tile(BlockScaledTile):
 
     @property
     def acc_stages(self) -> int:
-        """Two of 256 columns would leave none for scales. The epilogue's registers are then the second."""
+        """The number of accumulator buffers in tensor memory.
+
+        Two of 256 columns would leave none for scales, so there the epilogue's registers serve as the second.
+        """
         return 1 if self.tokens == 256 else 2
 
     @property
@@ -56,18 +63,17 @@ class Sm100Tile(BlockScaledTile):
 
     @property
     def columns(self) -> int:
-        """Allocations are powers of two."""
+        """The columns of tensor memory that a CTA allocates, which must be a power of two."""
         used = self.acc_stages * self.tokens + SCALE_SETS * self.chunks * self.chunk_scale_columns
         return 1 << (used - 1).bit_length()
 
     @property
     def shared_bytes(self) -> int:
-        return (
-            super().shared_bytes + self.acc_stages * STAGE_BARRIER_BYTES + 4
-        )  # and the allocation's address
+        # The last word receives the address of the tensor-memory allocation.
+        return super().shared_bytes + self.acc_stages * STAGE_BARRIER_BYTES + 4
 
 
-# Decode tiles take half an SM, so that the next launch can move in beside them and fetch its weights.
+# The tiles for few tokens take half an SM, so that the next launch can move in and fetch its weights.
 TILES = (
     Sm100Tile(16, 128, strips=2, chunks=4, stages=5, ctas_per_sm=2),
     Sm100Tile(64, 128, strips=2, chunks=4, stages=4, ctas_per_sm=2),

@@ -11,10 +11,14 @@ from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 class Sm120Tile(BlockScaledTile):
     """Each warp multiplies one panel by all the tokens."""
 
-    kernel, sm_shared_bytes, layout = "sm120", 100 * 1024, WARP_SLABS
-    producer_warps, producer_registers = 2, 24
-    # Estimates for an RTX 5090 at 2.4 GHz, from its data sheet and others' timings.
-    l2_bytes_per_nanosecond, products_per_nanosecond = 30.0, 4900.0
+    family = "sm120"
+    layout = WARP_SLABS
+    sm_shared_bytes = 100 * 1024
+    producer_warps = 2
+    producer_registers = 24
+    # These are estimates for an RTX 5090 at 2.4 GHz, from its data sheet and others' timings.
+    l2_bytes_per_nanosecond = 30.0
+    products_per_nanosecond = 4900.0
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -23,7 +27,7 @@ class Sm120Tile(BlockScaledTile):
         }
 
 
-# Decode tiles take half an SM, so that the next launch can move in beside them and fetch its weights.
+# The tiles for few tokens take half an SM, so that the next launch can move in and fetch its weights.
 TILES = (
     Sm120Tile(16, 64, strips=2, chunks=4, stages=4, ctas_per_sm=2),
     Sm120Tile(32, 128, strips=2, chunks=2, stages=4, ctas_per_sm=2),

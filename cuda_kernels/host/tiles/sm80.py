@@ -5,23 +5,24 @@ from dataclasses import dataclass
 from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
 from nvfp4.cuda_kernels.host.tiles.base import SCHEDULERS, STRIP_ROWS, Tile
 
-# Nanoseconds for one strip's k16 step on an H100, from instruction counts.
+# These are nanoseconds for one strip's k16 step on an H100, from instruction counts.
 _DECODE = 14.0
 _MULTIPLY_PER_TOKEN = 0.42
 _LATENCY = 24.0  # what a warp takes on its own
-_L2_BYTES_PER_NANOSECOND = 40.0  # into one SM, while all are fetching
+_L2_BYTES_PER_NANOSECOND = 40.0  # what one SM gets, while all are fetching
 
-GUESS_BYTES = 32 << 10  # of weights that a block may prefetch before it knows its expert
+GUESS_BYTES = 32 << 10  # A CTA may prefetch this much of the weights before it knows its expert.
 
 
 @dataclass(frozen=True)
 class Sm80Tile(Tile):
-    """There are no clusters to split K across, so a block has `teams` of warps, each with its own ring."""
+    """There are no clusters to split K across, so a CTA has `teams` of warps, each with its own ring."""
 
     teams: int = 1
 
-    kernel, sm_shared_bytes = "sm80", 100 * 1024
-    overlaps_rounds = True  # an SM usually holds two blocks, out of step
+    family = "sm80"
+    sm_shared_bytes = 100 * 1024
+    overlaps_rounds = True  # An SM usually holds two CTAs, which are out of step.
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -29,7 +30,7 @@ class Sm80Tile(Tile):
             "rows must fill whole panels": self.rows % PANEL_ROWS == 0,
             "a team must copy x in whole rounds": self.x_bytes % (16 * self.consumer_threads) == 0,
             "a panel's warps take turns at its scales": self.chunks * self.strips % 2 == 0,
-            "a team's ring must hold its sums": self.teams == 1 or self.ring_holds_accumulators,
+            "a team's ring must hold its accumulators": self.teams == 1 or self.ring_holds_accumulators,
         }
 
     @property
@@ -47,6 +48,10 @@ class Sm80Tile(Tile):
     def takes(self, format: str) -> bool:
         return format == "nvfp4" or self.acc_registers < 128
 
+    def suits(self, m: int, experts: int, format: str) -> bool:
+        # The cost model does not describe the tile for sparse experts, so only a preference picks it.
+        return self != SPARSE_EXPERTS and super().suits(m, experts, format)
+
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = _MULTIPLY_PER_TOKEN * self.tokens
         issuing = (_DECODE + multiplying) * self.teams * self.rows / STRIP_ROWS / SCHEDULERS
@@ -58,11 +63,11 @@ class Sm80Tile(Tile):
 
 # Few rows an expert make an unknown number of tiles, which the card shares out best if they are small.
 SPARSE_EXPERTS = Sm80Tile(8, 64, strips=1, chunks=4, stages=4)
-# Its teams split K, so that one panel is enough work for an SM.
+# This tile's teams split K, so that one panel is enough work for an SM.
 NARROW_LAYERS = Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4)
 
 # The two smallest take over a third of an H100's shared memory. Otherwise a dependent launch could put
-# three blocks on some SMs, and those would finish last.
+# three CTAs on some SMs, and those would finish last.
 TILES = (
     Sm80Tile(8, 128, strips=1, chunks=4, stages=4),
     Sm80Tile(16, 128, strips=1, chunks=4, stages=3),

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
 from nvfp4.cuda_kernels.host.tiles.base import SCHEDULERS, STRIP_ROWS, SpecialisedTile, overlapped_time
 
-# Nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
-_DECODE, _GROUP = 13.9, 2.9  # for one wgmma's weights, and to fence and await a group of them
+# These are nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
+_DECODE = 13.9  # to decode one wgmma's weights
+_COMMIT = 2.9  # to fence and await a commit group
 _MULTIPLY_PER_TOKEN = 0.256
-_OVERLAP = 1.9  # of the two
+_OVERLAP = 1.9  # how far decoding and multiplying overlap; see `overlapped_time`
 _EXPOSED_LATENCY = 14.6  # shared among the wgmmas that an SM has under way
-_PAIR_GAIN = 0.012  # of the clock, since half as much x leaves L2 and the card is limited by power
-_WARP_STEP, _LONE_WARP_STEP = 8.5, 19.6  # of `mma.sync`, with and without others to hide its latency
+_PAIR_GAIN = 0.012  # A pair reads half as much x from L2, so a card that is limited by power clocks higher.
+_WARP_STEP = 8.5  # one `mma.sync` step, when other warps hide its latency
+_LONE_WARP_STEP = 19.6  # the same step, when none do
 _WARP_STEP_PER_TOKEN = 0.5
 
 _WGMMA_ROWS = 64
@@ -20,15 +22,20 @@ _WGMMA_ROWS = 64
 
 @dataclass(frozen=True)
 class _HopperTile(SpecialisedTile):
-    kernel, sm_shared_bytes = "sm90", 228 * 1024
-    producer_warps, producer_registers = 2, 24
+    family = "sm90"
+    sm_shared_bytes = 228 * 1024
+    producer_warps = 2
+    producer_registers = 24
+    has_e4m3_cvt = True
 
 
 @dataclass(frozen=True)
 class Sm90Tile(_HopperTile):
-    """`commit_steps` k16 steps are decoded together while the previous ones multiply.
+    """A tile that is multiplied with `wgmma`.
 
-    A `pair` of blocks divides the rows, and shares each copy of x.
+    Attributes:
+        commit_steps: how many k16 steps form a commit group. One is decoded while the last multiplies.
+        pair: whether two CTAs divide the rows, and share each copy of x.
     """
 
     commit_steps: int = 4
@@ -39,7 +46,7 @@ class Sm90Tile(_HopperTile):
             "tokens must be a multiple of 16 up to 256": self.tokens in range(16, 257, 16),
             "rows must fill whole warpgroups": self.rows % (_WGMMA_ROWS * self.strips * self.ctas) == 0,
             "commit_steps must be 1, 2 or 4": self.commit_steps in (1, 2, 4),
-            "a stage needs two groups, to alternate between two sets of registers": (
+            "a stage needs two commit groups, to alternate between two sets of registers": (
                 self.stage_k >= 2 * 16 * self.commit_steps
             ),
         }
@@ -50,24 +57,29 @@ class Sm90Tile(_HopperTile):
 
     @property
     def max_split(self) -> int:
-        """Narrower tiles split K as well, and one that never does can gather its NVFP4 scales."""
+        # Narrower tiles split K just as well, and a tile that never does can gather its NVFP4 scales.
         return super().max_split if self.strips == 1 else 1
 
+    @property
+    def may_gather_scales(self) -> bool:
+        # Split-K would scatter a token's scales over several CTAs.
+        return self.max_split == 1
+
     def shortened(self, tokens: int) -> "Sm90Tile":
-        """With as many stages as the same memory holds."""
+        """Returns this tile for fewer tokens, with as many stages as the same memory holds."""
         stage_bytes = self.x_bytes * tokens // self.tokens + self.weight_bytes
         return replace(self, tokens=tokens, stages=self.ring_bytes // stage_bytes)
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         abreast = self.rows // self.ctas // _WGMMA_ROWS
-        decoding = _DECODE + _GROUP / (self.commit_steps * self.strips)
+        decoding = _DECODE + _COMMIT / (self.commit_steps * self.strips)
         overlapped = overlapped_time(decoding, _MULTIPLY_PER_TOKEN * self.tokens, _OVERLAP)
         return (abreast * overlapped + _EXPOSED_LATENCY / resident) * (1 - _PAIR_GAIN * self.pair)
 
 
 @dataclass(frozen=True)
 class StreamingTile(_HopperTile):
-    """For so few tokens that reading the weights is what counts, and every SM should read its share."""
+    """A tile for so few tokens that only reading the weights counts, so every SM reads an even share."""
 
     even_rows = True
 
@@ -81,6 +93,12 @@ class StreamingTile(_HopperTile):
     def takes_experts(self) -> bool:
         return False
 
+    def suits(self, m: int, experts: int, format: str) -> bool:
+        # NF4's shuffles compete with every warp's reads of x.
+        if experts or (format == "nf4" and self.tokens > 8):
+            return False
+        return m <= self.tokens < m + 8 or m == 0
+
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         warps = math.ceil(resident * panels) * PANEL_ROWS // STRIP_ROWS
         multiplying = _WARP_STEP_PER_TOKEN * self.tokens
@@ -88,7 +106,7 @@ class StreamingTile(_HopperTile):
         return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
 
 
-# On its own it is slower than in a pair, so only shorter forms are compiled. They have the
+# On its own this tile is slower than in a pair, so only shorter forms are compiled. They have the
 # registers to decode two steps at a time.
 HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, commit_steps=1)
 
@@ -112,7 +130,7 @@ TILES = (
     StreamingTile(16, 128, strips=1, chunks=2, stages=8, ctas_per_sm=2),
 )
 
-# The heights in between, so that one more token never costs a much larger tile.
+# These are the heights in between, so that one more token never costs a much larger tile.
 _SHORTER = {
     (64, 128): (48,),
     (64, 192): (48,),

@@ -1,4 +1,4 @@
-"""x in the form that a kernel reads: in place if it can be, or else in a workspace."""
+"""Puts x in the form that a kernel reads: in place if it can be, or else in a workspace."""
 
 import math
 from typing import Any
@@ -7,7 +7,8 @@ from nvfp4._backends.gpu.memory import ALIGNMENT, Memory
 from nvfp4._backends.gpu.quantize import decode
 from nvfp4._core.interop import Origin, byte_strides, pointer
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
-from nvfp4.cuda_kernels.host.launch.gemm import Slabs, Tokens, arrange, arranged_bytes
+from nvfp4.cuda_kernels.host.launch.pack import arrange, arranged_bytes
+from nvfp4.cuda_kernels.host.operands import Slabs, Tokens
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.cuda_kernels.host.specs import Rows
 from nvfp4.reference.arrays import dtype_name, to_numpy
@@ -21,7 +22,7 @@ def _multiplier_bytes(q: QuantizedTensor) -> int:
 
 
 def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows) -> Slabs:
-    """For a block-scaled tensor core."""
+    """Arranges quantized x in a workspace, for a block-scaled tensor core."""
     m, k = math.prod(q.shape[:-1]), q.shape[-1]
     code_bytes, scale_bytes = arranged_bytes(schedule, k)
     scale = memory.scalar(q.global_scale, "global_scale")
@@ -43,7 +44,7 @@ def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows)
 
 
 def tokens_of(memory: Memory, x: Any, origin: Origin) -> Tokens:
-    """16-bit rows that 16-byte copies can read."""
+    """Returns x as 16-bit rows that 16-byte copies can read."""
     m, k = math.prod(x.shape[:-1]), x.shape[-1]
     if isinstance(x, QuantizedTensor):
         workspace = memory.scratch(2 * m * k + _multiplier_bytes(x))

@@ -1,4 +1,4 @@
-"""A product that differs from an earlier one only in its addresses reuses that one's launches.
+"""A call that differs from an earlier one only in its addresses reuses that one's launches.
 
 Checks and planning take several times as long as a launch, and but for overlap they depend only on what
 the signature holds. Nothing here raises for bad input: whatever is not known to be good takes the full path.
@@ -8,30 +8,31 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from nvfp4._backends.gpu.memory import ALIGNMENT, CupyMemory, TorchMemory, extent, memory_for
+from nvfp4._backends.gpu.memory import ALIGNMENT, CupyMemory, Memory, TorchMemory, extent, memory_for
 from nvfp4._core.call import Call
 from nvfp4._core.interop import adopt, pointer, stream_handle
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.cuda_kernels.runtime.recording import PreparedLaunch, Recorder
 from nvfp4.reference.arrays import Array, dtype_name
+from nvfp4.reference.operations import OPERATIONS
 from nvfp4.reference.tensor import QuantizedTensor
 
-if TYPE_CHECKING:
-    from nvfp4._backends.gpu.weights import DeviceWeights
-
-_MAX_SIGNATURES = 256  # for each set of weights, at about 3 KB each
+_MAX_SIGNATURES = 256  # Each set of weights keeps this many, at about 3 KB each.
+_TWO_RESULTS = {op.function for op in OPERATIONS.values() if op.results == 2}
 _CONSTANTS = (type(None), int, float, str, type, np.number, np.dtype)
 
 
 @dataclass(slots=True)
 class Operands:
+    """A call's arrays, and the signature that it shares with every call that has the same launches."""
+
     signature: tuple[Any, ...]
-    arrays: list[Array]  # with `outs` last
+    arrays: list[Array]  # `outs` come last.
     addresses: list[int]
     outs: list[Array]
 
@@ -48,16 +49,16 @@ def _read_cupy(array: Array) -> tuple[int, tuple[Any, ...]]:
 
 @cache
 def _reader(kind: type) -> Callable[[Array], tuple[int, tuple[Any, ...]]] | None:
-    """Of an array's address and description. A subclass could hold more than those say."""
+    """Returns the function that reads such an array. A subclass has none, as it could hold more."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and kind in (torch.Tensor, torch.nn.Parameter):
         return _read_torch
     return _read_cupy if cupy and kind is cupy.ndarray else None
 
 
-@lru_cache(maxsize=1024, typed=True)  # split_k=True is an error, though it equals 1
+@lru_cache(maxsize=1024, typed=True)  # split_k=True is an error, though it equals 1.
 def _token(*options: Any) -> object:
-    """Stands for these options. Raises TypeError if one could change, as a torch scalar can."""
+    """Returns an object that stands for these options. One that could change, like a tensor, is an error."""
     torch = sys.modules.get("torch")
     if not all(isinstance(option, (*_CONSTANTS, torch.dtype) if torch else _CONSTANTS) for option in options):
         raise TypeError("an option is not a constant")
@@ -65,7 +66,7 @@ def _token(*options: Any) -> object:
 
 
 class _Repeat(NamedTuple):
-    """Its launches' regions are the call's arrays, and then its allocations."""
+    """A recorded call. Its launches' regions are the call's arrays, and then its allocations."""
 
     launches: list[PreparedLaunch]
     apart: list[tuple[int, int, int, int]]  # two arrays that must not overlap: their indices and their bytes
@@ -82,11 +83,11 @@ class Repeats:
         self._known: dict[tuple[Any, ...], _Repeat] = {}
 
     @staticmethod
-    def read(op: str, x: Any, offsets: Any, out: Any, options: tuple[Any, ...]) -> Operands | None:
-        """None for arguments that no signature describes."""
+    def read(op: str, x: Any, offsets: Any, out: Any, options: dict[str, Any]) -> Operands | None:
+        """Reads the arguments of the function `op`, or returns None if no signature describes them."""
         if out is None:
             outs = []
-        elif op != "gate_up":
+        elif op not in _TWO_RESULTS:
             outs = [out]
         elif type(out) in (tuple, list) and len(out) == 2:
             outs = list(out)
@@ -104,7 +105,7 @@ class Repeats:
         arrays += outs
 
         try:
-            signature, addresses = [op, form, len(outs), _token(*options)], []
+            signature, addresses = [op, form, len(outs), _token(*options.values())], []
             for array in arrays:
                 kind: type = type(array)
                 reader = _reader(kind)
@@ -113,12 +114,15 @@ class Repeats:
                 address, description = reader(array)
                 addresses.append(address)
                 signature.append(description)
-        except (TypeError, RuntimeError):  # the second is from a tensor with no address, such as a sparse one
+        except (
+            TypeError,
+            RuntimeError,
+        ):  # A tensor with no address, such as a sparse one, raises the second.
             return None
         return Operands(tuple(signature), arrays, addresses, outs)
 
     def replay(self, operands: Operands, stream: Any) -> list[Array] | None:
-        """The results, or None if the call must take the full path."""
+        """Returns the results, or None if the call must take the full path."""
         addresses, results = operands.addresses, operands.outs
         repeat = self._known.get(operands.signature)
         if repeat is None:
@@ -144,16 +148,16 @@ class Repeats:
                     launch.launch(addresses, handle)
         return results
 
-    def record(self, operands: Operands, w: "DeviceWeights", call: Call) -> list[Any]:
+    def record(self, operands: Operands, call: Call, run: Callable[[Memory, Call], list[Any]]) -> list[Any]:
         """Runs a checked call, and keeps its launches if they are all that it takes."""
         arrays, outs = operands.arrays, operands.outs
         here = all(adopt(array, "x")[1].device == self._gpu.index for array in arrays)
         if not here or call.output.request is not None:
-            return w._run(call)
+            return run(memory_for(call.origin, call.stream, self._gpu), call)
         memory, recorder = memory_for(call.origin, call.stream), Recorder(self._gpu)
         assert isinstance(memory, TorchMemory | CupyMemory)
         memory.queue = memory.queue._replace(device=cast(Device, recorder))
-        results = w._run_in(memory, call)
+        results = run(memory, call)
         if not memory.in_place:
             return results
 
@@ -166,8 +170,8 @@ class Repeats:
             ]
             allocations = [(tuple(array.shape), dtype_name(array.dtype)) for array in made]
             if len(self._known) >= _MAX_SIGNATURES:
-                self._known.clear()  # one step, so threads need no lock
+                self._known.clear()  # This is one step, so threads need no lock.
             self._known[operands.signature] = _Repeat(
-                launches, apart, allocations, call.results, type(memory)
+                launches, apart, allocations, call.op.results, type(memory)
             )
         return results

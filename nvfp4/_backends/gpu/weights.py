@@ -10,15 +10,17 @@ import numpy as np
 from nvfp4._backends.gpu.memory import Memory, check_device, memory_for, writable_in_place
 from nvfp4._backends.gpu.prepare_x import slabs_of, tokens_of
 from nvfp4._backends.gpu.replay import Repeats
-from nvfp4._backends.select import BACKENDS, PORTABLE
+from nvfp4._backends.select import BACKENDS
 from nvfp4._core.call import Call
 from nvfp4._core.interop import Origin, origin_of
 from nvfp4._core.weights import PackedWeights, check_scale_signs
+from nvfp4.cuda_kernels.host.families import FAMILIES, choose_schedule
 from nvfp4.cuda_kernels.host.launch import gemm as launch
-from nvfp4.cuda_kernels.host.launch.gemm import Panels, Results
-from nvfp4.cuda_kernels.host.planner.choose import choose_schedule
+from nvfp4.cuda_kernels.host.launch.gemm import Results
+from nvfp4.cuda_kernels.host.launch.pack import repack
+from nvfp4.cuda_kernels.host.operands import Panels
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
-from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, Tile
+from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.adders import Summation
@@ -28,11 +30,14 @@ from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier,
 
 
 class DeviceWeights(PackedWeights):
+    """Weights in a GPU backend's layout, on a real GPU or in the emulator."""
+
     def __init__(
         self, backend: str, device: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
     ) -> None:
         super().__init__(backend, device.index, parts, biases)
-        self._device, self._card = device, Card(device.sms, device.bytes_per_nanosecond)
+        self._device = device
+        self._card = Card(device.sms, device.bytes_per_nanosecond)
         # A subclass may give one call another schedule than the last.
         if isinstance(device, Gpu) and type(self) is DeviceWeights:
             self._repeats = Repeats(device)
@@ -49,7 +54,8 @@ class DeviceWeights(PackedWeights):
 
         memory = self._memory(self._origin)
         with memory.scope():
-            self._packed, self._bias, self._multipliers = memory.empty((self.nbytes,), "uint8"), None, None
+            self._packed = memory.empty((self.nbytes,), "uint8")
+            self._bias = self._multipliers = None
             if self.experts:
                 table = np.stack([np.broadcast_to(factor, self.experts) for factor in (first, second)], 1)
                 self._multipliers = memory.upload(table)
@@ -57,18 +63,18 @@ class DeviceWeights(PackedWeights):
             else:
                 panels = panels._replace(multipliers=(float(first), float(second)))
             if any(bias is not None for bias in biases):
-                absent = np.full(self.shape[:-1], -0.0, np.float32)  # adding it changes no bit
+                absent = np.full(self.shape[:-1], -0.0, np.float32)  # Adding -0 changes no bit.
                 self._bias = memory.upload(np.stack([absent if b is None else b for b in biases], -2))
                 panels = panels._replace(bias=memory.pointer(self._bias))
             self._panels = panels._replace(pointer=memory.pointer(self._packed))
             sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
             signed = memory.upload(np.zeros(1, np.int32))
-            launch.repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
+            repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
             if memory.download(signed).any():
                 check_scale_signs(parts)
 
     def _holds(self, origin: Origin) -> bool:
-        """Whether arrays from there can be used in place."""
+        """Says whether arrays from there can be used in place."""
         return origin.device is not None and origin.device == self.device
 
     def _memory(self, origin: Origin) -> Memory:
@@ -80,7 +86,7 @@ class DeviceWeights(PackedWeights):
         with memory.scope():
             parts = [memory.codes_and_scales(self.shape, self.format) for _ in self._globals]
             addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
-            launch.repack(memory.queue, "unpack", self._panels, addresses)
+            repack(memory.queue, "unpack", self._panels, addresses)
             return [
                 QuantizedTensor(
                     result(codes), result(scales), global_scale, format=self.format, global_kind=kind
@@ -92,36 +98,34 @@ class DeviceWeights(PackedWeights):
         return Problem(m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format)
 
     def _schedule(self, call: Call) -> Schedule:
-        # Block-scaled tensor cores take no 16-bit operand.
         x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
-        kernel = PORTABLE if x_format is None and BACKENDS[self.backend].layout.block_scaled else self.backend
         problem = self._problem(call.m, x_format)
         if call.output.request is not None:
-            plain = call.op == "gate_up_swiglu" and launch.is_plain(self._panels, call.gating)
-            problem = problem._replace(heavy_epilogue=not plain or self.format != "nvfp4")
-        return choose_schedule(problem, self._card, kernel, call.split_k)
+            light = call.op.gated and launch.is_plain(call.op, call.parameters, self._panels)
+            problem = problem._replace(heavy_epilogue=not light or self.format != "nvfp4")
+        family = BACKENDS[self.backend].family_for(x_format)
+        return choose_schedule(problem, self._card, family, call.split_k)
 
     def _summation(self, call: Call) -> Summation:
-        schedule, generation = self._schedule(call), self._device.capability[0]
-        decodes_x = isinstance(call.x, QuantizedTensor) and not isinstance(schedule.tile, BlockScaledTile)
-        adder = "ampere" if generation < 9 else "hopper" if generation == 9 or decodes_x else "blackwell"
+        schedule, quantized_x = self._schedule(call), isinstance(call.x, QuantizedTensor)
+        adder = FAMILIES[schedule.tile.family].adder(self._device.capability[0], quantized_x)
         return Summation(adder, schedule.k_splits)
 
     def _launch(self, memory: Memory, call: Call, results: Results) -> None:
-        if math.prod(call.out_shape):
-            schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
-            block_scaled = isinstance(schedule.tile, BlockScaledTile)
-            x = (
-                slabs_of(memory, call.x, schedule, rows)
-                if block_scaled
-                else tokens_of(memory, call.x, call.origin)
-            )
-            groups = launch.Groups(rows.offsets, call.fills_tail)
-            launch.gemm(memory.queue, call.op, schedule, x, self._panels, results, call.gating, groups)
+        if not math.prod(call.out_shape):
+            return
+        schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
+        x = (
+            slabs_of(memory, call.x, schedule, rows)
+            if FAMILIES[schedule.tile.family].block_scaled
+            else tokens_of(memory, call.x, call.origin)
+        )
+        groups = launch.Groups(rows.offsets, call.fills_tail)
+        launch.gemm(memory.queue, call.op, call.parameters, schedule, x, self._panels, results, groups)
 
     def _floats(self, memory: Memory, call: Call) -> list[Array]:
         if call.outs is None or call.origin.device is None:
-            outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.results)]
+            outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.op.results)]
         else:
             # Quantized x is copied before the first result is written, so it may share their memory.
             outs = writable_in_place(
@@ -131,7 +135,7 @@ class DeviceWeights(PackedWeights):
         return memory.deliver(outs, call.origin, call.outs)
 
     def _tensors(self, memory: Memory, call: Call, request: Request) -> list[QuantizedTensor]:
-        pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.results)]
+        pairs = [memory.codes_and_scales(call.out_shape, "nvfp4") for _ in range(call.op.results)]
         codes, scales = zip(*pairs, strict=True)
         # A Blackwell backend's self-check has covered the card's own conversions.
         hardware_cvt = self._panels.layout.block_scaled and self._device.capability >= (10, 0)
@@ -152,7 +156,7 @@ class DeviceWeights(PackedWeights):
 
 
 class PinnedWeights(DeviceWeights):
-    """For checks and tuning: every call takes this tile, on a card of `sms` SMs if that is given."""
+    """Weights whose every call takes one tile, for checks and tuning. `sms` overrides the card's SM count."""
 
     def __init__(
         self,
@@ -164,7 +168,8 @@ class PinnedWeights(DeviceWeights):
         sms: int | None = None,
     ) -> None:
         super().__init__(backend, device, parts, biases or [None] * len(parts))
-        self.tile, self._card = tile, self._card._replace(sms=sms or device.sms)
+        self.tile = tile
+        self._card = self._card._replace(sms=sms or device.sms)
 
     def _schedule(self, call: Call) -> Schedule:
         return make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)

@@ -15,8 +15,8 @@ import nvfp4
 from nvfp4 import reference
 from nvfp4._api import operations
 from nvfp4._backends.select import BACKENDS
-from nvfp4.reference.activation import PLAIN_GATING
 from nvfp4.reference.arrays import to_numpy
+from nvfp4.reference.operations import GATE_UP
 from tests.nvfp4.backends.test_streams import Streams
 from tests.support import assert_bits, random_pair, random_stacked_pair, random_x
 
@@ -24,14 +24,16 @@ pytest.importorskip("cuda.bindings")
 
 from nvfp4._backends.gpu.replay import _MAX_SIGNATURES, Repeats
 from nvfp4._backends.gpu.weights import PinnedWeights
-from nvfp4.cuda_kernels.host.launch import gemm as products
+from nvfp4.cuda_kernels.host.families import SM80
+from nvfp4.cuda_kernels.host.launch import gemm as launch
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue
+from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, make_schedule
 from nvfp4.cuda_kernels.host.specs import Scalar
-from nvfp4.cuda_kernels.host.tiles import TILES
 from nvfp4.cuda_kernels.runtime import kernel
 from nvfp4.cuda_kernels.runtime.driver import check, cu
 from nvfp4.cuda_kernels.runtime.recording import Recorder
+from tests.cuda_kernels.rigs import TILES
 
 M, N, K = 5, 96, 256
 
@@ -245,14 +247,14 @@ def test_signatures_are_bounded(layer):
 
 
 def test_pinned_weights_are_planned_each_time(layer, checks):
-    w, x = PinnedWeights("sm80", layer.w._device, layer.parts, TILES["sm80"][0]), layer.x()
+    w, x = PinnedWeights("sm80", layer.w._device, layer.parts, SM80.tile("8x128x256")), layer.x()
     for _ in range(2):
         nvfp4.gate_up_swiglu(x, w)
     assert len(checks) == 2
 
 
 def signature(x, op="gemm", offsets=None, out=None, split_k=None):
-    operands = Repeats.read(op, x, offsets, out, (split_k,))
+    operands = Repeats.read(op, x, offsets, out, {"split_k": split_k})
     return operands and operands.signature
 
 
@@ -332,19 +334,19 @@ def idle_gpu(monkeypatch):
     )
 
 
-def launch_product(device, backend, starts):
+def launch_gemm(device, backend, starts):
     x, offsets, *outs = starts
     layout, tile = BACKENDS[backend].layout, next(tile for tile in TILES[backend] if tile.takes_experts)
-    w = products.Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
+    w = Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
     schedule = make_schedule(Problem(M, w.total, K, 3), Card(3, 1.0), tile, 1)
     scale = Scalar(x + 4000, 0.0)
     given = (
-        products.Slabs(x, x + 2048, M, scale, "nvfp4")
+        Slabs(x, x + 2048, M, scale, "nvfp4")
         if layout.block_scaled
-        else products.Tokens(x, M, 2 * K, "bfloat16", scale)
+        else Tokens(x, M, 2 * K, "bfloat16", scale)
     )
-    results, groups = products.Results("float32", outs), products.Groups(offsets)
-    products.matmul(Queue(device, 0), "gate_up", schedule, given, w, results, PLAIN_GATING, groups)
+    results, groups = launch.Results("float32", outs), launch.Groups(offsets)
+    launch.gemm(Queue(device, 0), GATE_UP, (), schedule, given, w, results, groups)
 
 
 STARTS = [(3 << 40) + 4096 * index for index in range(4)]
@@ -354,8 +356,8 @@ REGIONS = [range(start, start + 4096) for start in STARTS]
 @pytest.mark.parametrize("name", TILES)
 def test_a_prepared_launch_has_the_arguments_of_a_new_one(idle_gpu, name):
     recorder, moved = Recorder(idle_gpu), [(4 << 40) - 8192 * index for index in range(4)]
-    launch_product(recorder, name, STARTS)
-    launch_product(idle_gpu, name, moved)
+    launch_gemm(recorder, name, STARTS)
+    launch_gemm(idle_gpu, name, moved)
     (prepared,) = recorder.prepare(REGIONS)
     prepared.launch(moved, 0)
     first, new, repeated = idle_gpu.launches
@@ -364,7 +366,7 @@ def test_a_prepared_launch_has_the_arguments_of_a_new_one(idle_gpu, name):
 
 def test_what_cannot_be_prepared(idle_gpu):
     recorder = Recorder(idle_gpu)
-    launch_product(recorder, "sm80", STARTS)
+    launch_gemm(recorder, "sm80", STARTS)
     assert recorder.prepare(REGIONS) and not recorder.prepare([*REGIONS, REGIONS[0][-1:]])
     recorder.zero(STARTS[2], 1, 0)
     assert not recorder.prepare(REGIONS)

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from nvfp4 import layout
-from nvfp4.cuda_kernels.host.tiles import TILES, tiles_for
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM100, SM120
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 from nvfp4.reference.emulator.instructions import memory
-from tests.cuda_kernels.rigs import Rig
+from tests.cuda_kernels.rigs import TILES, Rig
 from tests.support import EMULATED, random_pair, random_x, run_and_compare
 
 # Between them: one strip a warp and two, and warps that divide the tokens.
-QUICK = TILES["sm80"][1], TILES["sm90"][0], TILES["sm100"][0], TILES["sm120"][0]
+QUICK = SM80.tile("16x128x256"), SM90.tile("16x128x256"), SM100.tile("16x128x256"), SM120.tile("16x64x256")
 
 
 def storing_threads(tile, rng, monkeypatch):
     """[token, output]: the thread that stored each float32 result of one whole tile in the emulator."""
-    rig, stores, results = Rig(tile.kernel, tile, sms=tile.ctas), [], []
+    rig, stores, results = Rig(tile.family, tile, sms=tile.ctas), [], []
     write, launch = memory.write_global, EmulatedGpu.launch
 
     def watched_write(warp, addresses, data):
@@ -27,8 +27,8 @@ def storing_threads(tile, rng, monkeypatch):
 
     def watched_launch(self, spec, arguments, grid, stream):
         with monkeypatch.context() as patch:
-            if hasattr(arguments, "matmul"):
-                results.append(arguments.matmul.out0)
+            if hasattr(arguments, "gemm"):
+                results.append(arguments.gemm.out0)
                 patch.setattr(memory, "write_global", watched_write)
             launch(self, spec, arguments, grid, stream)
 
@@ -51,7 +51,7 @@ def storing_threads(tile, rng, monkeypatch):
     ],
 )
 def test_the_answers_are_what_the_kernel_does(tile, rng, monkeypatch):
-    seen, answers = storing_threads(tile, rng, monkeypatch), layout.epilogue(tile.kernel, str(tile))
+    seen, answers = storing_threads(tile, rng, monkeypatch), layout.epilogue(tile.family, str(tile))
     np.testing.assert_array_equal(answers.locate().thread, seen)
     assert answers.threads == len(np.unique(seen))
     for thread in (0, 37, answers.threads - 1):
@@ -74,7 +74,7 @@ def test_our_kernels_in_words():
 
 @pytest.mark.parametrize("kernel", TILES)
 def test_any_tile_of_a_plan_is_known(kernel):
-    for tile in TILES[kernel] + tiles_for(kernel, "fp8"):
+    for tile in TILES[kernel] + FAMILIES[kernel].tiles_for("fp8"):
         found = layout.epilogue(kernel, (tile.tokens, tile.rows, tile.stage_k))
         assert (found.shape, found.threads) == (
             (tile.tokens, tile.rows // 2),

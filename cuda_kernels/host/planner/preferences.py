@@ -1,0 +1,32 @@
+"""Cases in which one tile was measured to win, though the cost model does not see it.
+
+A kernel family lists the preferences that hold for it, and the first that returns a schedule is taken.
+"""
+
+from typing import Protocol
+
+from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
+from nvfp4.cuda_kernels.host.tiles.base import SPARSE_ROWS
+from nvfp4.cuda_kernels.host.tiles.sm80 import NARROW_LAYERS, SPARSE_EXPERTS
+
+_FULL_CARD = 0.9  # A grid counts as filling the card from this fraction of its SMs.
+
+
+class Preference(Protocol):
+    def __call__(self, problem: Problem, card: Card, split_k: int | None) -> Schedule | None: ...
+
+
+def sparse_experts(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:
+    """Takes the smallest portable tile when experts have only a few rows each."""
+    if not 0 < problem.m <= SPARSE_ROWS * problem.experts or split_k not in (None, 1):
+        return None
+    schedule = make_schedule(problem, card, SPARSE_EXPERTS, 1)
+    return schedule if schedule.ctas >= _FULL_CARD * card.sms else None
+
+
+def narrow_layers(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:
+    """Splits K among teams of warps, which is cheaper than a cluster when each SM has a panel or two."""
+    narrow = _FULL_CARD * card.sms <= problem.panels <= 2 * card.sms and problem.m <= NARROW_LAYERS.tokens
+    if not narrow or problem.experts or split_k is not None:
+        return None
+    return make_schedule(problem, card, NARROW_LAYERS, NARROW_LAYERS.max_split)
