@@ -11,7 +11,7 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS := cuda,$(EXTRAS)
 endif
 
-.PHONY: demo test test-slow lint memcheck
+.PHONY: demo test test-slow test-peers lint memcheck
 
 demo: $(READY)
 	$(RUN) -m nvfp4 demo $(ARGS)
@@ -22,10 +22,21 @@ test: $(READY)
 test-slow: $(READY)
 	$(RUN) -m pytest -n auto --maxprocesses 12 -m slow $(ARGS)
 
+# The other libraries pin versions of their own, so they get their own environment.
+test-peers: .venv-peers/.ready
+	.venv-peers/bin/python -m pytest tests/peers $(ARGS)
+
+.venv-peers/.ready: pyproject.toml tests/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --editable . pytest pytest-timeout hypothesis \
+		-r tests/peers/requirements.txt
+	touch $@
+
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy -p nvfp4
+	$(RUN) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
 
 # Copies of NumPy arrays, and torch tensors with caching off, have no pool around them to hide an overrun.
 # Graphs and the allocator's statistics need that caching, so their tests are left out.
