@@ -1,4 +1,4 @@
-"""The SwiGLU layer on 4-bit NVFP4 weights in one GPU kernel, with a NumPy oracle for every output bit."""
+"""A language model's feed-forward block on 4-bit NVFP4 weights, with a NumPy oracle for every output bit."""
 
 import importlib
 from types import ModuleType
@@ -6,7 +6,7 @@ from types import ModuleType
 from nvfp4 import reference
 from nvfp4._api.feed_forward import mlp, moe
 from nvfp4._api.from_packed import from_packed
-from nvfp4._api.operations import gate_up, gate_up_swiglu, gemm
+from nvfp4._api.operations import gate_up, gate_up_geglu, gate_up_swiglu, gemm
 from nvfp4._api.pack import pack, unpack
 from nvfp4._api.plan import Plan, plan
 from nvfp4._api.quantize import dequantize, quantize
@@ -35,6 +35,7 @@ __all__ = [
     "explain",
     "from_packed",
     "gate_up",
+    "gate_up_geglu",
     "gate_up_swiglu",
     "gemm",
     "mlp",

@@ -1,6 +1,6 @@
 """The specification, in NumPy: what every kernel must compute, to the bit."""
 
-from nvfp4.reference.activation import sigmoid, swiglu
+from nvfp4.reference.activation import geglu, sigmoid, swiglu
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.feed_forward import mlp, moe
 from nvfp4.reference.formats import (
@@ -13,7 +13,7 @@ from nvfp4.reference.formats import (
     pack_nibbles,
     unpack_nibbles,
 )
-from nvfp4.reference.operations import gate_up, gate_up_swiglu, gemm
+from nvfp4.reference.operations import gate_up, gate_up_geglu, gate_up_swiglu, gemm
 from nvfp4.reference.products import error_bound, matmul
 from nvfp4.reference.quantization import dequantize, quantize
 
@@ -28,7 +28,9 @@ __all__ = [
     "encode_e8m0",
     "error_bound",
     "gate_up",
+    "gate_up_geglu",
     "gate_up_swiglu",
+    "geglu",
     "gemm",
     "matmul",
     "mlp",

@@ -31,6 +31,9 @@ EXP_POLYNOMIAL = _float32s(
     "0x1.0fa81ep-7", "0x1.573a74p-5", "0x1.555a6cp-3", "0x1.fffdc4p-2", "0x1.fffff6p-1", "1"
 )
 RECIPROCAL_POLYNOMIAL = _float32s("-0x1.c65286p-3", "0x1.54bde4p-1", "-0x1.e2b7aep-1", "0x1.ff1cd6p-1")
+# GELU's tanh form is g * sigmoid(g * (GELU_LINEAR + GELU_CUBIC * g**2)), as 1 + tanh(z) = 2 * sigmoid(2 * z).
+GELU_LINEAR = np.float32(2 * np.sqrt(2 / np.pi))
+GELU_CUBIC = np.float32(2 * np.sqrt(2 / np.pi) * 0.044715)
 
 _CHUNK_VALUES = 1 << 16
 
@@ -93,6 +96,10 @@ def _swiglu(
     return (a * _sigmoid(alpha * a)) * u
 
 
+def _geglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return (gate * _sigmoid(gate * fma(gate * gate, GELU_CUBIC, GELU_LINEAR))) * up
+
+
 class Activation(NamedTuple):
     """One activation, as the oracle computes it.
 
@@ -109,6 +116,7 @@ class Activation(NamedTuple):
 
 ACTIVATIONS = {
     "swiglu": Activation(2, _swiglu, PLAIN_GATING),
+    "geglu": Activation(2, _geglu),
 }
 
 
@@ -158,3 +166,8 @@ def swiglu(
 ) -> np.ndarray:
     """Returns `a * sigmoid(alpha * a) * (clip(up, -limit, limit) + beta)` with `a = min(gate, limit)`."""
     return _activate_any("swiglu", (gate, up), check_gating(limit, alpha, beta), out_dtype)
+
+
+def geglu(gate: Array, up: Array, *, out_dtype: Any = "float32") -> np.ndarray:
+    """Returns `gelu(gate) * up`, with GELU in its tanh form."""
+    return _activate_any("geglu", (gate, up), (), out_dtype)

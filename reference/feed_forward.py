@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4.reference.activation import check_parameters
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import recipe_name
 from nvfp4.reference.formats import FORMATS
-from nvfp4.reference.operations import default_out_dtype, gate_up_swiglu, gemm
+from nvfp4.reference.operations import activated, check_weights, default_out_dtype, gemm, run
 from nvfp4.reference.quantization import quantize
 from nvfp4.reference.rounding import round_result
 from nvfp4.reference.tensor import (
@@ -91,10 +92,10 @@ def check_activations(
     return ActivationFormat(format, x_global_scale, hidden_global_scale, global_kind, recipe)
 
 
-def check_chain(gate_shape: tuple[int, ...], down_shape: tuple[int, ...]) -> None:
-    if (*gate_shape[:-2], gate_shape[-2]) != (*down_shape[:-2], down_shape[-1]):
-        wanted = ", ".join(map(str, (*gate_shape[:-2], "any", gate_shape[-2])))
-        raise ValueError(f"gate and up have shape {gate_shape}, so down must be [{wanted}], not {down_shape}")
+def check_chain(up_shape: tuple[int, ...], down_shape: tuple[int, ...]) -> None:
+    if (*up_shape[:-2], up_shape[-2]) != (*down_shape[:-2], down_shape[-1]):
+        wanted = ", ".join(map(str, (*up_shape[:-2], "any", up_shape[-2])))
+        raise ValueError(f"up has shape {up_shape}, so down must be [{wanted}], not {down_shape}")
 
 
 def check_routing(shape: tuple[int, ...], weights_shape: tuple[int, ...], ids: Array, weights: Array) -> None:
@@ -130,12 +131,13 @@ def _pair(value: Any, argument: str, names: str) -> tuple[Any, Any]:
 
 def mlp(
     x: Any,
-    gate: QuantizedTensor,
-    up: QuantizedTensor,
+    gate: QuantizedTensor | None,
+    up: QuantizedTensor | None,
     down: QuantizedTensor,
     *,
     bias: Any = None,
     down_bias: Array = None,
+    activation: str = "swiglu",
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -148,13 +150,19 @@ def mlp(
     summation: Any = "exact",
     out_dtype: Any = None,
 ) -> np.ndarray:
-    """Computes what `nvfp4.mlp` returns. `summation` is one for both GEMMs, or one for each."""
+    """Computes what `nvfp4.mlp` returns. `summation` is one for both GEMMs, or one for each.
+
+    For an activation with no gate, `gate` is None and `bias` is up's alone.
+    """
     x = x if isinstance(x, QuantizedTensor) else to_numpy(x)
-    for weight in (gate, down):
+    parts, biases = check_weights(gate, up, bias)
+    op, shape = activated(activation, len(parts)), parts[0].shape
+    parameters = check_parameters(activation, limit, alpha, beta)
+    for weight in (parts[0], down):
         check_weight_format(weight)
     held = check_activations(
         x,
-        (gate.format, down.format),
+        (parts[0].format, down.format),
         activation_format,
         x_global_scale,
         hidden_global_scale,
@@ -163,14 +171,14 @@ def mlp(
     )
     first, second = _pair(summation, "summation", "(for gate and up, for down)")
     dtype = default_out_dtype(x) if out_dtype is None else result_dtype(out_dtype, "out_dtype")
-    check_chain(gate.shape, down.shape)
-    if expert_offsets is None and len(gate.shape) == 3:
+    check_chain(shape, down.shape)
+    if expert_offsets is None and len(shape) == 3:
         expert_offsets = getattr(x, "expert_offsets", None)
 
     if held.format and not isinstance(x, QuantizedTensor):
         x = quantize(x, expert_offsets=expert_offsets, **held.options(x_global_scale))
-    options = {"limit": limit, "alpha": alpha, "beta": beta, **held.hidden_options(x)}
-    hidden = gate_up_swiglu(x, gate, up, bias=bias, expert_offsets=expert_offsets, summation=first, **options)
+    options = {"expert_offsets": expert_offsets, "summation": first, **held.hidden_options(x)}
+    (hidden,) = run(op, parameters, x, parts, biases, **options)
     if held.format and not isinstance(hidden, QuantizedTensor):
         hidden = quantize(hidden, expert_offsets=expert_offsets, **held.options(hidden_global_scale))
     return gemm(
@@ -180,8 +188,8 @@ def mlp(
 
 def moe(
     x: Any,
-    gate: QuantizedTensor,
-    up: QuantizedTensor,
+    gate: QuantizedTensor | None,
+    up: QuantizedTensor | None,
     down: QuantizedTensor,
     topk_ids: Array,
     topk_weights: Array,
@@ -194,11 +202,12 @@ def moe(
     """
     x = tensor_to_numpy(with_one_global(x, "x")) if isinstance(x, QuantizedTensor) else to_numpy(x)
     ids, weights = to_numpy(topk_ids), to_numpy(topk_weights)
-    check_routing(x.shape, gate.shape, ids, weights)
+    shape = check_weights(gate, up, None)[0][0].shape
+    check_routing(x.shape, shape, ids, weights)
     leading, top_k = ids.shape[:-1], ids.shape[-1]
     slots = np.flatnonzero(ids.ravel() != SKIPPED)
     slots = slots[np.argsort(ids.ravel()[slots], kind="stable")]
-    offsets = np.bincount(ids.ravel()[slots], minlength=gate.shape[0]).cumsum()
+    offsets = np.bincount(ids.ravel()[slots], minlength=shape[0]).cumsum()
 
     def gather(array: np.ndarray) -> np.ndarray:
         return array.reshape(math.prod(leading), array.shape[-1])[slots // max(top_k, 1)]

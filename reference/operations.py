@@ -147,6 +147,15 @@ def check_pair(gate: Any, up: Any, bias: Any) -> tuple[Any, Any]:
     return bias[0], bias[1]
 
 
+def check_weights(gate: Any, up: Any, bias: Any) -> tuple[list[QuantizedTensor], list[Any]]:
+    """Checks a gate and up pair, or one weight and None, and returns the weights and their biases."""
+    if gate is not None and up is not None:
+        return [gate, up], list(check_pair(gate, up, bias))
+    weight = up if gate is None else gate
+    check_quantized(weight, "the weight")
+    return [weight], [bias]
+
+
 def misfit(parts: Sequence[QuantizedTensor], dtype: str) -> str | None:
     """Says why a tensor core cannot be given these weights in `dtype`, or returns None if it can."""
     return next(filter(None, (mxfp4_misfit(q, dtype) for q in parts if q.format == "mxfp4")), None)
@@ -276,25 +285,29 @@ def _round(result: np.ndarray, output: Output, offsets: Array) -> Any:
     )
 
 
-def gemm(x: Any, weight: QuantizedTensor, *, bias: Array = None, **options: Any) -> Any:
+def gemm(
+    x: Any, weight: QuantizedTensor, *, bias: Array = None, activation: str | None = None, **options: Any
+) -> Any:
     """Computes what `nvfp4.gemm` returns.
 
     Args:
         x: floats or a QuantizedTensor.
         weight: [N, K] or [E, N, K].
         bias: as for `nvfp4.pack`.
+        activation: one that has no gate, or None.
         **options: `expert_offsets`, `out_dtype`, `out_global_scale`, `out_global_kind` and `out_recipe`, as
             for the operation; `summation`, which is "exact", an adder's name or a plan's; and `rows` (tokens,
             counted over all leading axes) and `cols`, which pick a part of the result, [rows, cols].
     """
     check_quantized(weight, "weight")
-    return run(GEMM, (), x, [weight], [bias], **options)[0]
+    op = GEMM if activation is None else activated(activation, weights=1)
+    return run(op, (), x, [weight], [bias], **options)[0]
 
 
 def gate_up(
     x: Any, gate: QuantizedTensor, up: QuantizedTensor, *, bias: Any = None, **options: Any
 ) -> tuple[Any, Any]:
-    """Computes what `nvfp4.gate_up` returns. The options are those of `gemm`."""
+    """Computes what `nvfp4.gate_up` returns. It has `gemm`'s options, but for `activation`."""
     first, second = run(GATE_UP, (), x, [gate, up], check_pair(gate, up, bias), **options)
     return first, second
 
@@ -312,7 +325,14 @@ def gate_up_swiglu(
 ) -> Any:
     """Computes what `nvfp4.gate_up_swiglu` returns: the activation of float32 gate and up, rounded once.
 
-    The other options are those of `gemm`.
+    It also has `gemm`'s options, but for `activation`.
     """
     gating, biases = check_gating(limit, alpha, beta), check_pair(gate, up, bias)
     return run(Operation(2, "swiglu"), gating, x, [gate, up], biases, **options)[0]
+
+
+def gate_up_geglu(
+    x: Any, gate: QuantizedTensor, up: QuantizedTensor, *, bias: Any = None, **options: Any
+) -> Any:
+    """Computes what `nvfp4.gate_up_geglu` returns. It has `gemm`'s options, but for `activation`."""
+    return run(Operation(2, "geglu"), (), x, [gate, up], check_pair(gate, up, bias), **options)[0]

@@ -20,6 +20,8 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32
 from nvfp4.reference.activation import (
     EXP_FLOOR,
     EXP_POLYNOMIAL,
+    GELU_CUBIC,
+    GELU_LINEAR,
     LN2_HIGH,
     LN2_LOW,
     LOG2_E,
@@ -59,6 +61,12 @@ def swiglu(gate: float, up: float, limit: float, alpha: float, beta: float) -> f
 
 
 @device
+def geglu(gate: float, up: float) -> float:
+    z = multiply(gate, fma(multiply(gate, gate), GELU_CUBIC, GELU_LINEAR))
+    return multiply(multiply(gate, sigmoid(z)), up)
+
+
+@device
 def _identity(y: float) -> float:
     return y
 
@@ -73,6 +81,7 @@ class DeviceActivation(NamedTuple):
 DEVICE_ACTIVATIONS = {
     None: DeviceActivation(_identity),
     "swiglu": DeviceActivation(plain_swiglu, swiglu),
+    "geglu": DeviceActivation(geglu),
 }
 
 

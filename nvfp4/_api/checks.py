@@ -19,9 +19,9 @@ from nvfp4.cuda_kernels.host.tiles import MAX_SPLIT_K
 from nvfp4.reference.activation import check_parameters
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
 from nvfp4.reference.operations import (
-    GEMM,
     OPERATIONS,
     Operation,
+    activated,
     check_groups,
     check_output,
     default_out_dtype,
@@ -32,15 +32,21 @@ _FUNCTIONS = {name: op for name, op in OPERATIONS.items() if name == op.function
 _MAX_TOKENS = 2**31 - 256  # TMA's coordinates are int32.
 
 
-def _check_op(name: str | None, w: PackedWeights) -> Operation:
+def _check_op(name: str | None, activation: str | None, w: PackedWeights) -> Operation:
+    weights = 2 if w.paired else 1
     if name is None:
-        return Operation(2, "swiglu") if w.paired else GEMM
+        name = activated("swiglu" if activation is None else activation, 2).name if w.paired else "gemm"
     check_choice("op", name, _FUNCTIONS)
     op = _FUNCTIONS[name]
-    if op.weights == 1 and w.paired:
+    if op.weights < weights:
         raise ValueError("gemm takes one weight, but w is a gate and up pair; call gate_up, or pack(weight)")
-    if op.weights == 2 and not w.paired:
+    if op.weights > weights:
         raise ValueError(f"{name} takes a gate and up pair, but w is one weight; make it with pack(gate, up)")
+    if activation is None:
+        return op
+    op = activated(activation, weights)
+    if op.function != name:
+        raise ValueError(f"activation={activation!r} belongs to {op.function}, not to {name}; leave one out")
     return op
 
 
@@ -109,6 +115,7 @@ def check_call(
     x: Any,
     w: PackedWeights,
     *,
+    activation: str | None = None,
     limit: Any = None,
     alpha: Any = 1.0,
     beta: Any = 0.0,
@@ -122,7 +129,7 @@ def check_call(
     stream: Any = None,
 ) -> Call:
     """Checks a call of the public function with this name, or of the default one for `w`."""
-    op = _check_op(name, check_packed(w))
+    op = _check_op(name, activation, check_packed(w))
     x, origin = check_x(x, w)
     m, out_shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
     if m > _MAX_TOKENS:

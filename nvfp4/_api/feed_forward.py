@@ -8,10 +8,10 @@ from nvfp4._api.quantize import quantize
 from nvfp4._backends.cpu import HostWeights
 from nvfp4._core.interop import Origin, adopt, deliver, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
-from nvfp4.reference.activation import Gating, check_gating
+from nvfp4.reference.activation import check_parameters
 from nvfp4.reference.arrays import Array, result_dtype
 from nvfp4.reference.feed_forward import ActivationFormat, check_activations, check_chain, check_routing
-from nvfp4.reference.operations import check_groups, default_out_dtype
+from nvfp4.reference.operations import activated, check_groups, default_out_dtype
 from nvfp4.reference.tensor import QuantizedTensor, checked_globals, with_one_global
 
 
@@ -20,7 +20,7 @@ class _Block(NamedTuple):
 
     w_gate_up: PackedWeights
     w_down: PackedWeights
-    gating: Gating
+    activation: dict[str, Any]  # This has its name and SwiGLU's parameters, as options.
     held: ActivationFormat
     out_dtype: str
     split_k: int | None
@@ -31,8 +31,8 @@ class _Block(NamedTuple):
         held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
         if held.format and not isinstance(x, QuantizedTensor):
             x = quantize(x, **held.options(held.x_global_scale), **shared)
-        options = self.gating._asdict() | held.hidden_options(x)
-        first = check_call("gate_up_swiglu", x, self.w_gate_up, split_k=self.split_k, **options, **shared)
+        options = self.activation | held.hidden_options(x)
+        first = check_call(None, x, self.w_gate_up, split_k=self.split_k, **options, **shared)
         read_whole = first.origin.device is None or first.output.request is not None
         (hidden,) = self.w_gate_up._run(first._replace(fills_tail=read_whole))
         if held.format and not isinstance(hidden, QuantizedTensor):
@@ -43,12 +43,21 @@ class _Block(NamedTuple):
         return self.w_down._run(second._replace(outs=outs, fills_tail=fills_tail))[0]
 
 
+def _check_activation(
+    w_gate_up: PackedWeights, w_down: PackedWeights, activation: str, limit: Any, alpha: Any, beta: Any
+) -> dict[str, Any]:
+    """Checks that the weights suit the activation, and returns it as options of the first GEMM."""
+    if w_down.paired:
+        raise ValueError("the block takes pack(gate, up) and then pack(down); check their order")
+    activated(activation, weights=2 if w_gate_up.paired else 1)
+    check_parameters(activation, limit, alpha, beta)
+    return {"activation": activation, "limit": limit, "alpha": alpha, "beta": beta}
+
+
 def _check_block(
     x: Any, origin: Origin, w_gate_up: Any, w_down: Any, held: ActivationFormat, out: Any, out_dtype: Any
 ) -> tuple[str, list[Array] | None]:
     """Checks that the weights fit together, and returns the result's dtype and any array for it."""
-    if not w_gate_up.paired or w_down.paired:
-        raise ValueError("the block takes pack(gate, up) and then pack(down); check their order")
     check_chain(w_gate_up.shape, w_down.shape)
     if len({(w.backend, w.device, w.emulated) for w in (w_gate_up, w_down)}) > 1:
         raise ValueError(f"{w_gate_up} and {w_down} run in different places; pack both the same way")
@@ -67,6 +76,7 @@ def mlp(
     w_gate_up: PackedWeights,
     w_down: PackedWeights,
     *,
+    activation: str = "swiglu",
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -81,19 +91,22 @@ def mlp(
     out: Array = None,
     stream: Any = None,
 ) -> Array:
-    """`gemm(gate_up_swiglu(x, w_gate_up), w_down)`. Options not listed here are those of `gate_up_swiglu`.
+    """Runs a whole feed-forward block, by default `gemm(gate_up_swiglu(x, w_gate_up), w_down)`.
+
+    The options that are not listed here are those of `gate_up_swiglu`.
 
     Args:
         x: [..., K] floats, or a QuantizedTensor.
-        w_gate_up: from `pack(gate, up)`.
-        w_down: from `pack(down)`, for the same backend and device.
+        w_gate_up: `pack(gate, up)`, or `pack(up)` for an activation with no gate.
+        w_down: `pack(down)`, for the same backend and device.
+        activation: "swiglu" or "geglu".
         activation_format: "nvfp4", "mxfp4", "fp4" or "fp8", to quantize x and the hidden values, as a
             quantized x implies. Otherwise hidden values are float16 for float16 x, and else bfloat16.
-        x_global_scale: a calibrated one for x, or one for each expert. The default comes from x's maximum.
-        hidden_global_scale: likewise for the hidden values, which the first product then quantizes itself.
+        x_global_scale: x's calibrated global scale, or each expert's. The default comes from x's maximum.
+        hidden_global_scale: the same for the hidden values, which the first GEMM then quantizes itself.
             Without it, or in another format than NVFP4, they pass through memory in float32.
         global_kind: whether those two are to "multiply" or "divide" by.
-        recipe: for both quantizations. NaN and Inf spoil only their own rows.
+        recipe: the recipe of both quantizations. NaN and Inf spoil only their own rows.
         out_dtype: "bfloat16", "float16" or "float32".
     """
     check_packed(w_down, "w_down")
@@ -107,10 +120,9 @@ def mlp(
         global_kind,
         recipe,
     )
+    options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
     dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
-    block = _Block(
-        w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
-    )
+    block = _Block(w_gate_up, w_down, options, held, dtype, split_k, stream_handle(stream))
     result = block.run(x, check_groups(x, w_gate_up.shape, expert_offsets), outs)
     return result if out is not None or isinstance(x, QuantizedTensor) else origin.export(result)
 
@@ -122,6 +134,7 @@ def moe(
     topk_ids: Array,
     topk_weights: Array,
     *,
+    activation: str = "swiglu",
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -135,15 +148,15 @@ def moe(
     out: Array = None,
     stream: Any = None,
 ) -> Array:
-    """For each token, the weighted sum of `mlp` over its chosen experts. The options are those of `mlp`.
+    """Returns each token's weighted sum of `mlp` over its chosen experts. It has the options of `mlp`.
 
     Each expert's result is rounded to `out_dtype`. A token's are then weighted and added in float32, in the
     order of `topk_ids`. A maximum that is found is each expert's own, over the tokens sent to it.
 
     Args:
         x: [..., K] floats, or a QuantizedTensor with one global scale.
-        w_gate_up: from `pack` of two stacks [E, N, K].
-        w_down: from `pack` of one.
+        w_gate_up: as for `mlp`, packed from stacks [E, N, K].
+        w_down: the packed stack of down projections.
         topk_ids: int32 or int64 [..., top_k]. An id of -1 is skipped, and a repeated one counts each time.
             Any other id outside the experts is an error on the host, and is skipped on a GPU.
         topk_weights: floats of the same shape. They are used as they are, with no normalising.
@@ -162,10 +175,9 @@ def moe(
         global_kind,
         recipe,
     )
+    options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
     dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
-    block = _Block(
-        w_gate_up, w_down, check_gating(limit, alpha, beta), held, dtype, split_k, stream_handle(stream)
-    )
+    block = _Block(w_gate_up, w_down, options, held, dtype, split_k, stream_handle(stream))
     if not isinstance(w_gate_up, HostWeights):
         from nvfp4._backends.gpu.routing import Router
 
@@ -175,17 +187,17 @@ def moe(
     assert isinstance(w_down, HostWeights)
     w_gate_up.check_stream(origin, block.stream)
     check_split(split_k)
-    (gate, up), (down,) = w_gate_up._parts, w_down._parts
+    gate = w_gate_up._parts[0] if w_gate_up.paired else None
     result = reference.moe(
         x,
         gate,
-        up,
-        down,
+        w_gate_up._parts[-1],
+        w_down._parts[0],
         ids,
         weights,
-        bias=tuple(w_gate_up._biases),
+        bias=w_gate_up._biases if w_gate_up.paired else w_gate_up._biases[0],
         down_bias=w_down._biases[0],
-        **block.gating._asdict(),
+        **options,
         activation_format=activation_format,
         x_global_scale=x_global_scale,
         hidden_global_scale=hidden_global_scale,

@@ -74,6 +74,33 @@ def gate_up_swiglu(
     return _perform("gate_up_swiglu", x, w, expert_offsets, out, stream, options)[0]
 
 
+def gate_up_geglu(
+    x: Any,
+    w: PackedWeights,
+    *,
+    expert_offsets: Any = None,
+    out_dtype: Any = None,
+    out_global_scale: Any = None,
+    out_global_kind: str = "multiply",
+    out_recipe: str | None = None,
+    split_k: int | None = None,
+    out: Array = None,
+    stream: Any = None,
+) -> Array:
+    """Returns `gelu(x @ Wg.T) * (x @ Wu.T)`, with GELU in its tanh form, as Gemma has it.
+
+    It has the options of `gate_up_swiglu`, but for `limit`, `alpha` and `beta`.
+    """
+    options = {
+        "out_dtype": out_dtype,
+        "out_global_scale": out_global_scale,
+        "out_global_kind": out_global_kind,
+        "out_recipe": out_recipe,
+        "split_k": split_k,
+    }
+    return _perform("gate_up_geglu", x, w, expert_offsets, out, stream, options)[0]
+
+
 def gate_up(
     x: Any,
     w: PackedWeights,
@@ -103,6 +130,7 @@ def gemm(
     x: Any,
     w: PackedWeights,
     *,
+    activation: str | None = None,
     expert_offsets: Any = None,
     out_dtype: Any = None,
     out_global_scale: Any = None,
@@ -112,8 +140,13 @@ def gemm(
     out: Array = None,
     stream: Any = None,
 ) -> Array:
-    """Returns `x @ W.T` plus any bias, for `w` from `pack(weight)`. It has `gate_up_swiglu`'s options."""
+    """Returns `x @ W.T` plus any bias, for `w` from `pack(weight)`.
+
+    An `activation` with no gate is applied to the float32 values, before they are rounded. The other options
+    are those of `gate_up_swiglu`.
+    """
     options = {
+        "activation": activation,
         "out_dtype": out_dtype,
         "out_global_scale": out_global_scale,
         "out_global_kind": out_global_kind,

@@ -15,6 +15,7 @@ class Plan:
 
     Attributes:
         op: the name of the operation's function.
+        activation: the activation that it applies, or None.
         backend: the backend that runs it.
         kernel: the kernel family: the backend's own, or "sm80", which reads every backend's weights. It is
             None for the "reference" backend.
@@ -25,6 +26,7 @@ class Plan:
     """
 
     op: str
+    activation: str | None = None
     backend: str
     kernel: str | None
     emulated: bool
@@ -38,6 +40,7 @@ def plan_of(call: Call, w: PackedWeights) -> Plan:
     tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
     return Plan(
         op=call.op.function,
+        activation=call.op.activation,
         backend=w.backend,
         kernel=schedule.tile.family if schedule else None,
         emulated=w.emulated,

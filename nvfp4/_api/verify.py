@@ -13,6 +13,7 @@ from nvfp4._core.interop import adopt
 from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.arrays import dtype_name, to_numpy
 from nvfp4.reference.formats import BLOCK, unpack_nibbles
+from nvfp4.reference.operations import GEMM
 from nvfp4.reference.products import pick
 from nvfp4.reference.tensor import QuantizedTensor
 
@@ -49,7 +50,10 @@ class Verification:
         scope = f"{self.checked:,} values" + (
             f" (sampled from {self.total:,})" if self.checked < self.total else ""
         )
-        call = f"{self.plan.op} on {self.plan.backend}" + (" (emulated)" if self.plan.emulated else "")
+        op = self.plan.op
+        if op == GEMM.function and self.plan.activation:
+            op += f" with {self.plan.activation}"
+        call = f"{op} on {self.plan.backend}" + (" (emulated)" if self.plan.emulated else "")
         if self.ok:
             return f"{call}: all {scope} equal the oracle's bits"
         count = f"{self.mismatches:,} of {scope}"
@@ -116,7 +120,7 @@ def verify(
     Args:
         x: the operation's input.
         w: the operation's packed weights.
-        op: "gemm", "gate_up" or "gate_up_swiglu"; the last for a pair by default.
+        op: the operation's name. The default is "gate_up_swiglu" for a pair, and else "gemm".
         result: a result that you already have, to check in place of running the call.
         rows: the tokens to compare, counted over all leading axes of x. `slice(None)` is all.
         cols: the columns to compare; of an NVFP4 result, their whole blocks.

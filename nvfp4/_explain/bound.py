@@ -4,6 +4,7 @@ It starts as `matmul` +- `error_bound`. Each later step is monotone in each argu
 taking a step on an interval's ends gives an interval that holds its result, with no first-order estimate.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +93,7 @@ def _sigmoid(z: Interval) -> Interval:
     return Interval(1 / high, 1 / exact, 1 / low).widened(0, _SIGMOID_ERROR).stored()
 
 
-def _activate(gate: Interval, up: Interval, activation: Activation) -> Interval:
+def _swiglu(activation: Activation, gate: Interval, up: Interval) -> Interval:
     a, u = gate.clip(*activation.gate_range), up.clip(*activation.up_range)
     if np.isfinite([*activation.gate_range, *activation.up_range]).any():  # The limit may be rounded too.
         a, u = a.stored(), u.stored()
@@ -102,10 +103,24 @@ def _activate(gate: Interval, up: Interval, activation: Activation) -> Interval:
     return a.times(_sigmoid(z)).stored().times(u).stored()
 
 
+def _geglu(activation: Activation, gate: Interval, up: Interval) -> Interval:
+    cube = gate.times(gate).stored().times(gate).stored()
+    inner = gate.plus(cube.times(Interval.point(0.044715).stored()).stored()).stored()
+    z = inner.times(Interval.point(2 * np.sqrt(2 / np.pi)).stored()).stored()
+    # A kernel may take the sigmoid of z, or follow the formula and round tanh(z / 2) and 1 + tanh(z / 2).
+    tanh = Interval(*(np.tanh(part / 2) for part in z)).widened(0, 2 * _SIGMOID_ERROR).stored()
+    by_tanh, by_sigmoid = tanh.plus(Interval.point(1)).stored().times(Interval.point(0.5)), _sigmoid(z)
+    low, high = np.minimum(by_tanh.low, by_sigmoid.low), np.maximum(by_tanh.high, by_sigmoid.high)
+    return gate.times(Interval(low, by_sigmoid.exact, high)).stored().times(up).stored()
+
+
+_INTERVALS: dict[str, Callable[..., Interval]] = {"swiglu": _swiglu, "geglu": _geglu}
+
+
 def interval_of(piece: Piece, operand_type: str | None) -> Interval:
     """Returns the interval of each value of a piece, with the rounding to a float result included."""
-    x, *weights = piece.operands
+    (x, *weights), activation = piece.operands, piece.activation
     with np.errstate(all="ignore"):
-        sums = [_projection(x, q, b, operand_type) for q, b in zip(weights, piece.biases, strict=True)]
-        last = sums[0] if piece.activation is None else _activate(sums[0], sums[1], piece.activation)
+        projections = [_projection(x, q, b, operand_type) for q, b in zip(weights, piece.biases, strict=True)]
+        last = projections[0] if activation is None else _INTERVALS[activation.name](activation, *projections)
         return last.stored()  # It may be made in one 16-bit type and written in the other.

@@ -69,12 +69,13 @@ def explain(
     up: QuantizedTensor | None = None,
     *,
     bias: Any = None,
+    activation: str | None = None,
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     expert_offsets: Any = None,
 ) -> Explanation:
-    """Says whether any kernel's `gate_up_swiglu` or `gemm` is right, and if not, which known fault fits.
+    """Says whether any kernel's gated activation or `gemm` is right, and if not, which known fault fits.
 
     Every value is held to a derived bound, which allows any order of summation in float32, a fast `exp` or
     `tanh`, and rounding to 16 bits between steps. The faults are tried on a sample. It all runs on the CPU.
@@ -86,12 +87,23 @@ def explain(
             weight of a `gemm`.
         up: the up weight, of the same shape.
         bias: the bias or biases, as for `pack`.
+        activation: its name, as for `mlp`. The default is "swiglu" for a pair, and none for one weight.
         limit: SwiGLU's clamp, as for `gate_up_swiglu`.
         alpha: SwiGLU's factor in the sigmoid's argument.
         beta: the number that SwiGLU adds to up.
         expert_offsets: each expert's end row, for weights [E, N, K].
     """
-    layer = check_layer(x, gate, up, bias, limit, alpha, beta, expert_offsets)
+    layer = check_layer(
+        x,
+        gate,
+        up,
+        bias=bias,
+        activation=activation,
+        limit=limit,
+        alpha=alpha,
+        beta=beta,
+        expert_offsets=expert_offsets,
+    )
     result = check_result(got, layer)
     verdict = fairest_verdict(result, layer)
     if verdict.judged.size and not verdict.judged.any():

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4._explain.addressing import Fetch, stuck_pointers, wrong_layouts
-from nvfp4._explain.layer import GATE, UP, Layer, Piece, X
+from nvfp4._explain.layer import GATE, UNCLAMPED, UP, Activation, Layer, Piece, X
+from nvfp4.reference.activation import ACTIVATIONS
 from nvfp4.reference.formats import E4M3_NAN, E8M0_NAN, FORMATS, pack_nibbles, unpack_nibbles
 from nvfp4.reference.quantization import quantize
 from nvfp4.reference.tensor import QuantizedTensor, multiplier
@@ -62,7 +63,7 @@ def _scaled_subsets(layer: Layer) -> list[Places]:
 
 
 def _named(layer: Layer, places: Places) -> str:
-    names = ["x", "gate", "up"] if layer.activation else ["x", "the weight"]
+    names = ["x", "gate", "up"] if layer.paired else ["x", "the weight"]
     *others, last = (names[place] for place in places)
     return f"{', '.join(others)} and {last}" if others else last
 
@@ -77,7 +78,7 @@ def _swapped(layer: Layer) -> Forms:
         pair = [_with_global(pair[i ^ data], pair[i ^ globals_]) for i in (0, 1)]
         return replace(piece, operands=(x, *pair), biases=piece.biases[:: -1 if biases else 1])
 
-    if layer.activation is None:
+    if not layer.paired:
         return
     yield "the activation is applied to up, and multiplied by gate", partial(swap, True, True, True)
     yield "gate and up are exchanged, but not their global scales", partial(swap, True, False, True)
@@ -104,12 +105,12 @@ def _shared_global(layer: Layer) -> Forms:
         return _with_global(piece.operands[place], sources(place, choose))
 
     first, largest, smallest = (lambda some: some[0]), partial(max, key=_size), partial(min, key=_size)
-    if layer.activation:
+    if layer.paired:
         yield "gate's global scale is used for up too", _altering((UP,), from_pair, first)
         yield "up's global scale is used for gate too", _altering((GATE,), from_pair, lambda pair: pair[1])
     if layer.offsets is None:
         return
-    for name, choose in (("larger", largest), ("smaller", smallest)) if layer.activation else ():
+    for name, choose in (("larger", largest), ("smaller", smallest)) if layer.paired else ():
         yield f"gate and up both use the {name} global scale", _altering((GATE, UP), from_pair, choose)
     for places in _subsets(_quantized_places(layer)):
         for name, pick in (("first", first), ("largest", largest), ("smallest", smallest)):
@@ -207,12 +208,20 @@ def _activating(layer: Layer, **changes: Any) -> Plant:
 def _clamp_ignored(layer: Layer) -> Forms:
     if layer.activation is None or (limit := layer.activation.up_range[1]) == np.inf:
         return
-    free = (-np.inf, np.inf)
-    yield f"limit={limit:g} is not applied", _activating(layer, gate_range=free, up_range=free)
-    yield "gate is not clamped", _activating(layer, gate_range=free)
-    yield "up is not clamped", _activating(layer, up_range=free)
+    yield f"limit={limit:g} is not applied", _activating(layer, gate_range=UNCLAMPED, up_range=UNCLAMPED)
+    yield "gate is not clamped", _activating(layer, gate_range=UNCLAMPED)
+    yield "up is not clamped", _activating(layer, up_range=UNCLAMPED)
     yield "up is not clamped from below", _activating(layer, up_range=(-np.inf, limit))
     yield "up is not clamped from above", _activating(layer, up_range=(-limit, np.inf))
+
+
+def _other_activations(layer: Layer) -> Forms:
+    if layer.activation and not layer.paired:
+        yield "the activation is left out", partial(replace, activation=None)
+    for name, other in ACTIVATIONS.items():
+        if other.inputs == len(layer.weights) and name != (layer.activation and layer.activation.name):
+            form = f"the activation is {name}; if that is meant, pass activation={name!r}"
+            yield form, partial(replace, activation=Activation(name))
 
 
 def _unnamed(layer: Layer) -> Forms:
@@ -235,7 +244,8 @@ def _unnamed(layer: Layer) -> Forms:
         yield "the bias is left out", partial(replace, biases=(None,) * len(layer.biases))
     if layer.weights[0].format == "nvfp4" and not isinstance(layer.x, QuantizedTensor):
         yield "x is quantized to NVFP4 first; if that is meant, pass it quantized", _altering((X,), quantized)
-    if layer.activation:
+    yield from _other_activations(layer)
+    if layer.activation and ACTIVATIONS[layer.activation.name].defaults:
         yield "alpha is left out", _activating(layer, alpha=1.0)
         yield "beta is left out", _activating(layer, beta=0.0)
         yield "alpha and beta are left out", _activating(layer, alpha=1.0, beta=0.0)

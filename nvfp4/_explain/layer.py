@@ -9,13 +9,12 @@ import numpy as np
 
 from nvfp4._core.interop import adopt
 from nvfp4._core.weights import PackedWeights
-from nvfp4.reference.activation import PLAIN_GATING, check_gating
+from nvfp4.reference.activation import check_parameters
 from nvfp4.reference.arrays import float_dtype, to_numpy
-from nvfp4.reference.operations import check_bias, check_groups, check_pair
+from nvfp4.reference.operations import activated, check_bias, check_groups, check_weights
 from nvfp4.reference.tensor import (
     QuantizedTensor,
     check_pairing,
-    check_quantized,
     check_weight_format,
     has_group_globals,
     tensor_to_numpy,
@@ -25,13 +24,17 @@ from nvfp4.reference.tensor import (
 X, GATE, UP = range(3)  # These index the operands. A single weight is at GATE.
 
 
-class Activation(NamedTuple):
-    """Each clamp has two ends of its own, so that a fault can move any one."""
+UNCLAMPED = (-np.inf, np.inf)
 
-    gate_range: tuple[float, float]
-    up_range: tuple[float, float]
-    alpha: float
-    beta: float
+
+class Activation(NamedTuple):
+    """An activation's name and SwiGLU's parameters. Each clamp has two ends, so that a fault can move one."""
+
+    name: str
+    gate_range: tuple[float, float] = UNCLAMPED
+    up_range: tuple[float, float] = UNCLAMPED
+    alpha: float = 1.0
+    beta: float = 0.0
 
 
 def on_host(value: Any, argument: str) -> Any:
@@ -53,13 +56,17 @@ class Layer:
     x: Any  # [M, K]
     weights: tuple[QuantizedTensor, ...]
     biases: tuple[np.ndarray | None, ...]
-    activation: Activation | None  # None for a plain product
+    activation: Activation | None
     offsets: np.ndarray | None
     out_shape: tuple[int, ...]
 
     @property
     def k(self) -> int:
         return self.x.shape[1]
+
+    @property
+    def paired(self) -> bool:
+        return len(self.weights) == 2
 
     @property
     def live_rows(self) -> int:
@@ -118,23 +125,34 @@ def _as_matrix(x: Any, grouped: bool) -> Any:
     return replace(x, codes=codes, scales=scales, expert_offsets=None)
 
 
+def _check_activation(name: str | None, weights: int, limit: Any, alpha: Any, beta: Any) -> Activation | None:
+    if name is None and weights == 2:
+        name = "swiglu"
+    if name is not None:
+        activated(name, weights)
+    parameters = check_parameters(name, limit, alpha, beta)
+    if name is None or not parameters:
+        return None if name is None else Activation(name)
+    limit, alpha, beta = map(float, parameters)
+    return Activation(name, (-np.inf, limit), (-limit, limit), alpha, beta)
+
+
 def check_layer(
-    x: Any, gate: Any, up: Any, bias: Any, limit: Any, alpha: Any, beta: Any, expert_offsets: Any
+    x: Any,
+    gate: Any,
+    up: Any,
+    *,
+    bias: Any,
+    activation: str | None,
+    limit: Any,
+    alpha: Any,
+    beta: Any,
+    expert_offsets: Any,
 ) -> Layer:
     if isinstance(gate, PackedWeights):
         raise TypeError("gate is packed, but explain takes QuantizedTensors; pass what nvfp4.unpack returns")
-    gating, activation = check_gating(limit, alpha, beta), None
-    if up is None:
-        check_quantized(gate, "the weight")
-        if gating != PLAIN_GATING:
-            raise ValueError(
-                f"limit={limit}, alpha={alpha} and beta={beta} describe an activation, "
-                "which a plain product lacks; pass up, or leave them out"
-            )
-        weights, biases = [gate], [bias]
-    else:
-        weights, biases, top = [gate, up], list(check_pair(gate, up, bias)), float(gating.limit)
-        activation = Activation((-np.inf, top), (-top, top), float(gating.alpha), float(gating.beta))
+    weights, biases = check_weights(gate, up, bias)
+    checked_activation, gate = _check_activation(activation, len(weights), limit, alpha, beta), weights[0]
     check_weight_format(gate)
 
     x, shape = on_host(x, "x"), gate.shape
@@ -152,7 +170,7 @@ def check_layer(
         _as_matrix(x, offsets is not None),
         tuple(map(tensor_to_numpy, weights)),
         tuple(None if b is None else check_bias(on_host(b, "bias"), shape) for b in biases),
-        activation,
+        checked_activation,
         offsets,
         (*x.shape[:-1], shape[-2]),
     )

@@ -62,7 +62,7 @@ def _gemm(
     )
     w = PinnedWeights(backend, device, parts, tile, biases, _SMS)
     for split_k in {1, min(3, tile.max_split)}:
-        report = verify(x, w, op=op.function, split_k=split_k, **options)
+        report = verify(x, w, op=op.function, activation=op.activation, split_k=split_k, **options)
         if not report:
             return f"with split_k={split_k}, {report}"
     unpacked = w._unpack(Origin("numpy"))
@@ -146,7 +146,7 @@ def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
             *map(gemm, borrowed[1:]),
             *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
         )
-        ops = cycle(OPERATIONS.values())
+        ops = cycle(OPERATIONS.values())  # Every backend has at least as many tiles.
         x_dtypes = cycle(["float16"] if borrowed else ["float16", "nvfp4"])
         yield from (gemm(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
 

@@ -1,6 +1,15 @@
 """PyTorch custom ops and modules on 4-bit weights, and their way into a transformers model."""
 
-from nvfp4.torch._functions import dequantize, gate_up, gate_up_swiglu, gemm, mlp, moe, quantize
+from nvfp4.torch._functions import (
+    dequantize,
+    gate_up,
+    gate_up_geglu,
+    gate_up_swiglu,
+    gemm,
+    mlp,
+    moe,
+    quantize,
+)
 from nvfp4.torch._handles import pack
 from nvfp4.torch._load import load_model
 from nvfp4.torch._modules import MLP, MoE
@@ -12,6 +21,7 @@ __all__ = [
     "Report",
     "dequantize",
     "gate_up",
+    "gate_up_geglu",
     "gate_up_swiglu",
     "gemm",
     "load_model",

@@ -26,7 +26,7 @@ def _operation(
     op: Any,
     x: Any,
     w: PackedWeights,
-    *gating: float | None,
+    *activation: Any,
     expert_offsets: Any = None,
     out_dtype: Any = None,
     out_global_scale: Any = None,
@@ -39,7 +39,7 @@ def _operation(
     dtype = "nvfp4" if quantizes else out_dtype_string(out_dtype, parts[0])
     scale = scale_tensor(out_global_scale, "out_global_scale", parts[0])
     output = dtype, scale, out_global_kind, out_recipe
-    results = op(*parts, handle_of(w, "w"), w.shape[-2], offsets, *output, split_k, *gating)
+    results = op(*parts, handle_of(w, "w"), w.shape[-2], offsets, *output, split_k, *activation)
     if not quantizes:
         return results
     if offsets is None and w.experts is not None:
@@ -50,9 +50,9 @@ def _operation(
     ]
 
 
-def gemm(x: Any, w: PackedWeights, **options: Any) -> Any:
+def gemm(x: Any, w: PackedWeights, *, activation: str | None = None, **options: Any) -> Any:
     """Runs `nvfp4.gemm` as a custom op, with `w` from `nvfp4.torch.pack`."""
-    return _operation(torch.ops.nvfp4.gemm.default, x, w, **options)[0]
+    return _operation(torch.ops.nvfp4.gemm.default, x, w, activation, **options)[0]
 
 
 def gate_up(x: Any, w: PackedWeights, **options: Any) -> tuple[Any, Any]:
@@ -72,6 +72,11 @@ def gate_up_swiglu(
 ) -> Any:
     """Runs `nvfp4.gate_up_swiglu` as a custom op, with `w` from `nvfp4.torch.pack`."""
     return _operation(torch.ops.nvfp4.gate_up_swiglu.default, x, w, limit, alpha, beta, **options)[0]
+
+
+def gate_up_geglu(x: Any, w: PackedWeights, **options: Any) -> Any:
+    """Runs `nvfp4.gate_up_geglu` as a custom op, with `w` from `nvfp4.torch.pack`."""
+    return _operation(torch.ops.nvfp4.gate_up_geglu.default, x, w, **options)[0]
 
 
 def _block_arguments(
@@ -103,11 +108,17 @@ def _block_arguments(
 
 
 def mlp(
-    x: Any, w_gate_up: PackedWeights, w_down: PackedWeights, *, expert_offsets: Any = None, **options: Any
+    x: Any,
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    *,
+    activation: str = "swiglu",
+    expert_offsets: Any = None,
+    **options: Any,
 ) -> Tensor:
     """Runs `nvfp4.mlp` as a custom op, with weights from `nvfp4.torch.pack`."""
     arguments = _block_arguments(x, w_gate_up, w_down, **options)
-    return torch.ops.nvfp4.mlp.default(*arguments, optional_tensor(expert_offsets))
+    return torch.ops.nvfp4.mlp.default(*arguments, optional_tensor(expert_offsets), activation)
 
 
 def moe(
@@ -116,11 +127,15 @@ def moe(
     w_down: PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
+    *,
+    activation: str = "swiglu",
     **options: Any,
 ) -> Tensor:
     """Runs `nvfp4.moe` as a custom op, with weights from `nvfp4.torch.pack`."""
     routing = check_tensor(topk_ids, "topk_ids"), check_tensor(topk_weights, "topk_weights")
-    return torch.ops.nvfp4.moe.default(*_block_arguments(x, w_gate_up, w_down, **options), *routing)
+    return torch.ops.nvfp4.moe.default(
+        *_block_arguments(x, w_gate_up, w_down, **options), *routing, activation
+    )
 
 
 def quantize(

@@ -13,11 +13,13 @@ from torch import Tensor
 import nvfp4
 from nvfp4 import QuantizedTensor
 from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.operations import OPERATIONS
 from nvfp4.reference.tensor import check_shape
 from nvfp4.torch._handles import weights_of
 
 _X = "Tensor x, Tensor? scales, Tensor? x_global, Tensor? x_offsets, str x_format, str x_kind"
 _GATING = "float? limit, float alpha, float beta"
+_ACTIVATION = 'str activation="swiglu"'
 _OPERATION = (
     f"{_X}, Tensor w, SymInt n, Tensor? expert_offsets, str out_dtype, Tensor? out_global_scale, "
     "str out_global_kind, str? out_recipe, int? split_k"
@@ -80,14 +82,14 @@ def _result_globals(arguments: dict[str, Any]) -> tuple[int, ...]:
 def _operation(op: str, w: Tensor, n: int, **arguments: Any) -> list[Tensor]:
     x, options = _gather_x(**arguments)
     results = getattr(nvfp4, op)(x, weights_of(w, n, arguments["x"]), **options)
-    results = results if op == "gate_up" else [results]
+    results = results if OPERATIONS[op].results > 1 else [results]
     if options["out_dtype"] == "nvfp4":
         return [part for q in results for part in _spread(q, _result_globals(arguments))]
     return [result.contiguous() for result in results]
 
 
 def _fake_operation(op: str, x: Tensor, n: int, out_dtype: str, **arguments: Any) -> list[Tensor]:
-    shape, results = (*x.shape[:-1], n), range(2 if op == "gate_up" else 1)
+    shape, results = (*x.shape[:-1], n), range(OPERATIONS[op].results)
     if out_dtype == "nvfp4":
         return [t for _ in results for t in _empty_quantized(x, shape, "nvfp4", _result_globals(arguments))]
     return [x.new_empty(shape, dtype=getattr(torch, out_dtype)) for _ in results]
@@ -155,10 +157,11 @@ def _register(
     op: str, arguments: str, result: str, run: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
     """Registers an op. The dispatcher passes arguments by position, and `run` and `fake` get names."""
-    names = [argument.split()[1] for argument in arguments.split(",")]
+    names = [argument.split()[1].split("=")[0] for argument in arguments.split(",")]
 
     def by_name(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *values: function(**dict(zip(names, values, strict=True)))
+        # The dispatcher leaves out the last arguments if they have their defaults.
+        return lambda *values: function(**dict(zip(names, values, strict=False)))
 
     schema = f"({arguments}) -> {result}"
     definition = torch.library.custom_op(f"nvfp4::{op}", by_name(run), mutates_args=(), schema=schema)
@@ -167,14 +170,21 @@ def _register(
 
 
 for _op, _arguments in (
-    ("gemm", _OPERATION),
+    ("gemm", f"{_OPERATION}, str? activation=None"),
     ("gate_up", _OPERATION),
     ("gate_up_swiglu", f"{_OPERATION}, {_GATING}"),
+    ("gate_up_geglu", _OPERATION),
 ):
     _register(_op, _arguments, "Tensor[]", partial(_operation, _op), partial(_fake_operation, _op))
-_register("mlp", f"{_BLOCK}, Tensor? expert_offsets", "Tensor", partial(_block, "mlp"), _fake_block)
 _register(
-    "moe", f"{_BLOCK}, Tensor topk_ids, Tensor topk_weights", "Tensor", partial(_block, "moe"), _fake_block
+    "mlp", f"{_BLOCK}, Tensor? expert_offsets, {_ACTIVATION}", "Tensor", partial(_block, "mlp"), _fake_block
+)
+_register(
+    "moe",
+    f"{_BLOCK}, Tensor topk_ids, Tensor topk_weights, {_ACTIVATION}",
+    "Tensor",
+    partial(_block, "moe"),
+    _fake_block,
 )
 _register("quantize", _QUANTIZE, "Tensor[]", _quantize, _fake_quantize)
 _register("dequantize", f"{_X}, SymInt[]? flat_shape, str dtype", "Tensor", _dequantize, _fake_dequantize)

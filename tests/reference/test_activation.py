@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from nvfp4 import reference
 from nvfp4.reference.parallel import map_chunks
@@ -57,3 +57,29 @@ def test_gpt_oss_activation(golden):
     data = np.load(golden / "quant/layouts/gpt_oss.npz")
     got = reference.swiglu(data["act_in"][..., 0::2], data["act_in"][..., 1::2], limit=7, alpha=1.702, beta=1)
     np.testing.assert_allclose(got, data["act_out"], rtol=2**-20)
+
+
+def test_geglu_is_within_its_stated_error():
+    """A rounding of the sigmoid's argument z is magnified by -z in the negative tail."""
+    first, last = np.float32([2.0**-20, 12]).view(np.uint32)
+    gate = np.arange(first, last, 211, dtype=np.uint32).view(np.float32)
+    gate = np.concatenate([gate, -gate]).astype(np.float64)
+    z = 2 * np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
+    truth, got = gate * expit(z), reference.geglu(gate, 1.0)
+    ulps = np.abs(got - truth) / np.ldexp(1.0, np.frexp(truth)[1] - 24)
+    assert (ulps < 5 + 3 * np.maximum(-z, 0))[expit(z) >= 2.0**-126].all()
+    assert np.abs(got - truth)[gate < 0].max() < 6e-8
+    assert np.abs(got - gate * ndtr(gate)).max() < 4.8e-4  # This is the tanh form's distance from exact GELU.
+
+
+def test_geglu_is_the_gelu_of_gemma(rng):
+    torch = pytest.importorskip("torch")
+    gate, up = 3 * rng.standard_normal((2, 10_000), np.float32)
+    truth = torch.nn.functional.gelu(torch.tensor(gate).double(), approximate="tanh").numpy() * up
+    np.testing.assert_allclose(reference.geglu(gate, up), truth, rtol=2**-21, atol=2**-22)
+
+
+def test_geglu_ends():
+    gate = np.float32([0, -0.0, 1e30, -1e30, np.inf, -20, np.nan])  # The square of 1e30 overflows.
+    assert_bits(reference.geglu(gate, 2.0)[:-1], np.float32([0, -0.0, 2e30, -0.0, np.inf, -0.0]))
+    assert reference.geglu(gate, 2.0).view(np.uint32)[-1] == 0x7FFFFFFF

@@ -278,7 +278,7 @@ def test_bad_input(rng):
         (ValueError, "the weight has K=64", (got, x[:, :32], gate, up), {}),
         (TypeError, "nvfp4.unpack", (got, x, nvfp4.pack(gate, up, backend="reference")), {}),
         (TypeError, "call nvfp4.quantize", (got, x, gate, nvfp4.dequantize(up)), {}),
-        (ValueError, "pass up, or leave them out", (got, x, gate), {"limit": 7}),
+        (ValueError, "this call has no activation; leave them out", (got, x, gate), {"limit": 7}),
         (ValueError, "these are one matrix", (got, x, gate, up), {"expert_offsets": [2]}),
     ]:
         with pytest.raises(error, match=words):

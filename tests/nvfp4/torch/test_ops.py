@@ -12,6 +12,8 @@ CALLS = {
     "gemm": lambda lib, x, a: lib.gemm(x, a.single, out_dtype=torch.float32),
     "gate_up": lambda lib, x, a: lib.gate_up(x.half()[None], a.pair, split_k=1),
     "swiglu": lambda lib, x, a: lib.gate_up_swiglu(x, a.pair, limit=0.5, alpha=1.702, beta=1),
+    "geglu": lambda lib, x, a: lib.gate_up_geglu(x, a.pair),
+    "geglu_moe": lambda lib, x, a: lib.moe(x, a.pairs, a.downs, *a.routes, activation="geglu"),
     "nvfp4_result": lambda lib, x, a: lib.gate_up_swiglu(
         lib.quantize(x, amax=3.0), a.pair, out_dtype="nvfp4", out_global_scale=300.0, out_global_kind="divide"
     ),
