@@ -1,6 +1,6 @@
 """The specification, in NumPy: what every kernel must compute, to the bit."""
 
-from nvfp4.reference.activation import geglu, sigmoid, swiglu
+from nvfp4.reference.activation import geglu, relu2, sigmoid, swiglu
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.feed_forward import mlp, moe
 from nvfp4.reference.formats import (
@@ -37,6 +37,7 @@ __all__ = [
     "moe",
     "pack_nibbles",
     "quantize",
+    "relu2",
     "sigmoid",
     "swiglu",
     "unpack_nibbles",

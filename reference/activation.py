@@ -100,6 +100,11 @@ def _geglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return (gate * _sigmoid(gate * fma(gate * gate, GELU_CUBIC, GELU_LINEAR))) * up
 
 
+def _relu2(y: np.ndarray) -> np.ndarray:
+    positive = np.maximum(y, np.float32(0))
+    return positive * positive
+
+
 class Activation(NamedTuple):
     """One activation, as the oracle computes it.
 
@@ -117,6 +122,7 @@ class Activation(NamedTuple):
 ACTIVATIONS = {
     "swiglu": Activation(2, _swiglu, PLAIN_GATING),
     "geglu": Activation(2, _geglu),
+    "relu2": Activation(1, _relu2),
 }
 
 
@@ -171,3 +177,8 @@ def swiglu(
 def geglu(gate: Array, up: Array, *, out_dtype: Any = "float32") -> np.ndarray:
     """Returns `gelu(gate) * up`, with GELU in its tanh form."""
     return _activate_any("geglu", (gate, up), (), out_dtype)
+
+
+def relu2(y: Array, *, out_dtype: Any = "float32") -> np.ndarray:
+    """Returns `max(y, 0) ** 2`. NaN stays NaN."""
+    return _activate_any("relu2", (y,), (), out_dtype)

@@ -67,6 +67,12 @@ def geglu(gate: float, up: float) -> float:
 
 
 @device
+def relu2(y: float) -> float:
+    positive = maximum(y, f32(0))
+    return multiply(positive, positive)
+
+
+@device
 def _identity(y: float) -> float:
     return y
 
@@ -82,6 +88,7 @@ DEVICE_ACTIVATIONS = {
     None: DeviceActivation(_identity),
     "swiglu": DeviceActivation(plain_swiglu, swiglu),
     "geglu": DeviceActivation(geglu),
+    "relu2": DeviceActivation(relu2),
 }
 
 

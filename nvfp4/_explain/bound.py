@@ -114,7 +114,12 @@ def _geglu(activation: Activation, gate: Interval, up: Interval) -> Interval:
     return gate.times(Interval(low, by_sigmoid.exact, high)).stored().times(up).stored()
 
 
-_INTERVALS: dict[str, Callable[..., Interval]] = {"swiglu": _swiglu, "geglu": _geglu}
+def _relu2(activation: Activation, y: Interval) -> Interval:
+    positive = y.clip(0, np.inf)
+    return positive.times(positive).stored()
+
+
+_INTERVALS: dict[str, Callable[..., Interval]] = {"swiglu": _swiglu, "geglu": _geglu, "relu2": _relu2}
 
 
 def interval_of(piece: Piece, operand_type: str | None) -> Interval:

@@ -83,3 +83,11 @@ def test_geglu_ends():
     gate = np.float32([0, -0.0, 1e30, -1e30, np.inf, -20, np.nan])  # The square of 1e30 overflows.
     assert_bits(reference.geglu(gate, 2.0)[:-1], np.float32([0, -0.0, 2e30, -0.0, np.inf, -0.0]))
     assert reference.geglu(gate, 2.0).view(np.uint32)[-1] == 0x7FFFFFFF
+
+
+def test_relu2_is_correctly_rounded(rng):
+    y = rng.integers(0, 2**32, 100_000, np.uint32).view(np.float32)
+    y = np.concatenate([y[np.isfinite(y)], np.float32([0, -0.0, np.inf, -np.inf])])
+    with np.errstate(over="ignore"):  # The square of a float32 is exact in float64.
+        assert_bits(reference.relu2(y), np.where(y > 0, y.astype(np.float64) ** 2, 0).astype(np.float32))
+    assert reference.relu2(np.float32(-np.nan)).view(np.uint32) == 0x7FFFFFFF

@@ -27,7 +27,11 @@ def geglu(gate, up, keep=np.asarray):
     return keep(keep(keep(0.5 * gate) * keep(1 + tanh)) * up)
 
 
-TEXTBOOK = {"geglu": geglu}
+def relu2(y, keep=np.asarray):
+    return keep(np.where(y > 0, y, 0) ** 2)
+
+
+TEXTBOOK = {"geglu": geglu, "relu2": relu2}
 each_activation = pytest.mark.parametrize("name", TEXTBOOK)
 N, K = 48, 80
 

@@ -14,6 +14,8 @@ CALLS = {
     "swiglu": lambda lib, x, a: lib.gate_up_swiglu(x, a.pair, limit=0.5, alpha=1.702, beta=1),
     "geglu": lambda lib, x, a: lib.gate_up_geglu(x, a.pair),
     "geglu_moe": lambda lib, x, a: lib.moe(x, a.pairs, a.downs, *a.routes, activation="geglu"),
+    "relu2": lambda lib, x, a: lib.gemm(x, a.single, activation="relu2"),
+    "relu2_mlp": lambda lib, x, a: lib.mlp(x, a.single, a.down, activation="relu2"),
     "nvfp4_result": lambda lib, x, a: lib.gate_up_swiglu(
         lib.quantize(x, amax=3.0), a.pair, out_dtype="nvfp4", out_global_scale=300.0, out_global_kind="divide"
     ),
