@@ -99,7 +99,7 @@ def mlp(
         x: [..., K] floats, or a QuantizedTensor.
         w_gate_up: `pack(gate, up)`, or `pack(up)` for an activation with no gate.
         w_down: `pack(down)`, for the same backend and device.
-        activation: "swiglu" or "geglu".
+        activation: "swiglu", "geglu", or "relu2", which is `max(y, 0) ** 2` and has no gate.
         activation_format: "nvfp4", "mxfp4", "fp4" or "fp8", to quantize x and the hidden values, as a
             quantized x implies. Otherwise hidden values are float16 for float16 x, and else bfloat16.
         x_global_scale: x's calibrated global scale, or each expert's. The default comes from x's maximum.

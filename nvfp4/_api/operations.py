@@ -142,7 +142,7 @@ def gemm(
 ) -> Array:
     """Returns `x @ W.T` plus any bias, for `w` from `pack(weight)`.
 
-    An `activation` with no gate is applied to the float32 values, before they are rounded. The other options
+    `activation="relu2"` makes it `max(y, 0) ** 2` of the float32 values, rounded once. The other options
     are those of `gate_up_swiglu`.
     """
     options = {
