@@ -86,7 +86,7 @@ class Epilogue(Layout):
     def _owned(self, thread: int) -> str:
         tokens, outputs = self.positions(thread).T
         if not len(tokens):
-            return f"Thread {thread} owns none: it holds only gate sums."
+            return f"Thread {thread} owns none: it holds only gate accumulators."
         return f"Thread {thread} owns {len(tokens)}: {listed('token', tokens)} x {listed('output', outputs)}."
 
     def _contiguity(self) -> str:
@@ -96,7 +96,9 @@ class Epilogue(Layout):
             return f"No. Gate and up must first meet: output {output}'s are in threads {gate} and {up}."
         if self.sixteen_contiguous:
             subtiles = counted(self.subtiles_per_microblock, "up subtile")
-            return f"Yes, from {subtiles} and the matching gate sums. It has {self.contiguous} in a row."
+            return (
+                f"Yes, from {subtiles} and the matching gate accumulators. It has {self.contiguous} in a row."
+            )
         return f"No. It has {self.contiguous} in a row."
 
     def _microblocks(self, thread: int) -> str:
@@ -124,7 +126,7 @@ class Epilogue(Layout):
     def report(self, thread: int = 0) -> str:
         """Says in words what this thread holds and owns, and whether that makes whole NVFP4 microblocks."""
         tokens, outputs = self._threads.shape[1:]
-        held = f"{self.values_per_subtile} sums, before the activation."
+        held = f"{self.values_per_subtile} accumulators, before the activation."
         answers = {
             "How many values does a thread hold per subtile?": held,
             "Which output positions does it own?": self._owned(thread),

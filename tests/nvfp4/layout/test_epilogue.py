@@ -56,7 +56,7 @@ def test_the_answers_are_what_the_kernel_does(tile, rng, monkeypatch):
     assert answers.threads == len(np.unique(seen))
     for thread in (0, 37, answers.threads - 1):
         np.testing.assert_array_equal(answers.positions(thread), np.argwhere(seen == thread))
-    # A fragment is 8 tokens by every other output of a block, and each result came from two sums.
+    # A fragment is 8 tokens by every other output of a block, and each result has two accumulators.
     assert set(2 * np.unique(seen[:8, :16:2], return_counts=True)[1]) == {answers.values_per_subtile}
     assert answers.contiguous == np.argmax(seen[0] != seen[0, 0])
     assert answers.sixteen_contiguous == answers.whole_microblock == (seen[0, :16] == seen[0, 0]).all()
