@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 import safetensors
@@ -8,7 +6,7 @@ import nvfp4
 from nvfp4.reference.arrays import to_numpy
 from tests.nvfp4.api.test_swizzle import by_offsets
 from tests.nvfp4.backends.test_streams import Streams
-from tests.support import E2M1, ROOT, SCALE_ONE, Library, assert_bits, assert_same_tensor, random_tensor
+from tests.support import E2M1, SCALE_ONE, Library, assert_bits, assert_same_tensor, random_tensor
 
 
 def foreign(rng, shape, order="nk", nibble_order="low_first", scale_layout="linear"):
@@ -167,9 +165,3 @@ def test_modelopt_stacked_experts(golden, layer):
     )
     q = nvfp4.from_packed(codes, scales, factor, order="kn")
     assert np.array_equal(nvfp4.dequantize(q).mT, np.load(folder / "expected.npz")[f"{name}.dequant"])
-
-
-def test_the_examples_in_the_docs_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exchange.md").read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

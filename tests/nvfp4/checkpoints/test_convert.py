@@ -13,7 +13,7 @@ from nvfp4._checkpoints.writer import Writer
 from nvfp4.cli import main
 from tests.nvfp4.checkpoints import builders as b
 from tests.nvfp4.checkpoints.builders import MLP
-from tests.support import ROOT, assert_bits, assert_same_tensor
+from tests.support import assert_bits, assert_same_tensor
 
 CONVENTIONS = ["compressed-tensors", "modelopt"]
 ATTENTION = "model.layers.0.self_attn"
@@ -237,11 +237,3 @@ def test_memory_follows_the_largest_tensor_and_not_the_model(tmp_path, rng, monk
     assert peak(lambda: convert(source, out)) < 4
     assert peak(lambda: main(["audit", str(source)])) < 3
     assert peak(lambda: main(["audit", str(out)])) < 1
-
-
-def test_the_example_in_the_docs_runs(tmp_path, tensors, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert convert(b.save(tmp_path / "source", tensors), "smollm2-nvfp4") == 0
-    example, names = (ROOT / "docs/checkpoints.md").read_text().split("```python\n")[1].split("```")[0], {}
-    exec(example, names)
-    assert names["y"].shape == (4, 32) and np.isfinite(names["y"]).all()

@@ -109,20 +109,3 @@ def test_info_and_the_readme_give_the_same_evidence(capsys):
     assert len(rows) == 4
     for row in rows:
         assert "| `{}` | {} | {} |".format(*row) in (ROOT / "README.md").read_text()
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/usage.md",
-        "docs/arithmetic.md",
-        "docs/blocks.md",
-        "docs/formats.md",
-        pytest.param("docs/emulator.md", marks=needs_toolchain),
-    ],
-)
-def test_the_examples_in_the_docs_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

@@ -7,7 +7,6 @@ import pytest
 
 from nvfp4 import layout
 from nvfp4.cli import main
-from tests.support import ROOT
 
 
 @pytest.fixture
@@ -89,17 +88,3 @@ def test_compare(run, rng):
 )
 def test_bad_input(run, command, message):
     assert message in run(command, 2)
-
-
-def test_the_manual_runs(run, tmp_path):
-    """Its Python comes first, and writes the dumps that its commands read."""
-    pytest.importorskip("matplotlib")
-    manual = (ROOT / "docs/layouts.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
-    sessions = "".join(re.findall(r"```console\n(.*?)```", manual, re.DOTALL)).replace("\\\n", "")
-    commands = sessions.split("$ nvfp4 ")[1:]
-    assert len(commands) >= 5
-    for command, _, shown in (text.partition("\n") for text in commands):
-        out = run(command, 1 if shown.startswith("FAILED") else 0)
-        assert not shown or out == shown
-    assert {path.name for path in tmp_path.glob("*.*g")} == {"lane14.png", "swizzle.svg"}

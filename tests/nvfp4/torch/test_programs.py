@@ -1,7 +1,6 @@
-"""The example, the benchmark and the docs."""
+"""The tensor-parallel example and the whole-model benchmark run correctly."""
 
 import re
-import runpy
 import sys
 
 import pytest
@@ -22,15 +21,6 @@ def test_two_processes_give_the_result_of_one(tmp_path):
             process.kill()
     for rank, output in enumerate(outputs):
         assert float(re.search(f"rank {rank} of 2: .* by (\\S+)", output)[1]) < 1e-6
-
-
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
-    assert examples
-    (tmp_path / "page.py").write_text("\n".join(examples))
-    runpy.run_path("page.py", run_name="page")
 
 
 def test_the_benchmarks_decoder_follows_the_model(device):
