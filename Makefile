@@ -11,13 +11,16 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS := cuda,$(EXTRAS)
 endif
 
-.PHONY: demo test test-slow test-peers lint memcheck
+.PHONY: demo test test-quick test-slow test-peers lint memcheck
 
 demo: $(READY)
 	$(RUN) -m nvfp4 demo $(ARGS)
 
 test: $(READY)
 	$(RUN) -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+test-quick: $(READY)
+	$(RUN) -m pytest -n auto --maxprocesses 12 -m 'not (slow or lengthy or emulated or gpu)' $(ARGS)
 
 test-slow: $(READY)
 	$(RUN) -m pytest -n auto --maxprocesses 12 -m slow $(ARGS)

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,25 +9,31 @@ import pytest
 from hypothesis import settings
 
 from nvfp4._backends import select
+from tests.builds import bounded_builds
 from tests.support import EMULATED, LIBRARIES, Library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
 
+LEFT_OUT = pytest.StashKey[dict]()  # This holds how many GPU tests cannot run here, for each reason.
+
+
 @cache
-def own_backend():
-    """Of this machine's GPU; None if it has none that we can use."""
+def why_it_cannot_run(*backends):
+    """Says why this machine cannot run a test that needs any of these backends, or returns None."""
     try:
-        return select.backend_for(select.gpus()[0])
-    except select.NoGPUError:
-        return None
+        gpu = select.gpus()[0]
+    except select.NoGPUError as error:
+        return str(error)
+    own, needed = select.backend_for(gpu), set(backends) - {select.PORTABLE}
+    if own is None:
+        return f"nvfp4 has no kernel for the {gpu.name}"
+    return f"they are for other cards than the {gpu.name}" if needed and own not in needed else None
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def _fit_to_the_emulator(items):
     """The emulator takes NumPy arrays, and leaves big cases to the slow tier or to a GPU."""
-    kept = []
     for item in items:
         params = getattr(item, "callspec", SimpleNamespace(params={})).params
         if item.get_closest_marker("emulated"):
@@ -35,15 +42,42 @@ def pytest_collection_modifyitems(items):
                 continue
             if item.get_closest_marker("slow_to_emulate"):
                 item.add_marker(pytest.mark.slow)
-        kept.append(item)
-    items[:] = kept
+        yield item
 
 
-def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        needed = set(mark.args) - {select.PORTABLE}
-        if own_backend() is None or (needed and own_backend() not in needed):
-            pytest.skip(f"needs a GPU for {' or '.join(mark.args) or 'any backend'}")
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = _fit_to_the_emulator(items)
+    yield  # -m and -k choose here, so only GPU tests that were asked for are counted.
+    reasons = {
+        item: reason
+        for item in items
+        for mark in item.iter_markers("gpu")
+        if (reason := why_it_cannot_run(*mark.args))
+    }
+    items[:] = [item for item in items if item not in reasons]
+    config.hook.pytest_deselected(items=list(reasons))
+    config.stash[LEFT_OUT] = dict(Counter(reasons.values()))
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["left_out"] = config.stash[LEFT_OUT]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Under xdist only the workers collect, and each leaves out the same tests."""
+    if left_out := getattr(node, "workeroutput", {}).get("left_out"):
+        node.config.stash[LEFT_OUT] = left_out
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for reason, count in config.stash.get(LEFT_OUT, {}).items():
+        terminalreporter.write_line(f"{count} GPU tests were left out: {reason}", yellow=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bounded_builds():
+    with bounded_builds():
+        yield
 
 
 @pytest.fixture

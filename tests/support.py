@@ -24,6 +24,8 @@ OTHER_RECIPES = [
 ]
 DTYPES = ["bfloat16", "float16", "float32"]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+# These pass the edge of a split, and end as early as the format allows.
+RAGGED_K = {"nvfp4": 272, "mxfp4": 288, "fp4": 272, "nf4": 320}
 SCALE_ONE = 0x38
 LIBRARIES = {"numpy": False, "torch-cpu": False, "cupy": True, "torch-cuda": True}  # whether on a GPU
 

@@ -7,12 +7,22 @@ import pytest
 
 from nvfp4._backends import select
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.families import FAMILIES
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM100, SM120
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
+from tests.cuda_kernels.variants import turns_of, variants_of
 from tests.support import EMULATED
 
 TILES = {name: family.tiles for name, family in FAMILIES.items()}
+# A test that needs only one tile of a family takes this one, which is quick to build and to emulate.
+SMALL_TILES = {
+    "sm80": SM80.tile("8x128x256"),
+    "sm90": SM90.tile("16x128x256"),
+    "sm100": SM100.tile("16x128x256"),
+    "sm120": SM120.tile("16x64x256"),
+}
+# These have one strip, several teams and two strips. The layouts' readers know no more of a tile than that.
+SOME_PORTABLE = SM80.tile("8x128x256"), SM80.tile("16x32x128"), SM80.tile("64x128x64")
 
 
 class Rig(NamedTuple):
@@ -50,15 +60,20 @@ class Rig(NamedTuple):
 _HOSTS = ("sm90", "sm100", "sm120")
 
 
-def rigs(borrowed=TILES["sm80"], experts=False):
-    """Each backend's own tiles, and these portable ones on Blackwell's layouts, each with its marks."""
-    for backend in TILES:
-        for tile in TILES[backend] + (tuple(borrowed) if BACKENDS[backend].layout.block_scaled else ()):
-            if experts and not tile.takes_experts:
-                continue
-            hosts = (backend,) if tile.family == backend else _HOSTS
-            yield Rig(backend, tile, emulated=False), [pytest.mark.gpu(*hosts)]
-            yield Rig(backend, tile), EMULATED
+def on_a_gpu_and_emulated(backend, tile):
+    """Yields the tile's two rigs, each with its marks."""
+    hosts = (backend,) if tile.family == backend else _HOSTS
+    yield Rig(backend, tile, emulated=False), [pytest.mark.gpu(*hosts)]
+    yield Rig(backend, tile), EMULATED
+
+
+def rigs(experts=False, short=False):
+    """Yields each backend's own tiles, and some portable ones on Blackwell's layouts, with their marks."""
+    for backend, family in FAMILIES.items():
+        borrowed = SOME_PORTABLE if BACKENDS[backend].layout.block_scaled else ()
+        for tile in family.tiles + family.short_tiles * short + borrowed:
+            if tile.takes_experts or not experts:
+                yield from on_a_gpu_and_emulated(backend, tile)
 
 
 def each_rig(**options):
@@ -67,10 +82,21 @@ def each_rig(**options):
     )
 
 
-def each_rig_and_x(**options):
-    cases = [
-        pytest.param(rig, x_dtype, marks=marks, id=f"{rig}-{x_dtype}")
-        for rig, marks in rigs(**options)
-        for x_dtype in rig.x_dtypes
-    ]
-    return pytest.mark.parametrize(("rig", "x_dtype"), cases)
+def rigs_and_variants():
+    """Yields each rig with each of its variants, and its marks.
+
+    A short or a borrowed tile differs little from one that runs with every option, so it takes only two.
+    """
+    for rig, marks in rigs(short=True):
+        if rig.tile in TILES[rig.backend]:
+            variants = variants_of(rig.tile)
+        else:
+            turns = turns_of(rig.tile, f"{rig.backend} {rig.tile}")
+            variants = [turn for turn in turns if rig.backend == "sm90" or _reads_slabs(turn)][:2]
+        for variant in variants:
+            yield rig, variant, marks
+
+
+def _reads_slabs(variant):
+    """Says whether the portable kernel would read one of Blackwell's layouts for this variant."""
+    return variant.format != "nf4" and variant.x_dtype != "nvfp4"

@@ -8,20 +8,21 @@ import pytest
 
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host import specs
-from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, gemm_spec
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from nvfp4.cuda_kernels.host.specs import Epilogue
-from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.toolchain import disassemble
-from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.operations import OPERATIONS
-from tests.cuda_kernels.rigs import TILES
+from tests.cuda_kernels.rigs import SMALL_TILES, TILES
+from tests.cuda_kernels.variants import FLOAT_X, Variant, turns_of, variants_of
+from tests.pairs import all_pairs, in_turn
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
-pytestmark = needs_toolchain
+pytestmark = [needs_toolchain, pytest.mark.lengthy]
 
-# The most that a block may have, in KB, from the CUDA programming guide's table of compute capabilities.
+# The most that a CTA may have, in KB, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {
     "sm_80": 163,
     "sm_89": 99,
@@ -32,11 +33,6 @@ SHARED_KB = {
     "sm_120a": 99,
     "sm_121a": 99,
 }
-OPS = ["gemm", "gate_up", "gate_up_swiglu"]
-EPILOGUES = [
-    Epilogue(OPERATIONS[op], *choice)
-    for op, *choice in itertools.product(OPS, DTYPES, [True, False], [True, False])
-]
 PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
     "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
@@ -59,8 +55,8 @@ def own_layout(target):
     )
 
 
-def x_dtypes(tile):
-    return ["nvfp4"] if tile.family in ("sm100", "sm120") else ["bfloat16", "float16"]
+def x_dtypes(tile, format="nvfp4"):
+    return FORMATS[format].x_formats if FAMILIES[tile.family].block_scaled else FLOAT_X
 
 
 def check(spec, target):
@@ -80,110 +76,97 @@ def check(spec, target):
     assert "syscall" not in machine_code  # the software path of some bulk copies
 
 
-def on_each_target(kernel):
-    return [
+def check_variant(tile, variant, target):
+    """Checks the kernel that a call with these choices takes on this target."""
+    layout, op = own_layout(target), OPERATIONS[variant.op]
+    if variant.out_dtype == "nvfp4":
+        recipe = in_turn(f"{tile} {variant}", RECIPES)[0]
+        epilogue = Epilogue(op, "nvfp4", not variant.bias, recipe=recipe, hardware_cvt=layout.block_scaled)
+    else:
+        epilogue = Epilogue(op, variant.out_dtype, not variant.bias, tile.strips == 1 or not variant.odd_n)
+    decoded = variant.x_dtype not in x_dtypes(tile, variant.format)
+    x_dtype, layout = "bfloat16" if decoded else variant.x_dtype, layout.holding(variant.format)
+    check(gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts), target)
+
+
+def each_tile(tiles):
+    return pytest.mark.parametrize("tile", list(tiles), ids=lambda tile: f"{tile.family}-{tile}")
+
+
+EVERY_TILE = [tile for family in FAMILIES.values() for tile in family.tiles_for(None)]
+
+
+@pytest.mark.parametrize(
+    ("tile", "target"),
+    [
         pytest.param(tile, target, id=f"{kernel}-{tile}-{target}")
-        for tile in TILES[kernel]
+        for kernel, tiles in TILES.items()
+        for tile in tiles
         for target in BACKENDS[kernel].targets
-    ]
-
-
-@pytest.mark.parametrize(("tile", "target"), [case for kernel in TILES for case in on_each_target(kernel)])
+    ],
+)
 def test_every_tile_on_each_of_its_targets(tile, target):
-    """A backend's first target has the kernel that other tests run. The rest take turns at the variants."""
-    turn = BACKENDS[tile.family].targets.index(target) * (1 + TILES[tile.family].index(tile))
-    epilogue = (
-        EPILOGUES[7 * turn % len(EPILOGUES)] if turn else Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
-    )
-    x_dtype = x_dtypes(tile)[turn % len(x_dtypes(tile))]
-    check(gemm_spec(tile, x_dtype, epilogue, own_layout(target)), target)
+    """The emulator's target has the kernel that other tests run. The rest take turns at the variants."""
+    if target == BACKENDS[tile.family].targets[0]:
+        epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
+        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, own_layout(target)), target)
+    else:
+        turns = turns_of(tile, f"{tile} {target}")
+        check_variant(tile, next(turn for turn in turns if turn.format == "nvfp4"), target)
 
 
 @pytest.mark.parametrize("target", [target for target in SHARED_KB if own_layout(target).block_scaled])
 def test_the_fallback_builds_for_blackwell(target):
-    tile = TILES["sm80"][-1 - list(SHARED_KB).index(target) % 3]
+    tile = SM80.tile(in_turn(target, ["8x64x256", "64x128x64", "128x256x64"])[0])
     check(gemm_spec(tile, "bfloat16", Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16")), target)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", sum(TILES.values(), ()), ids=lambda tile: f"{tile.family}-{tile}")
-def test_every_variant(tile):
-    """A variant takes the next of its kernel's targets."""
-    targets = itertools.cycle(BACKENDS[tile.family].targets)
-    for x_dtype, epilogue in itertools.product(x_dtypes(tile), EPILOGUES):
-        if epilogue.aligned or tile.strips == 2:
-            target = next(targets)
-            check(gemm_spec(tile, x_dtype, epilogue, own_layout(target)), target)
+@each_tile(sum(TILES.values(), ()))
+def test_the_variants_that_are_emulated(tile):
+    for variant in variants_of(tile):
+        check_variant(tile, variant, BACKENDS[tile.family].targets[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", SHORT_TILES, ids=str)
-def test_short_tiles_take_turns_at_the_variants(tile):
-    """Each has fewer sums than a tile that is built in every variant."""
-    variants = [v for v in itertools.product(x_dtypes(tile), EPILOGUES) if v[1].aligned or tile.strips == 2]
-    for x_dtype, epilogue in variants[SHORT_TILES.index(tile) % 7 :: 7]:
-        check(gemm_spec(tile, x_dtype, epilogue), "sm_90a")
+@each_tile(tile for tile in EVERY_TILE if tile.takes_any_epilogue)
+def test_the_variants_that_need_the_most_registers(tile):
+    """They have experts, a bias and NVFP4 results: two of those in each format, and each gated one."""
+    heaviest = [("gate_up", format) for format in WEIGHT_FORMATS if tile.takes(format)]
+    heaviest += [(name, "nvfp4") for name, op in OPERATIONS.items() if op.gated]
+    for op, format in heaviest:
+        name, kinds = f"{tile} {format}", x_dtypes(tile, format)
+        target = in_turn(name, BACKENDS[tile.family].targets)[0]
+        for x_dtype in kinds if FAMILIES[tile.family].block_scaled else in_turn(name, kinds)[:1]:
+            variant = Variant(
+                op, format, x_dtype, "nvfp4", bias=True, experts=tile.takes_experts, odd_n=False
+            )
+            check_variant(tile, variant, target)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "tile", sum(TILES.values(), ()) + SHORT_TILES, ids=lambda tile: f"{tile.family}-{tile}"
-)
-def test_every_tile_with_experts_and_nvfp4_results(tile):
-    """With a bias and gating, which need the most registers."""
-    choices = zip(
-        itertools.product(OPS, ["float32", "nvfp4"]),
-        itertools.cycle(BACKENDS[tile.family].targets),
-        itertools.cycle(RECIPES),
-    )
-    for (op, dtype), target, recipe in choices:
-        layout, quantizes = own_layout(target), dtype == "nvfp4"
-        if quantizes and not tile.takes_any_epilogue:
-            continue  # the next test has those that it takes
-        epilogue = Epilogue(
-            OPERATIONS[op],
-            dtype,
-            False,
-            quantizes or tile.strips == 1,
-            recipe * quantizes,
-            quantizes and layout.block_scaled,
-        )
-        check(gemm_spec(tile, x_dtypes(tile)[-1], epilogue, layout, tile.takes_experts), target)
+@pytest.mark.parametrize("op", OPERATIONS)
+@each_tile([SM90.tile("176x512x64"), SM90.tile("192x512x64")])
+def test_the_tiles_with_no_spare_registers(tile, op):
+    """Each operation has float results with and without a bias and alignment, and plain NVFP4 if gated."""
+    flags = {"plain": (False, True), "aligned": (False, True)}
+    cases = all_pairs({"dtype": DTYPES, "x_dtype": FLOAT_X, **flags})
+    for case in cases:
+        epilogue = Epilogue(OPERATIONS[op], case["dtype"], case["plain"], case["aligned"])
+        check(gemm_spec(tile, case["x_dtype"], epilogue), "sm_90a")
+    if OPERATIONS[op].gated:
+        for recipe, x_dtype in zip(RECIPES, itertools.cycle(FLOAT_X)):
+            check(gemm_spec(tile, x_dtype, Epilogue(OPERATIONS[op], "nvfp4", recipe=recipe)), "sm_90a")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", [t for t in sum(TILES.values(), ()) if not t.takes_any_epilogue], ids=str)
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp4", "nf4"])
-def test_the_tile_with_no_spare_registers_in_more_variants(tile, format):
-    if format == "nvfp4":
-        epilogues = [Epilogue(OPERATIONS["gate_up_swiglu"], "nvfp4", recipe=recipe) for recipe in RECIPES]
-    else:
-        choices = itertools.product(zip(OPS, reversed(DTYPES), strict=True), (True, False))
-        epilogues = [Epilogue(OPERATIONS[op], dtype, plain, plain) for (op, dtype), plain in choices]
-    for epilogue, x_dtype in itertools.product(epilogues, x_dtypes(tile)):
-        check(gemm_spec(tile, x_dtype, epilogue, FRAGMENTS.holding(format)), "sm_90a")
-
-
-def with_other_formats():
-    for kernel, format in itertools.product(TILES, ["mxfp4", "fp4", "nf4"]):
-        block_scaled = BACKENDS[kernel].layout.block_scaled
-        for x_dtype in (
-            FORMATS[format].x_formats if block_scaled else ["float16" if format == "nf4" else "bfloat16"]
-        ):
-            for turn, tile in enumerate(FAMILIES[kernel].tiles_for(x_dtype)):
-                if tile.takes(format) and tile.takes_any_epilogue:
-                    yield pytest.param(tile, format, x_dtype, turn, id=f"{kernel}-{tile}-{format}-{x_dtype}")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("tile", "format", "x_dtype", "turn"), list(with_other_formats()))
-def test_every_tile_with_other_formats(tile, format, x_dtype, turn):
-    """With experts, a bias and two NVFP4 results, which need the most registers."""
-    targets = BACKENDS[tile.family].targets
-    target = targets[(turn + len(format)) % len(targets)]
-    layout = own_layout(target).holding(format)
-    epilogue = Epilogue(OPERATIONS["gate_up"], "nvfp4", False, True, "modelopt", layout.block_scaled)
-    check(gemm_spec(tile, x_dtype, epilogue, layout, tile.takes_experts), target)
+@pytest.mark.parametrize("format", ["mxfp4", "fp4", "nf4"])
+@each_tile(tile for tile in EVERY_TILE if not tile.takes_any_epilogue)
+def test_other_formats_with_no_spare_registers(tile, format):
+    """Each operation has a bias and an odd N, which need the most registers that float results do."""
+    for op, dtype, x_dtype in zip(OPERATIONS, itertools.cycle(DTYPES), itertools.cycle(FLOAT_X)):
+        variant = Variant(op, format, x_dtype, dtype, bias=True, experts=False, odd_n=True)
+        check_variant(tile, variant, "sm_90a")
 
 
 @pytest.mark.parametrize("kernel", ["sm100", "sm120"])
@@ -196,7 +179,7 @@ def test_blackwell_multiplies_the_other_formats_natively(kernel, format, x_forma
         Epilogue(OPERATIONS["gate_up_swiglu"], "float32"),
     )
     check(
-        gemm_spec(FAMILIES[kernel].tiles_for(x_format)[0], x_format, epilogue, layout),
+        gemm_spec(SMALL_TILES[kernel].for_x(x_format), x_format, epilogue, layout),
         BACKENDS[kernel].targets[0],
     )
 

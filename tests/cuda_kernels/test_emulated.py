@@ -14,7 +14,7 @@ from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.reference.emulator import EmulationError
 from nvfp4.reference.quantization import check_request
-from tests.cuda_kernels.rigs import TILES, Rig
+from tests.cuda_kernels.rigs import SMALL_TILES, Rig
 from tests.support import (
     EMULATED,
     OTHER_RECIPES,
@@ -43,7 +43,7 @@ CALLS = {
 
 
 def call(name, edit=lambda ptx: ptx, seed=0, tile=None):
-    """Its report, after `edit` has changed the kernel's PTX."""
+    """Returns the call's report, after `edit` has changed the kernel's PTX."""
     backend, usual_tile, split_k, (m, n, k) = CALLS[name]
     rig, rng = Rig(backend, tile or usual_tile, seed=seed), np.random.default_rng(0)
     w = rig.pack(random_pair(rng, n, k))
@@ -146,7 +146,7 @@ def test_a_wrong_address_changes_the_bits(name, edit):
 
 
 class SquareSm100(Sm100Tile):
-    """It takes x to have as many scales as a block's weights."""
+    """It takes x to have as many scales as a CTA's weights."""
 
     x_scale_bytes = 128 * 4
 
@@ -182,7 +182,7 @@ def test_a_tile_s_scale_size_taken_from_its_other_side_is_caught(name, tile):
 def test_the_other_cards_of_a_backend(rng, backend, target):
     assert target in BACKENDS[backend].targets
     rig, x, pair = (
-        Rig(backend, TILES[backend][0], target=target),
+        Rig(backend, SMALL_TILES[backend], target=target),
         random_x(rng, 5, 336, "nvfp4"),
         random_pair(rng, 24, 336),
     )

@@ -6,12 +6,13 @@ import pytest
 import nvfp4
 from nvfp4 import reference
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.families import FAMILIES, SM80
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
-from tests.cuda_kernels.rigs import TILES, Rig, rigs
+from tests.cuda_kernels.rigs import SMALL_TILES, Rig, rigs
+from tests.pairs import in_turn
 from tests.support import (
     EMULATED,
+    RAGGED_K,
     assert_bits,
     random_pair,
     random_stack,
@@ -23,27 +24,28 @@ from tests.support import (
 
 OTHERS = ["mxfp4", "fp4", "nf4"]
 PAIRINGS = [(format, x) for format in OTHERS for x in ("bfloat16", "float16", *FORMATS[format].x_formats)]
-RAGGED_K = {"mxfp4": 288, "fp4": 272, "nf4": 320}  # over a split's edge, and ending as early as it can
 
 
-def every_tile():
-    """A 16-bit kernel's tiles take turns at x's types. Each kernel's first tile is in the quick tier."""
-    for rig, marks in rigs(borrowed=(SM80.tile("8x128x256"), SM80.tile("64x128x64"))):
-        kernel, turn = rig.tile.family, TILES[rig.tile.family].index(rig.tile)
-        for format in filter(rig.tile.takes, OTHERS):
+def small_and_borrowed_tiles():
+    """`test_pairs_of_options` gives the other tiles each format. 16-bit kernels take turns at x's types."""
+    for rig, marks in rigs():
+        small, borrowed = rig.tile in SMALL_TILES.values(), rig.tile.family != rig.backend
+        if not small and not (borrowed and rig.tile.strips == 2):
+            continue
+        for format in OTHERS:
             if isinstance(rig.tile, BlockScaledTile):
                 kinds = FORMATS[format].x_formats
-            elif format == "nf4" and kernel != rig.backend:
-                continue  # its layout is the same on every backend
+            elif format == "nf4" and borrowed:
+                continue  # Its layout is the same on every backend.
             else:
-                kinds = [("bfloat16", "float16")[(turn + (rig.backend == "sm100")) % 2]]
+                kinds = in_turn(f"{rig.backend} {rig.tile} {format}", ["bfloat16", "float16"])[:1]
             for x in kinds:
-                case = rig._replace(tile=FAMILIES[kernel].tiles_for(x)[turn])
-                slow = [pytest.mark.slow] if rig.emulated and turn else []
+                case = rig._replace(tile=rig.tile.for_x(x))
+                slow = [pytest.mark.slow] if rig.emulated and not small else []
                 yield pytest.param(case, format, x, marks=[*marks, *slow], id=f"{case}-{format}-{x}")
 
 
-@pytest.mark.parametrize(("rig", "format", "x_dtype"), list(every_tile()))
+@pytest.mark.parametrize(("rig", "format", "x_dtype"), list(small_and_borrowed_tiles()))
 def test_ragged_tiles_a_wrapped_ring_and_a_split(rng, rig, format, x_dtype):
     tile, k = rig.tile, RAGGED_K[format]
     lap = tile.stages * tile.stage_k
@@ -118,7 +120,7 @@ def test_moe(rng, backend, format, activations, given):
 
 @pytest.mark.parametrize(
     "rig",
-    [pytest.param(Rig(name, TILES[name][0].for_x("fp8")), marks=EMULATED) for name in ("sm100", "sm120")],
+    [pytest.param(Rig(name, SMALL_TILES[name].for_x("fp8")), marks=EMULATED) for name in ("sm100", "sm120")],
     ids=str,
 )
 def test_blackwell_adds_fp8_products_32_at_a_time(rng, rig):

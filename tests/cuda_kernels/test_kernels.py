@@ -5,16 +5,19 @@ import pytest
 
 import nvfp4
 from nvfp4._backends.select import BACKENDS, backend_for, gpus
-from nvfp4.cuda_kernels.host.families import SM80, SM100, SM120
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM100, SM120
 from nvfp4.cuda_kernels.host.layouts.panels import pack_panels
 from nvfp4.cuda_kernels.host.layouts.slabs import pack_slabs
 from nvfp4.cuda_kernels.host.planner import schedule
 from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
-from tests.cuda_kernels.rigs import TILES, Rig, each_rig, each_rig_and_x
+from nvfp4.reference.operations import OPERATIONS
+from tests.cuda_kernels.rigs import SMALL_TILES, TILES, Rig, each_rig, rigs_and_variants
+from tests.pairs import in_turn
 from tests.support import (
     DTYPES,
     EMULATED,
+    RAGGED_K,
     RECIPES,
     assert_bits,
     assert_same_tensor,
@@ -26,50 +29,61 @@ from tests.support import (
     run_and_compare,
 )
 
-OPS = ["gemm", "gate_up", "gate_up_swiglu"]
-# One strip, several teams and two strips. The layouts' readers know no more of a tile than that.
-SOME_PORTABLE = SM80.tile("8x128x256"), SM80.tile("16x32x128"), SM80.tile("64x128x64")
-
 
 def fused(rng, rig, m, n, k, **options):
     x = random_x(rng, m, k, rig.x_dtypes[0])
     run_and_compare("gate_up_swiglu", x, random_pair(rng, n, k), rig, out_dtype="float32", **options)
 
 
-@each_rig(borrowed=SOME_PORTABLE)
+@each_rig()
 def test_two_ragged_tiles_each_way(rng, rig):
     fused(rng, rig, rig.tile.tokens + 3, rig.tile.rows // 2 + 18, 80)
 
 
-@each_rig_and_x(borrowed=())
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("out_dtype", DTYPES)
-@pytest.mark.too_big_to_emulate
-def test_every_dtype(rng, rig, op, x_dtype, out_dtype):
-    m, n, k = rig.tile.tokens + 3, rig.tile.rows + 18, 336
-    parts = [random_tensor(rng, n, k)] if op == "gemm" else random_pair(rng, n, k)
-    for split_k in {1, min(2, rig.tile.max_split)}:
-        run_and_compare(op, random_x(rng, m, k, x_dtype), parts, rig, split_k=split_k, out_dtype=out_dtype)
-
-
-@each_rig_and_x(borrowed=SOME_PORTABLE)
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("rig", "variant"),
+    [
+        pytest.param(rig, variant, marks=marks, id=f"{rig}-{variant}")
+        for rig, variant, marks in rigs_and_variants()
+    ],
+)
 @pytest.mark.slow_to_emulate
-def test_bias_gating_and_odd_n(rng, rig, op, x_dtype):
-    m, n, k = rig.tile.tokens - 1, rig.tile.rows + 1, 272
-    parts, bias = random_pair(rng, n, k), tuple(rng.standard_normal((2, n)))
-    if op == "gemm":
-        parts, bias = parts[:1], bias[0]
-    options = {"limit": 1.1, "alpha": 1.702, "beta": 1} if op == "gate_up_swiglu" else {}
-    if x_dtype == "nvfp4":
-        options["out_dtype"] = "float16" if op == "gemm" and rig.x_dtypes == ["nvfp4"] else "bfloat16"
-    for split_k in {1, min(2, rig.tile.max_split)}:
-        run_and_compare(op, random_x(rng, m, k, x_dtype), parts, rig, bias, split_k, **options)
+def test_pairs_of_options(rng, rig, variant):
+    """One kernel runs on two ragged tiles each way, with K whole and split, and then round its ring."""
+    rig, op = rig._replace(tile=rig.tile.for_x(variant.x_dtype)), OPERATIONS[variant.op]
+    tile, format, options = rig.tile, variant.format, {"out_dtype": variant.out_dtype}
+    if op.function != op.name:
+        options["activation"] = op.activation
+    if variant.bias and op.activation == "swiglu":
+        options |= {"limit": 1.1, "alpha": 1.702, "beta": 1}
+    if variant.out_dtype == "nvfp4":
+        options["out_global_scale"] = [0.002, 1, 0.03] if variant.experts else 0.004
+        options["out_recipe"] = in_turn(f"{tile} {variant}", RECIPES)[0]
+
+    edge, ragged_k = 16 if variant.out_dtype == "nvfp4" else 18 - variant.odd_n, RAGGED_K[format]
+    m, n = tile.tokens + 3, tile.rows // op.weights + edge
+    shapes = [(m, n, ragged_k - 192, 1), (5, edge, tile.stages * tile.stage_k + ragged_k - 256, 1)]
+    if tile.max_split > 1:
+        shapes.append((m, n, ragged_k, 2))
+    for seed, (m, n, k, split_k) in enumerate(shapes):
+        if variant.experts:  # The second expert has no rows, and the last row has no expert.
+            parts, options["expert_offsets"] = (
+                random_stacked_pair(rng, 3, n, k, format),
+                [m - 2, m - 2, m - 1],
+            )
+        else:
+            parts = random_pair(rng, n, k, format)
+        biases = tuple(rng.standard_normal((2, *parts[0].shape[:-1])))
+        bias = (biases if op.weights == 2 else biases[0]) if variant.bias else None
+        x = random_x(rng, m, k, variant.x_dtype)
+        run_and_compare(
+            op.function, x, parts[: op.weights], rig._replace(seed=seed), bias, split_k, **options
+        )
 
 
 @each_rig()
 @pytest.mark.slow_to_emulate
-def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
+def test_rings_wrap_and_ctas_take_many_tiles(rng, rig, monkeypatch):
     tile = rig.tile
     monkeypatch.setattr(
         schedule, "_RASTER_GROUP_BYTES", tile.tokens * 300
@@ -85,7 +99,7 @@ def test_rings_wrap_and_blocks_take_many_tiles(rng, rig, monkeypatch):
         fused(rng, rig._replace(seed=seed), *shape)
 
 
-@each_rig(borrowed=SOME_PORTABLE)
+@each_rig()
 @pytest.mark.slow_to_emulate
 def test_every_split(rng, rig):
     splits = range(1, rig.tile.max_split + 1)
@@ -93,10 +107,10 @@ def test_every_split(rng, rig):
         fused(rng, rig._replace(seed=split_k), rig.tile.tokens + 1, 34, 2320, split_k=split_k)
 
 
-@each_rig(borrowed=SOME_PORTABLE, experts=True)
+@each_rig(experts=True)
 @pytest.mark.slow_to_emulate
 def test_groups_of_every_size(rng, rig):
-    """Empty, short, exactly a tile, over two tiles, and rows left over; with K whole and split."""
+    """The groups are empty, short, exactly a tile and over two tiles, and some rows are left over."""
     tokens, n, k = rig.tile.tokens, rig.tile.rows // 2 + 2, 272
     offsets = np.cumsum([0, 3, 0, tokens, 2 * tokens + 1, 0])
     x, pair = random_x(rng, offsets[-1] + 5, k, rig.x_dtypes[0]), random_stacked_pair(rng, 6, n, k)
@@ -104,36 +118,6 @@ def test_groups_of_every_size(rng, rig):
         run_and_compare(
             "gate_up_swiglu", x, pair, rig._replace(seed=split_k), None, split_k, expert_offsets=offsets
         )
-
-
-@each_rig(borrowed=SOME_PORTABLE)
-@pytest.mark.slow_to_emulate
-def test_nvfp4_results(rng, rig):
-    """The tiles take turns at the operations and recipes."""
-    turn, tile = TILES[rig.tile.family].index(rig.tile), rig.tile
-    op, recipe, k = OPS[-1 - turn % 3], RECIPES[turn % 5], 272
-    parts = random_pair(rng, tile.rows // 2 + 16, k)[: 1 + (op != "gemm")]
-    x = random_x(rng, 2 * tile.tokens - 3, k, rig.x_dtypes[0])
-    options = {"out_dtype": "nvfp4", "out_global_scale": 0.004, "out_recipe": recipe}
-    for split_k in {1, min(2, tile.max_split)}:
-        run_and_compare(op, x, parts, rig._replace(seed=split_k), None, split_k, **options)
-
-
-@each_rig(borrowed=(), experts=True)
-@pytest.mark.too_big_to_emulate
-def test_grouped_nvfp4_results_with_bias_and_gating(rng, rig):
-    n, k, offsets = rig.tile.rows // 2 + 16, 80, np.cumsum([rig.tile.tokens + 1, 0, 2])
-    x, pair = random_x(rng, offsets[-1] + 2, k, rig.x_dtypes[0]), random_stacked_pair(rng, 3, n, k)
-    options = {"out_dtype": "nvfp4", "out_global_scale": [0.002, 1, 0.03], "limit": 1.1, "beta": -1}
-    run_and_compare(
-        "gate_up_swiglu",
-        x,
-        pair,
-        rig,
-        tuple(rng.standard_normal((2, 3, n))),
-        expert_offsets=offsets,
-        **options,
-    )
 
 
 def on_hopper(tiles):
@@ -146,22 +130,6 @@ def on_hopper(tiles):
         ],
         ids=str,
     )
-
-
-@on_hopper(SHORT_TILES)
-@pytest.mark.slow_to_emulate
-def test_short_tiles_with_each_dtype_and_operation(rng, rig):
-    """They differ from a tile above only in height, so they take turns at the combinations."""
-    turn, tile = SHORT_TILES.index(rig.tile), rig.tile
-    k = 272 if rig.emulated else tile.stages * tile.stage_k + 272
-    for i in range(1 if rig.emulated else 3):
-        op, x_dtype, out_dtype = OPS[(turn + i) % 3], rig.x_dtypes[i], DTYPES[(turn // 3 + i) % 3]
-        x, parts = (
-            random_x(rng, tile.tokens + 3, k, x_dtype),
-            random_pair(rng, 34 if rig.emulated else 530, k),
-        )
-        for split_k in {1, min(2, tile.max_split)}:
-            run_and_compare(op, x, parts[: 1 + (op != "gemm")], rig, split_k=split_k, out_dtype=out_dtype)
 
 
 @on_hopper(SHORT_TILES)
@@ -190,7 +158,7 @@ def test_gathered_scales_in_aligned_and_ragged_rows(rng, rig, n):
 @pytest.mark.parametrize("panels", [1, 7, 15, 44])
 @pytest.mark.slow_to_emulate
 def test_panels_are_divided_evenly(rng, rig, panels):
-    """Fewer than there are blocks, with and without a remainder, and enough for a second round."""
+    """There are fewer panels than CTAs, more with and without a remainder, and enough for two rounds."""
     fused(rng, rig, rig.tile.tokens - 1, 16 * panels - 2, 400)
 
 
@@ -292,10 +260,11 @@ def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile, format):
 @pytest.mark.gpu("sm90", "sm100", "sm120")
 @pytest.mark.parametrize("kernel", ["sm80", "own"])
 def test_a_gpu_gives_the_emulator_s_bits(rng, kernel):
-    """With no oracle between them."""
+    """No oracle stands between them."""
     gpu = gpus()[0]
     backend = backend_for(gpu) if kernel == "own" else kernel
-    for tile in (TILES[backend][0], TILES[backend][3]):
+    other = {"sm80": "16x32x128", "sm90": "32x192x128", "sm100": "128x256x256", "sm120": "128x128x128"}
+    for tile in (SMALL_TILES[backend], FAMILIES[backend].tile(other[backend])):
         rig, pair = Rig(backend, tile, target=gpu.target), random_pair(rng, 40, 592)
         x = random_x(rng, tile.tokens, 592, rig.x_dtypes[0])
         real, emulated = (rig._replace(emulated=emulated).pack(pair) for emulated in (False, True))

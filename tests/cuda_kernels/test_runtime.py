@@ -1,4 +1,5 @@
 import dataclasses
+import multiprocessing
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
 from nvfp4.reference.operations import OPERATIONS
+from tests.builds import bounded_builds
+from tests.cuda_kernels.rigs import SMALL_TILES
 from tests.support import needs_toolchain, output_of, python
 
 pytestmark = needs_toolchain
@@ -105,7 +108,7 @@ def test_serialised_wgmma_fails_the_build():
     )
     ptx = compiler.compile_kernel(spec, "sm_90a").ptx
     assert "wgmma.wait_group.sync.aligned 0;" in ptx
-    with pytest.raises(BuildError, match="serialised"):  # the sums are then read while in flight
+    with pytest.raises(BuildError, match="serialised"):  # the accumulators are then read while in flight
         toolchain.assemble(ptx.replace("wgmma.wait_group.sync.aligned 0;", ""), "sm_90a")
 
 
@@ -136,3 +139,15 @@ print("numba" in sys.modules, len(tiles))
     assert first == f"True {kernels}"
     assert 2 <= kernels <= 1 + 300 // 16  # Hopper's tiles fit M to 16 tokens
     assert output_of(python("-c", script)) == f"False {kernels}"
+
+
+@pytest.mark.lengthy
+def test_the_tests_child_processes_build_the_same_code_and_are_replaced():
+    spec = gemm_spec(SMALL_TILES["sm80"], "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32"))
+    before, cubins, children = set(multiprocessing.active_children()), set(), []
+    with bounded_builds(limit=1):
+        for _ in range(3):
+            cubins.add(toolchain.assemble(compiler.generate_ptx(spec, "sm_90a"), "sm_90a").cubin)
+            children.append(set(multiprocessing.active_children()) - before)
+    assert len(cubins) == 1
+    assert list(map(len, children)) == [0, 1, 1] and children[1] != children[2]

@@ -33,7 +33,7 @@ from nvfp4.cuda_kernels.host.specs import Scalar
 from nvfp4.cuda_kernels.runtime import kernel
 from nvfp4.cuda_kernels.runtime.driver import check, cu
 from nvfp4.cuda_kernels.runtime.recording import Recorder
-from tests.cuda_kernels.rigs import TILES
+from tests.cuda_kernels.rigs import SMALL_TILES
 
 M, N, K = 5, 96, 256
 
@@ -336,7 +336,7 @@ def idle_gpu(monkeypatch):
 
 def launch_gemm(device, backend, starts):
     x, offsets, *outs = starts
-    layout, tile = BACKENDS[backend].layout, next(tile for tile in TILES[backend] if tile.takes_experts)
+    layout, tile = BACKENDS[backend].layout, SMALL_TILES[backend]
     w = Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
     schedule = make_schedule(Problem(M, w.total, K, 3), Card(3, 1.0), tile, 1)
     scale = Scalar(x + 4000, 0.0)
@@ -353,7 +353,7 @@ STARTS = [(3 << 40) + 4096 * index for index in range(4)]
 REGIONS = [range(start, start + 4096) for start in STARTS]
 
 
-@pytest.mark.parametrize("name", TILES)
+@pytest.mark.parametrize("name", SMALL_TILES)
 def test_a_prepared_launch_has_the_arguments_of_a_new_one(idle_gpu, name):
     recorder, moved = Recorder(idle_gpu), [(4 << 40) - 8192 * index for index in range(4)]
     launch_gemm(recorder, name, STARTS)
