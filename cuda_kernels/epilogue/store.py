@@ -1,8 +1,10 @@
 """Turns a warp's float32 accumulators into results in memory, for any kernel family.
 
 Work comes in *octets* of 8 tokens. In each octet a thread has a *quad* of accumulators for each of its
-strips: half 0 at two neighbouring tokens, then half 1 at the same two. Its two strips are neighbouring
-columns of the result. The halves are gate and up, or with one weight, columns that lie 16 apart.
+strips: half 0 at two neighbouring tokens, then half 1 at the same two.
+
+A *span* is a thread's neighbouring columns of one projection, which leave in one store. With gate and up,
+each half is a span, with a column for each strip. With one weight, each strip is a span of its two halves.
 """
 
 from collections.abc import Callable
@@ -32,8 +34,8 @@ class Column(NamedTuple):
     out_global: float  # an NVFP4 result's global scale, of the kind that its recipe uses
 
 
-Columns = tuple[tuple[Column, ...], tuple[Column, ...]]  # [half][strip]
-Values = tuple[float, ...]  # one token's value in each strip
+Columns = tuple[tuple[Column, ...], ...]  # [span][column]
+Values = tuple[float, ...]  # one token's value in each column of a span
 
 
 class FindColumns(Protocol):
@@ -53,35 +55,35 @@ def make_find_columns(epilogue: Epilogue, strips: int, grouped: bool) -> FindCol
 
     @device
     def find_one(
-        strip: int,
-        half: int,
+        i: int,
+        span: int,
         args: GemmArguments,
         work: WorkTile,
         token: int,
         first: int,
         scales: tuple[float, ...],
     ) -> Column:
-        column = u32(first + strip + (0 if paired else 16 * half))
+        column = u32(first + i + (0 if paired else 16 * span))
         exists = column < args.n
         bias = f32(-0.0)  # Adding -0 changes no bit.
         if not plain and exists and args.bias != 0:
-            row = u64(2 * work.expert + half if paired else work.expert)
+            row = u64(2 * work.expert + span if paired else work.expert)
             bias = load_float(args.bias + u64(4) * (row * args.n + column))
-        out, index = args.out1 if two_results and half == 1 else args.out0, u64(token) * args.n + column
+        out, index = args.out1 if two_results and span == 1 else args.out0, u64(token) * args.n + column
         address = index // u64(BLOCK) if quantizes else u64(out + u64(item_bytes) * index)
         return Column(
-            address, i32(work.token_end - token) if exists else i32(0), scales[half], bias, scales[2]
+            address, i32(work.token_end - token) if exists else i32(0), scales[span], bias, scales[2]
         )
 
-    find_half = static_map(strips, find_one)
+    find_spans = static_map(2 if paired else strips, static_map(epilogue.span_columns(strips), find_one))
 
     @device
     def find_columns(
         args: GemmArguments, work: WorkTile, first_token: int, panel: int, strip: int, lane: int
     ) -> Columns:
         token, scales = u32(first_token + 2 * (lane & 3)), find_scales(args, work.expert)
-        first = u32(panel * (16 if paired else 32) + 2 * (lane >> 2) + strip)
-        return find_half(0, args, work, token, first, scales), find_half(1, args, work, token, first, scales)
+        first = u32(panel * (16 if paired else 32) + 2 * (lane >> 2) + (strip if paired else 16 * strip))
+        return find_spans(args, work, token, first, scales)
 
     return find_columns
 
@@ -90,7 +92,7 @@ def make_find_columns(epilogue: Epilogue, strips: int, grouped: bool) -> FindCol
 def _make_find_scales(grouped: bool, quantizes: bool) -> DeviceFunction:
     @device
     def find_scales(args: GemmArguments, expert: int) -> tuple[float, float, float]:
-        """Returns the multipliers of half 0 and half 1, and the global scale of an NVFP4 result."""
+        """Returns the multipliers of span 0 and span 1, and the global scale of an NVFP4 result."""
         of_x = read_scalar(args.x_multiplier, f32(1), args.x_multiplier_stride, expert)
         first, second, out_global = args.multiplier0, args.multiplier1, f32(0)
         if grouped:
@@ -109,80 +111,69 @@ def _make_find_scales(grouped: bool, quantizes: bool) -> DeviceFunction:
 @cache
 def make_finish_octet(epilogue: Epilogue, strips: int) -> DeviceFunction:
     """Builds `f(args, columns, octet, quads)`, which scales, activates and stores an octet as floats."""
-    gated = epilogue.op.gated
     token_results = make_token_results(epilogue, strips)
-    write_row = _make_write_row(epilogue, strips)
+    write_spans = static_map(epilogue.stored_spans(strips), _make_write_span(epilogue, strips))
 
     @device
     def finish_token(
         odd: int, args: GemmArguments, columns: Columns, octet: int, quads: tuple[Quad, ...]
     ) -> None:
-        first, second = token_results(odd, args, columns, quads)
-        write_row(args, columns[0], 8 * octet + odd, first)
-        if not gated:
-            write_row(args, columns[1], 8 * octet + odd, second)
+        write_spans(args, columns, 8 * octet + odd, token_results(odd, args, columns, quads))
 
     return static_map(2, finish_token)
 
 
 @cache
 def make_token_results(epilogue: Epilogue, strips: int) -> DeviceFunction:
-    """Builds a function that returns the float32 results of one token of the quads, as [half][strip].
+    """Builds a function that returns the float32 results of one token of the quads, as [span][column].
 
-    A gated activation makes one value of both halves, and leaves it in half 0.
+    A gated activation makes one span of the two.
     """
-    plain = epilogue.plain
+    plain, paired = epilogue.plain, epilogue.op.weights == 2
     activate = make_activate(epilogue.op.activation, plain)
 
     @device
-    def project(strip: int, half: int, odd: int, columns: Columns, quads: tuple[Quad, ...]) -> float:
-        column = columns[half][strip]
+    def project(i: int, span: int, odd: int, columns: Columns, quads: tuple[Quad, ...]) -> float:
+        strip, half = (i, span) if paired else (span, i)
+        column = columns[span][i]
         scaled = multiply(quads[strip][2 * half + odd], column.multiplier)
         return scaled if plain else add(scaled, column.bias)
 
     @device
-    def activate_pair(strip: int, args: GemmArguments, gates: Values, ups: Values) -> float:
-        return activate(args, (gates[strip], ups[strip]))
+    def gated_result(
+        i: int, span: int, odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]
+    ) -> float:
+        return activate(args, (project(i, 0, odd, columns, quads), project(i, 1, odd, columns, quads)))
 
     @device
-    def activate_one(strip: int, args: GemmArguments, values: Values) -> float:
-        return activate(args, (values[strip],))
+    def ungated_result(
+        i: int, span: int, odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]
+    ) -> float:
+        return activate(args, (project(i, span, odd, columns, quads),))
 
-    project_half = static_map(strips, project)
-    activate_pairs, activate_half = static_map(strips, activate_pair), static_map(strips, activate_one)
-
-    @device
-    def gated_results(odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]) -> tuple:
-        gates, ups = project_half(0, odd, columns, quads), project_half(1, odd, columns, quads)
-        return activate_pairs(args, gates, ups), ups
-
-    @device
-    def ungated_results(odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]) -> tuple:
-        first, second = project_half(0, odd, columns, quads), project_half(1, odd, columns, quads)
-        return activate_half(args, first), activate_half(args, second)
-
-    return gated_results if epilogue.op.gated else ungated_results
+    result = gated_result if epilogue.op.gated else ungated_result
+    return static_map(epilogue.stored_spans(strips), static_map(epilogue.span_columns(strips), result))
 
 
 @cache
-def _make_write_row(epilogue: Epilogue, strips: int) -> DeviceFunction:
-    """Builds `f(args, one half's columns, token, values)`, which rounds and stores one token's values."""
-    together = epilogue.aligned and strips == 2
+def _make_write_span(epilogue: Epilogue, strips: int) -> DeviceFunction:
+    """Builds `f(span, args, columns, token, results)`, which rounds and stores one span of one token."""
+    together = epilogue.aligned and epilogue.span_columns(strips) == 2
     store = store_results(epilogue.dtype, 2 if together else 1)
     item_bytes = ITEM_BYTES[epilogue.dtype]
 
     @device
     def write(
-        strip: int, args: GemmArguments, columns: tuple[Column, ...], token: int, values: Values
+        i: int, span: int, args: GemmArguments, columns: Columns, token: int, results: tuple[Values, ...]
     ) -> None:
-        column = columns[strip]
+        column = columns[span][i]
         address = column.address + u64(args.n) * u64(u32(token * item_bytes))
         if together:
-            store(address, values, token, column.tokens)
+            store(address, results[span], token, column.tokens)
         else:
-            store(address, values[strip], token, column.tokens)
+            store(address, results[span][i], token, column.tokens)
 
-    return static_map(1 if together else strips, write)
+    return static_map(1 if together else epilogue.span_columns(strips), write)
 
 
 @device

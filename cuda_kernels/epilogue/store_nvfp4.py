@@ -1,6 +1,6 @@
 """Makes NVFP4 results in the epilogue. A warp trades values until each thread has a whole block of 16.
 
-A panel's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each block, and have as many
+A block's columns 2g and 2g + 1 are in lanes 4g + t, so eight lanes share each block, and have as many
 blocks in a *batch* of tokens. Transposing among them gives each lane one, for the quantizer's own code.
 """
 
@@ -40,12 +40,8 @@ _PAIR_BARRIERS = 8  # Two warps that share a panel meet at a named barrier, numb
 
 
 def batch_octets(spec: Gemm) -> int:
-    """Returns the octets in a batch. A warp with two strips takes both of a quad's tokens, others one."""
-    return min(spec.tile.warp_tokens // 8, 8 // spec.tile.strips)
-
-
-def _halves(spec: Gemm) -> int:
-    return 1 if spec.epilogue.op.gated else 2
+    """Returns the octets in a batch. Two warps that share blocks each take one of a quad's two tokens."""
+    return min(spec.tile.warp_tokens // 8, 8 if spec.shares_blocks else 4)
 
 
 @device
@@ -113,21 +109,21 @@ def _make_transpose_in_memory(scratch: int) -> DeviceFunction:
 
 
 def _make_collect_items(spec: Gemm) -> DeviceFunction:
-    """Builds `f(results, half)`, which makes Items of results[octet][token of the quad][half][strip]."""
+    """Builds `f(results, span)`, which makes Items of results[octet][token of the quad][span][column]."""
     octets, scratch = batch_octets(spec), spec.exchange_offset
 
     @device
-    def own_item(i: int, results: tuple, half: int) -> Pair:
-        return results[i // 2][i % 2][half] if i // 2 < octets else (f32(0), f32(0))
+    def own_item(i: int, results: tuple, span: int) -> Pair:
+        return results[i // 2][i % 2][span] if i // 2 < octets else (f32(0), f32(0))
 
     @device
-    def swapped_two(i: int, results: tuple, half: int) -> tuple[Pair, Pair]:
+    def swapped_two(i: int, results: tuple, span: int) -> tuple[Pair, Pair]:
         """The panel's other warp has the neighbouring columns. Strip 0 takes even tokens and strip 1 odd."""
         thread = threads.thread_index()
         odd, barrier = thread & 32 != 0, _PAIR_BARRIERS + (thread >> 6)
         first, second = results[2 * i], results[min(2 * i + 1, octets - 1)]
-        kept = (first[1][half][0], second[1][half][0]) if odd else (first[0][half][0], second[0][half][0])
-        given = (first[0][half][0], second[0][half][0]) if odd else (first[1][half][0], second[1][half][0])
+        kept = (first[1][span][0], second[1][span][0]) if odd else (first[0][span][0], second[0][span][0])
+        given = (first[0][span][0], second[0][span][0]) if odd else (first[1][span][0], second[1][span][0])
         memory.store_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * thread, given)
         threads.team_sync(barrier, 64)
         got = memory.load_shared_2f(memory.shared_base() + scratch + EXCHANGE_BYTES * (thread ^ 32))
@@ -141,14 +137,14 @@ def _make_collect_items(spec: Gemm) -> DeviceFunction:
     swap_all, swapped_items = static_map(ceil_div(octets, 2), swapped_two), static_map(8, swapped_item)
 
     @device
-    def collect_from_two_warps(results: tuple, half: int) -> Items:
-        return swapped_items(swap_all(results, half))
+    def collect_from_two_warps(results: tuple, span: int) -> Items:
+        return swapped_items(swap_all(results, span))
 
-    return static_map(8, own_item) if spec.tile.strips == 2 else collect_from_two_warps
+    return collect_from_two_warps if spec.shares_blocks else static_map(8, own_item)
 
 
 def make_gather_blocks(spec: Gemm) -> DeviceFunction:
-    """Builds `f(args, columns, batch)`, which whole warps call to give a thread a block of each half."""
+    """Builds `f(args, columns, batch)`, which whole warps call to give a thread a block of each span."""
     both_tokens = static_map(2, make_token_results(spec.epilogue, spec.tile.strips))
     collect = _make_collect_items(spec)
     transposed = _make_transpose_in_memory(spec.exchange_offset) if spec.transposes_in_memory else _transposed
@@ -160,22 +156,22 @@ def make_gather_blocks(spec: Gemm) -> DeviceFunction:
         return both_tokens(args, columns, quads[octet])
 
     @device
-    def gather_half(half: int, results: tuple) -> Block:
-        return transposed(collect(results, half))
+    def gather_span(span: int, results: tuple) -> Block:
+        return transposed(collect(results, span))
 
     batch_results = static_map(batch_octets(spec), octet_results)
-    gather_halves = static_map(_halves(spec), gather_half)
+    gather_spans = static_map(spec.epilogue.stored_spans(spec.tile.strips), gather_span)
 
     @device
     def gather(args: GemmArguments, columns: Columns, quads: tuple[Accumulators, ...]) -> tuple[Block, ...]:
-        return gather_halves(batch_results(args, columns, quads))
+        return gather_spans(batch_results(args, columns, quads))
 
     return gather
 
 
 def make_write_blocks(spec: Gemm) -> DeviceFunction:
     """Builds `f(args, columns, the batch's first octet, blocks)`, which quantizes and stores the blocks."""
-    epilogue, octets, whole_panel = spec.epilogue, batch_octets(spec), spec.tile.strips == 2
+    epilogue, octets, shared = spec.epilogue, batch_octets(spec), spec.shares_blocks
     quantize_block = make_quantize_block(
         epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.has_e4m3_cvt
     )
@@ -183,18 +179,18 @@ def make_write_blocks(spec: Gemm) -> DeviceFunction:
     gathers, table = spec.gathers_scales, spec.scales_offset
 
     @device
-    def write_half(
-        half: int, args: GemmArguments, columns: Columns, first_octet: int, blocks: tuple[Block, ...]
+    def write_span(
+        span: int, args: GemmArguments, columns: Columns, first_octet: int, blocks: tuple[Block, ...]
     ) -> None:
-        thread, column = threads.thread_index(), columns[half][0]
+        thread, column = threads.thread_index(), columns[span][0]
         g = u32((thread >> 2) & 7)
-        octet, odd = (g >> 1, g & 1) if whole_panel else (g + 0, (thread >> 5) & 1)
+        octet, odd = (g + 0, (thread >> 5) & 1) if shared else (g >> 1, g & 1)
         token = u32(8 * (first_octet + octet) + odd)
         if octet < octets and token < column.tokens:
-            low, high, scale = quantize_block(blocks[half], column.out_global)
+            low, high, scale = quantize_block(blocks[span], column.out_global)
             if shuffles:
                 low, high = _in_order(low, high, g)
-            index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and half == 1
+            index, second = column.address + u64(token) * u64(args.n // BLOCK), two_results and span == 1
             memory.store_2((args.out1 if second else args.out0) + index * u64(BLOCK // 2), low, high)
             if gathers:
                 place = GATHERED_PANELS * (token + 2 * (thread & 3)) + (thread >> 5)
@@ -202,7 +198,7 @@ def make_write_blocks(spec: Gemm) -> DeviceFunction:
             else:
                 memory.store_byte((args.out_scales1 if second else args.out_scales0) + index, scale)
 
-    return static_map(_halves(spec), write_half)
+    return static_map(spec.epilogue.stored_spans(spec.tile.strips), write_span)
 
 
 @device

@@ -63,7 +63,7 @@ def _find_place(args: RepackArguments, scale_bytes: int) -> Place:
 def find_source(args: RepackArguments, panel: int, strip: int, half: int, g: int, k: int) -> Source:
     """Returns where row g of a strip's half comes from in the row-major weights, at this k."""
     paired = args.codes1 != 0
-    row = 2 * g + strip + (16 * panel if paired else 32 * panel + 16 * half)
+    row = 2 * g + (16 * panel + strip if paired else 32 * panel + 16 * strip + half)
     if row >= args.n or k >= args.k:
         return Source(u64(0), u64(0))
     codes, scales = (args.codes1, args.scales1) if paired and half == 1 else (args.codes0, args.scales0)

@@ -107,7 +107,10 @@ def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunc
             call, values = context.get_function(function, inner), _unpack(builder, packed[0], len(args))
             results = []
             for i in range(count):
-                results.append(call(builder, [context.get_constant(types.int64, i), *values]))
+                given = [context.get_constant(types.int64, i), *values]
+                if isinstance(inner.args[0], types.BaseTuple):  # A nested loop takes one tuple.
+                    given = [context.make_tuple(builder, inner.args[0], given)]
+                results.append(call(builder, given))
                 if carries_state:
                     values[0] = results[-1]
             if kind == types.void:

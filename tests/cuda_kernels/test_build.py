@@ -83,7 +83,8 @@ def check_variant(tile, variant, target):
         recipe = in_turn(f"{tile} {variant}", RECIPES)[0]
         epilogue = Epilogue(op, "nvfp4", not variant.bias, recipe=recipe, hardware_cvt=layout.block_scaled)
     else:
-        epilogue = Epilogue(op, variant.out_dtype, not variant.bias, tile.strips == 1 or not variant.odd_n)
+        epilogue = Epilogue(op, variant.out_dtype, not variant.bias)
+        epilogue = replace(epilogue, aligned=epilogue.span_columns(tile.strips) == 1 or not variant.odd_n)
     decoded = variant.x_dtype not in x_dtypes(tile, variant.format)
     x_dtype, layout = "bfloat16" if decoded else variant.x_dtype, layout.holding(variant.format)
     check(gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts), target)

@@ -1,4 +1,4 @@
-"""The kernels' tests run few of the possible variants, and these tests say which are sure to be among them."""
+"""The kernels' tests run few of the possible variants. These tests say which are sure to be among them."""
 
 from itertools import combinations, product
 

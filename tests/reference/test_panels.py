@@ -26,10 +26,10 @@ def test_each_bit_of_a_word_has_one_owner():
         (0, 2, (0, 0, 4), 0x0000_81C0),  # lane 1
         (0, 8, (0, 0, 0), 0x0000_0207),  # register 2
         (0, 16, (0, 0, 1), 0x0000_81C0),  # the next step
-        (1, 0, (0, 0, 128), 0x0000_81C0),  # the other strip
+        (16, 0, (0, 0, 128), 0x0000_81C0),  # the other strip
         (2, 0, (0, 0, 16), 0x0000_81C0),  # lane 4
-        (16, 0, (0, 0, 0), 0x0000_1038),  # register 1
-        (48, 73, (1, 1, 0), 0x0000_6C00),  # register 3, odd k
+        (1, 0, (0, 0, 0), 0x0000_1038),  # register 1
+        (33, 73, (1, 1, 0), 0x0000_6C00),  # register 3, odd k
     ],
 )
 def test_where_a_code_goes(row, k, place, word):

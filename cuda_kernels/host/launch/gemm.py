@@ -1,5 +1,6 @@
 """Launches a GEMM. Callers have checked the shapes."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,8 +46,10 @@ def _epilogue(op: Operation, plain: bool, tile: Tile, n: int, results: Results) 
     if results.request is not None:
         return Epilogue(op, "nvfp4", plain, recipe=results.request.recipe, hardware_cvt=results.hardware_cvt)
     outs, pair_bytes = results.pointers, 2 * ITEM_BYTES[results.dtype]
-    aligned = tile.strips == 1 or (n % 2 == 0 and (outs[0] | outs[-1]) % pair_bytes == 0)
-    return Epilogue(op, results.dtype, plain, aligned)
+    epilogue = Epilogue(op, results.dtype, plain)
+    if epilogue.span_columns(tile.strips) == 2 and (n % 2 or (outs[0] | outs[-1]) % pair_bytes):
+        return replace(epilogue, aligned=False)
+    return epilogue
 
 
 def gemm(

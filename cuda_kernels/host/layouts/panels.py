@@ -5,10 +5,11 @@ is two *strips* of 16 rows. A strip is the A operand of one warp, for `wgmma` an
 lane 4g + t holds rows g and g + 8, which are called *halves* 0 and 1. Row g of a strip's half is
 
     gate and up:  row 16 * panel + 2g + strip of gate (half 0) or up (half 1)
-    one weight:   row 32 * panel + 16 * half + 2g + strip
+    one weight:   row 32 * panel + 16 * strip + 2g + half
 
-So one thread has both inputs of an activation, two strips give it neighbouring output columns, and a
-panel's 16 outputs are one NVFP4 block. Padding is zero bytes, which decode to zero.
+With gate and up, one thread has both inputs of an activation, two strips give it neighbouring output
+columns, and a panel's 16 outputs are one NVFP4 block. With one weight, a strip alone gives it neighbouring
+columns and is one block, so twice the results take no more stores. Padding is zero bytes, which decode to 0.
 """
 
 import numpy as np
@@ -67,7 +68,9 @@ def by_strip(parts: list[np.ndarray], columns: int) -> np.ndarray:
     panels = panel_count(len(parts[0]), len(parts) == 2)
     rows = panels * PANEL_ROWS // len(parts)
     padded = [np.pad(part, ((0, rows - len(part)), (0, columns - part.shape[1]))) for part in parts]
-    return np.concatenate([part.reshape(panels, 2 // len(parts), 8, 2, columns) for part in padded], 1)
+    if len(parts) == 1:
+        return padded[0].reshape(panels, 2, 8, 2, columns).swapaxes(1, 3)
+    return np.stack([part.reshape(panels, 8, 2, columns) for part in padded], 1)
 
 
 def _code_words(parts: list[QuantizedTensor], chunks: int) -> np.ndarray:

@@ -52,6 +52,14 @@ class Epilogue:
     def quantizes(self) -> bool:
         return self.dtype == "nvfp4"
 
+    def span_columns(self, strips: int) -> int:
+        """Returns how many neighbouring columns, which make a *span*, a thread with these strips has."""
+        return strips if self.op.weights == 2 else 2
+
+    def stored_spans(self, strips: int) -> int:
+        """Returns how many spans such a thread stores for each token."""
+        return self.op.results if self.op.weights == 2 else strips
+
 
 class GemmArguments(NamedTuple):
     """The arguments that every family's kernel takes, after those that say where its operands are."""
@@ -162,13 +170,17 @@ class Gemm(KernelSpec):
 
     @property
     def ctas_per_sm(self) -> int:
-        # Quantizing both halves would spill in the registers that the smallest tiles are held to.
-        both_halves = self.epilogue.quantizes and not self.epilogue.op.gated
-        return 1 if both_halves and self.tile.strips == 1 else self.tile.ctas_per_sm
+        # Quantizing both gate and up would spill in the registers that the smallest tiles are held to.
+        return 1 if self.shares_blocks and self.epilogue.op.results == 2 else self.tile.ctas_per_sm
+
+    @property
+    def shares_blocks(self) -> bool:
+        """Says whether each block of an NVFP4 result is divided between two warps."""
+        return self.epilogue.quantizes and self.epilogue.span_columns(self.tile.strips) == 1
 
     @property
     def shared_bytes(self) -> int:
-        if self.epilogue.quantizes and self.tile.strips == 1:
+        if self.shares_blocks:
             return self.exchange_offset + EXCHANGE_BYTES * self.threads
         if self.gathers_scales:
             return self.scales_offset + self.tile.tokens * GATHERED_PANELS
