@@ -41,6 +41,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether every compared value has the oracle's bits."""
         return self.mismatches == 0
 
     def __bool__(self) -> bool:

@@ -33,7 +33,7 @@ def gating(settings: dict[str, Any], family: str, stacked: bool, file: str, name
     """
 
     def refuse(what: str) -> Fault:
-        detail = f"{what}; run its layers one by one with nvfp4.gemm, and apply the activation yourself"
+        detail = f"{what}; pack its layers yourself, for nvfp4.mlp(activation=...) or nvfp4.gemm"
         return Fault("unsupported", detail, file, name)
 
     def number(key: str, default: float | None) -> float | None:

@@ -48,6 +48,7 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether every value matches."""
         return not self.mismatched
 
     def __bool__(self) -> bool:

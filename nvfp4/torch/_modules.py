@@ -128,6 +128,7 @@ class _Block(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the packed weights are."""
         return self._packed.device
 
     def _options(self) -> dict[str, Any]:
@@ -218,6 +219,7 @@ class MoE(_Block):
 
     @property
     def num_experts(self) -> int:
+        """How many experts the module holds."""
         return self._packed.down.shape[0]
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
