@@ -88,6 +88,7 @@ def test_the_guides_have_examples():
 
 
 @pytest.mark.parametrize("page", [pytest.param(page, marks=MARKS.get(page, ())) for page in WITH_EXAMPLES])
+@pytest.mark.lengthy
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if page in BEFORE:

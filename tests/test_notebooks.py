@@ -134,6 +134,7 @@ def test_its_links_lead_somewhere(path):
 
 
 @every_notebook
+@pytest.mark.lengthy
 def test_it_runs_and_its_outputs_are_current(path):
     committed = code_cells(read(path))
     reads_model, other_model = (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.experts import count_token_tiles
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile, k_range, make_find_work_tile
-from nvfp4.cuda_kernels.epilogue.store import make_fill_tail, make_find_columns
+from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find_columns
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_alone, make_finish_in_teams
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES, Sm80Tile
@@ -48,6 +48,13 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     tokens, one_team, grouped = tile.tokens, tile.teams == 1, spec.grouped
     # Finding the columns first hides the loads of an expert's scales, but it takes registers.
     columns_first = grouped and tile.acc_registers <= 16
+    # The largest tile has no registers to keep its expert and rows through the main loop.
+    finds_twice = grouped and tile.acc_registers >= 128
+
+    @device
+    def columns_of(arguments: Sm80Arguments, task: Task) -> Columns:
+        work, panel = task.work, task.work.panel + task.panel
+        return find_columns(arguments.gemm, work, work.token, panel, task.strip, task.thread & 31)
 
     def kernel(arguments: Sm80Arguments) -> None:
         args = arguments.gemm
@@ -59,14 +66,14 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
             if threads.cta_index() >= count_token_tiles(args, tokens, args.token_tiles) * args.row_tiles:
                 return
         task = find_task(arguments)
-        work, panel, lane = task.work, task.work.panel + task.panel, task.thread & 31
         if columns_first:
-            columns = find_columns(args, work, work.token, panel, task.strip, lane)
+            columns = columns_of(arguments, task)
             acc = main_loop(arguments, task)
         else:
             acc = main_loop(arguments, task)
-            columns = find_columns(args, work, work.token, panel, task.strip, lane)
-        live_tokens = i32(work.token_end - work.token)
+            task = find_task(arguments) if finds_twice else task
+            columns = columns_of(arguments, task)
+        live_tokens = i32(task.work.token_end - task.work.token)
         if one_team:
             finish_alone(args, columns, acc, live_tokens)
         else:

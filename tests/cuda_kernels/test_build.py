@@ -146,6 +146,16 @@ def test_the_variants_that_need_the_most_registers(tile):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", BACKENDS["sm80"].targets)
+@pytest.mark.parametrize("experts", [False, True])
+def test_the_largest_portable_tile_fits_on_every_target(target, experts):
+    """It is within a few registers of the limit, and each target's layout needs a different number."""
+    for op, x_dtype in zip(("gate_up", "gate_up_swiglu"), FLOAT_X, strict=True):
+        variant = Variant(op, "nvfp4", x_dtype, "nvfp4", bias=True, experts=experts, odd_n=False)
+        check_variant(SM80.tile("128x256x64"), variant, target)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPERATIONS)
 @each_tile([SM90.tile("176x512x64"), SM90.tile("192x512x64")])
 def test_the_tiles_with_no_spare_registers(tile, op):

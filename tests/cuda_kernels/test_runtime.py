@@ -32,6 +32,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.mark.lengthy
 def test_processes_share_a_cache_and_a_warm_one_spares_numba(folder):
     cold = [output_of(process).split() for process in [python("-c", BUILD) for _ in range(4)]]
     assert len({digest for digest, _ in cold}) == 1 and "True" in [imported for _, imported in cold]
@@ -42,6 +43,7 @@ def test_processes_share_a_cache_and_a_warm_one_spares_numba(folder):
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + b"\0\1" + b[202:]]
 )
+@pytest.mark.lengthy
 def test_a_damaged_entry_is_rebuilt(folder, damage):
     good, key = compiler.compile_kernel(SPEC, "sm_90a"), compiler.cache_key(SPEC, "sm_90a")
     (entry,) = folder.iterdir()
@@ -102,6 +104,7 @@ def test_spills_fail_the_build():
         toolchain.assemble(head.format(32) + body, "sm_90a")
 
 
+@pytest.mark.lengthy
 def test_serialised_wgmma_fails_the_build():
     spec = gemm_spec(
         Sm90Tile(16, 128, 1, 2, 4, commit_steps=2), "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32")

@@ -69,6 +69,7 @@ def card(monkeypatch, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.lengthy
 def test_a_pass_is_remembered(rng, card):
     pair = random_pair(rng, 8, 64)
     card.plant("none")
@@ -89,6 +90,7 @@ def test_a_pass_is_remembered(rng, card):
     ("fault", "reason"),
     [("bits", "differ from the oracle"), ("crash", "status -6: a dying word"), ("hang", "no answer in 15 s")],
 )
+@pytest.mark.lengthy
 def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, monkeypatch, fault, reason):
     pair = random_pair(rng, 8, 64)
     card.plant("none")
@@ -128,6 +130,7 @@ def test_a_damaged_verdict_is_no_pass(card, monkeypatch, damage):
     assert verdicts.first_failure("sm120", card.device) == "a case: wrong"
 
 
+@pytest.mark.lengthy
 def test_selftest_reports_every_case_and_renews_the_verdict(rng, card, tmp_path, capsys):
     report = tmp_path / "report.txt"
     card.plant("crash")
@@ -148,6 +151,7 @@ def test_selftest_reports_every_case_and_renews_the_verdict(rng, card, tmp_path,
     assert nvfp4.pack(*random_pair(rng, 8, 64), backend="sm120").backend == "sm120"
 
 
+@pytest.mark.lengthy
 def test_each_weight_format_has_its_own_verdict(rng, card):
     weight = rng.standard_normal((8, 64))
     card.plant("crash")

@@ -23,6 +23,7 @@ def weights(rng):
     return {name: rng.standard_normal((40, 64)).astype("bfloat16") for name in names}
 
 
+@pytest.mark.lengthy
 def test_the_demo_runs_as_a_module():
     assert "OK." in output_of(python("-m", "nvfp4", "demo", "--layers", 1))
 

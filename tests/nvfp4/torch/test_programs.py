@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT, output_of, python
 
 
+@pytest.mark.lengthy
 def test_two_processes_give_the_result_of_one(tmp_path):
     pytest.importorskip("torch")
     command = ROOT / "examples/tensor_parallel.py", "--init-method", (tmp_path / "store").as_uri()
