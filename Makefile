@@ -5,6 +5,8 @@ ARGS ?=
 
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/.ready)
+# Each core has a worker, so libraries get one thread. Tests that compile lie together, so idle workers steal.
+PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(RUN) -m pytest -n auto --maxprocesses 16 --dist worksteal
 # NVIDIA ships its wheels for Linux, not macOS.
 EXTRAS := hub,notebooks,dev
 ifeq ($(shell uname -s),Linux)
@@ -17,13 +19,13 @@ demo: $(READY)
 	$(RUN) -m nvfp4 demo $(ARGS)
 
 test: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-quick: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 -m 'not (slow or lengthy or emulated or gpu)' $(ARGS)
+	$(PYTEST) -m 'not (slow or lengthy or emulated or gpu)' $(ARGS)
 
 test-slow: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # The other libraries pin versions of their own, so they get their own environment.
 test-peers: .venv-peers/.ready

@@ -135,6 +135,10 @@ def test_the_variants_that_need_the_most_registers(tile):
     """They have experts, a bias and NVFP4 results: two of those in each format, and each gated one."""
     heaviest = [("gate_up", format) for format in WEIGHT_FORMATS if tile.takes(format)]
     heaviest += [(name, "nvfp4") for name, op in OPERATIONS.items() if op.gated]
+    if (
+        tile not in TILES[tile.family]
+    ):  # A short tile has fewer accumulators than the one that it is cut from.
+        heaviest = in_turn(str(tile), heaviest)[:1]
     for op, format in heaviest:
         name, kinds = f"{tile} {format}", x_dtypes(tile, format)
         target = in_turn(name, BACKENDS[tile.family].targets)[0]

@@ -85,13 +85,13 @@ def test_pairs_of_options(rng, rig, variant):
 @pytest.mark.slow_to_emulate
 def test_rings_wrap_and_ctas_take_many_tiles(rng, rig, monkeypatch):
     tile = rig.tile
-    monkeypatch.setattr(
-        schedule, "_RASTER_GROUP_BYTES", tile.tokens * 300
-    )  # several raster groups, the last one short
+    k = 80 if rig.emulated else 240
+    # This makes several raster groups, of which the last is short.
+    monkeypatch.setattr(schedule, "_RASTER_GROUP_BYTES", tile.tokens * k * 5 // 4)
     lap = tile.stages * tile.stage_k
     shapes = [
         (1, 2, 16),
-        (4 * tile.tokens + 1, tile.rows + 2, 240),
+        (4 * tile.tokens + 1, tile.rows // 2 + 2, k),
         (7, 2 * tile.rows, 2 * lap + 80),
         (7, 64, lap),
     ]
@@ -103,18 +103,21 @@ def test_rings_wrap_and_ctas_take_many_tiles(rng, rig, monkeypatch):
 @pytest.mark.slow_to_emulate
 def test_every_split(rng, rig):
     splits = range(1, rig.tile.max_split + 1)
-    for split_k in splits[-1:] if rig.emulated else splits:
-        fused(rng, rig._replace(seed=split_k), rig.tile.tokens + 1, 34, 2320, split_k=split_k)
+    if rig.emulated:  # One tile is enough, with a unit of K for each split and a ragged one over.
+        fused(rng, rig, rig.tile.tokens, 16, 256 * splits[-1] + 16, split_k=splits[-1])
+        return
+    for split_k in splits:
+        fused(rng, rig, rig.tile.tokens + 1, 34, 2320, split_k=split_k)
 
 
 @each_rig(experts=True)
 @pytest.mark.slow_to_emulate
 def test_groups_of_every_size(rng, rig):
     """The groups are empty, short, exactly a tile and over two tiles, and some rows are left over."""
-    tokens, n, k = rig.tile.tokens, rig.tile.rows // 2 + 2, 272
+    tokens, rows = rig.tile.tokens, rig.tile.rows
     offsets = np.cumsum([0, 3, 0, tokens, 2 * tokens + 1, 0])
-    x, pair = random_x(rng, offsets[-1] + 5, k, rig.x_dtypes[0]), random_stacked_pair(rng, 6, n, k)
-    for split_k in {1, min(2, rig.tile.max_split)}:
+    for split_k, n, k in [(1, rows // 2 + 2, 80), (2, 18, 272)][: rig.tile.max_split]:
+        x, pair = random_x(rng, offsets[-1] + 5, k, rig.x_dtypes[0]), random_stacked_pair(rng, 6, n, k)
         run_and_compare(
             "gate_up_swiglu", x, pair, rig._replace(seed=split_k), None, split_k, expert_offsets=offsets
         )
