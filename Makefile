@@ -13,7 +13,7 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS := cuda,$(EXTRAS)
 endif
 
-.PHONY: demo test test-quick test-slow test-peers lint memcheck
+.PHONY: demo test test-quick test-gpu test-slow test-peers lint memcheck
 
 demo: $(READY)
 	$(RUN) -m nvfp4 demo $(ARGS)
@@ -23,6 +23,9 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(PYTEST) -m 'not (slow or lengthy or emulated or gpu)' $(ARGS)
+
+test-gpu: $(READY)
+	$(PYTEST) -m 'gpu and not slow' $(ARGS)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
