@@ -5,7 +5,7 @@ toward zero, adds them exactly, and truncates the sum to float32. The rule and i
 measured by Khattak and Mikaitis (arXiv 2512.07004) and by MMA-Sim (arXiv 2511.10909).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,10 +30,13 @@ class Summation:
         adder: "exact" (float64), "ampere" (Ada too), "hopper" or "blackwell".
         k_splits: the values of k at which a new partial sum starts. Partial sums are rounded to
             float32 and added in ascending order, to nearest.
+        unsigned_scales: whether to ignore bit 7 of NVFP4's block scales, as Blackwell's tensor cores do.
+            By default it is a sign, as in `dequantize`.
     """
 
     adder: str = "exact"
     k_splits: tuple[int, ...] = ()
+    unsigned_scales: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("summation", self.adder, ADDERS)
@@ -49,7 +52,7 @@ class Summation:
 
     def __str__(self) -> str:
         cuts = ", ".join(map(str, self.k_splits))
-        return f"{self.adder}, K split at {cuts}" if cuts else self.adder
+        return self.adder + f", K split at {cuts}" * bool(cuts) + ", unsigned scales" * self.unsigned_scales
 
 
 def as_summation(summation: Any) -> Summation:
@@ -91,7 +94,10 @@ ADDER_FP4_BLACKWELL = Adder(terms=4, aligned_bits=35, min_exponent=-139)  # A te
 
 
 class Terms(NamedTuple):
-    """One side of a product: exact values [K, R], and a nominal exponent for each value or block."""
+    """One side of a product: exact values [K, R], and a nominal exponent for each value or block.
+
+    A further axis at the end, here and in the accumulator, holds independent products.
+    """
 
     values: np.ndarray
     exponents: np.ndarray
@@ -106,6 +112,12 @@ def sum_products(a: Terms, b: Terms, c: np.ndarray, adder: Adder = ADDER_16BIT) 
     return c
 
 
+def _block_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns `a.T @ b` for each block of 16 along K, as [block, M, N]."""
+    left, right = (side.reshape(-1, BLOCK, *side.shape[1:]) for side in (a, b))
+    return np.matmul(left, right, axes=[(2, 1), (1, 2), (1, 2)])
+
+
 def sum_blocks(a: Terms, b: Terms, c: np.ndarray) -> np.ndarray:
     """Returns `c + a.T @ b` as Blackwell's block-scaled FP4 instruction adds it.
 
@@ -113,11 +125,9 @@ def sum_blocks(a: Terms, b: Terms, c: np.ndarray) -> np.ndarray:
     alignment if any product is non-zero, even when they cancel.
     """
     adder = ADDER_FP4_BLACKWELL
-    left = a.values.reshape(len(a.exponents), BLOCK, -1).transpose(0, 2, 1)
-    right = b.values.reshape(len(b.exponents), BLOCK, -1)
-    for start in range(0, len(left), adder.terms):
-        j = slice(start, start + adder.terms)
-        live = np.abs(left[j]) @ np.abs(right[j]) != 0
+    for start in range(0, len(a.exponents), adder.terms):
+        j, k = slice(start, start + adder.terms), slice(BLOCK * start, BLOCK * (start + adder.terms))
+        live = _block_products(np.abs(a.values[k]), np.abs(b.values[k])) != 0
         exponents = np.where(live, a.exponents[j, :, None] + b.exponents[j, None, :], DEAD)
-        c = adder.add(c, left[j] @ right[j], exponents)
+        c = adder.add(c, _block_products(a.values[k], b.values[k]), exponents)
     return c

@@ -1,5 +1,6 @@
 """The shared-memory descriptors of wgmma and tcgen05, and tcgen05's instruction descriptor."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _BYTE_TYPES = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
 _RESERVED_BITS = {"f8f6f4": (0, 1, 3, 6, 23, 29, 30, 31), "mxf8f6f4": (0, 1, 3, 6, 31)}
 
 
+@lru_cache(maxsize=1024)
 def operand_addresses(
     descriptor: int, rows: int, row_bytes: int = 32, *, tcgen05: bool = False
 ) -> np.ndarray:

@@ -13,10 +13,14 @@ from nvfp4.reference.emulator.errors import EmulationError
 _REGION_BITS = 40  # Allocations lie 2**40 bytes apart, so that no overrun lands in another.
 
 
-def byte_addresses(addresses: np.ndarray, nbytes: int) -> np.ndarray:
-    """Returns the address of each [access, byte]. The int64 `addresses` must be aligned to `nbytes`."""
+def check_alignment(addresses: np.ndarray, nbytes: int) -> None:
     if np.count_nonzero(addresses & (nbytes - 1)):
         raise EmulationError(f"misaligned {nbytes}-byte access at {addresses[addresses % nbytes != 0][0]:#x}")
+
+
+def byte_addresses(addresses: np.ndarray, nbytes: int) -> np.ndarray:
+    """Returns the address of each [access, byte]. The int64 `addresses` must be aligned to `nbytes`."""
+    check_alignment(addresses, nbytes)
     return addresses[:, None] + np.arange(nbytes)
 
 

@@ -1,4 +1,4 @@
-"""Launches a parsed kernel's grid, one cluster after another, in an order drawn from a seed."""
+"""Launches a parsed kernel's grid, a few clusters at a time, in an order drawn from a seed."""
 
 import itertools
 import math
@@ -14,6 +14,8 @@ from nvfp4.reference.emulator.instructions.tcgen05_memory import check_one_cta_g
 from nvfp4.reference.emulator.machine import Cluster, Launch, Shape
 from nvfp4.reference.emulator.parser import Variable, parse
 from nvfp4.reference.emulator.scheduler import Scheduler
+
+_RESIDENT_WARPS = 64  # Clusters run at the same time until they have this many warps.
 
 
 def _lay_out(variables: list[Variable]) -> tuple[dict[str, int], int]:
@@ -75,15 +77,21 @@ class Kernel:
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
             raise ValueError(f"the kernel takes arguments of {sizes} bytes")
         self._check_shapes(grid, cluster, cta_shape)
-        contents = program.statics | dict(zip((p.name for p in program.parameters), arguments, strict=True))
-        buffers = {name: memory.upload(np.frombuffer(raw, np.uint8)) for name, raw in contents.items()}
+        contents = program.constants | dict(zip(program.parameters, arguments, strict=True))
+        in_bank, _ = _lay_out(list(contents))
+        constants = b""
+        for variable, raw in contents.items():
+            constants = constants.ljust(in_bank[variable.name], b"\0") + raw
+        bank = memory.adopt(np.frombuffer(constants, np.uint8))
+        buffers = {v.name: memory.upload(np.frombuffer(raw, np.uint8)) for v, raw in program.globals.items()}
         (shared, static_bytes), (local, local_bytes) = _lay_out(program.shared), _lay_out(program.local)
         launch = Launch(
             memory=memory,
             target=program.target,
-            symbols={name: buffer.pointer for name, buffer in buffers.items()},
+            constants=constants,
+            constants_pointer=bank.pointer,
+            symbols=in_bank | local | {name: buffer.pointer for name, buffer in buffers.items()},
             shared=shared,
-            local=local,
             shared_bytes=static_bytes + shared_bytes,
             dynamic_bytes=shared_bytes,
             local_bytes=ceil_div(local_bytes, 32) * 32,
@@ -91,12 +99,16 @@ class Kernel:
             cluster=cluster,
             cta_shape=cta_shape,
             allow_scale_reuse=allow_scale_reuse,
-            rng=random.Random(seed),
             origins=[],
         )
-        corners = list(itertools.product(*map(range, (0, 0, 0), grid, cluster)))
-        launch.rng.shuffle(corners)
+        corners = [(x, y, z) for x, y, z in itertools.product(*map(range, (0, 0, 0), grid, cluster))]
+        rng = random.Random(seed)
+        rng.shuffle(corners)
+        resident = ceil_div(_RESIDENT_WARPS, math.prod(cluster) * ceil_div(math.prod(cta_shape), 32))
         with np.errstate(all="ignore"):
-            for x, y, z in corners:
-                positions = [(x + i, y + j, z + k) for k, j, i in np.ndindex(cluster[::-1])]
-                self._scheduler.run(Cluster(launch, positions))
+            while corners:
+                wave, corners[:] = corners[:resident], corners[resident:]
+                wave_seed = rng.random()
+                self._scheduler.run(
+                    [Cluster(launch, corner, random.Random(wave_seed)) for corner in wave], rng
+                )

@@ -4,9 +4,9 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
-from operator import or_
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import floordiv, mod, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,53 +15,47 @@ from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.emulator.data import UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
-from nvfp4.reference.emulator.parser import Instruction, Negated, Register
+from nvfp4.reference.emulator.parser import Instruction, Register
+from nvfp4.reference.emulator.registers import DTYPES, LANES, UNSIGNED, Lanes
 from nvfp4.reference.emulator.shared_memory import SharedMemory
 from nvfp4.reference.emulator.targets import Target
 from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, TensorQueue
 
-LANES = np.arange(32)
 MAX_MBARRIERS = 128  # The number in a CTA is limited because each takes a place in the vector clocks.
 RANK_SHIFT = 24  # As on the card, a shared address holds its CTA's rank in the cluster from this bit up.
-UNSIGNED = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
-DTYPES: dict[str, Any] = {"pred": UNSIGNED[1]} | {  # the NumPy dtype of each PTX type
-    f"{letter}{bits}": np.dtype(f"{code}{bits // 8}")
-    for letter, code in zip("busf", "uuif", strict=True)
-    for bits in (8, 16, 32, 64)
-    if (letter, bits) != ("f", 8)
-}
-WIDTHS = {kind: 1 if kind == "pred" else int(kind[1:]) for kind in DTYPES}
-_POISON = 0xDEAD_BEEF_DEAD_BEEF  # Compilers copy undefined registers about, so reading one is no error.
 
 Shape = tuple[int, int, int]
 
 
-@cache
-def _constant(value: int, bits: int) -> np.ndarray:
-    return np.full(32, value % (1 << bits), UNSIGNED[bits])
-
-
 class Wait(NamedTuple):
-    """An instruction returns this to make its lanes wait. `then` runs once `ready` returns true."""
+    """An instruction returns this to make its lanes wait. `then` runs once `ready` returns true.
+
+    A wait with a time limit has `time_out`, which runs instead if nothing else can happen.
+    """
 
     reason: Callable[[], str]
     ready: Callable[[], bool]
     then: Callable[[], None] = lambda: None
+    time_out: Callable[[], None] | None = None
 
 
-@dataclass
-class CommitGroup:
-    """The `wgmma` operations, or the bulk stores, that a warp commits together and later awaits."""
+class CommitGroups:
+    """A warp's `wgmma` operations, or its bulk stores, in the groups that it commits and later awaits."""
 
-    shared_reads: list[np.ndarray] = field(default_factory=list)
-    done: bool = False
+    def __init__(self) -> None:
+        self.open: list[np.ndarray] = []  # the shared offsets that each uncommitted operation reads
+        self.commits = 0
+        self._committed: deque[list[np.ndarray]] = deque()
 
+    def commit(self) -> None:
+        self._committed.append(self.open)
+        self.open = []
+        self.commits += 1
 
-class InFlight(NamedTuple):
-    """A `wgmma` result in a register. Only a move or another MMA may touch it until it has been awaited."""
-
-    value: np.ndarray
-    commit_group: CommitGroup
+    def end(self, may_remain: int) -> list[np.ndarray]:
+        """Ends the older groups, as late as hardware could, and returns the offsets that they read."""
+        ended = [self._committed.popleft() for _ in range(len(self._committed) - may_remain)]
+        return [offsets for group in ended for offsets in group]
 
 
 class Undefined(NamedTuple):
@@ -94,9 +88,10 @@ class Launch(NamedTuple):
 
     memory: GlobalMemory
     target: Target
-    symbols: dict[str, int]  # the addresses of parameters, and of variables in global memory
+    constants: bytes  # the constant bank, which holds the parameters and the variables in constant memory
+    constants_pointer: int  # the generic address of the constant bank
+    symbols: dict[str, int]  # the address of each variable in its own state space, unless that is shared
     shared: dict[str, int]  # the offset of each variable in shared memory
-    local: dict[str, int]  # the offset of each variable in a thread's local memory
     shared_bytes: int
     dynamic_bytes: int
     local_bytes: int
@@ -104,25 +99,27 @@ class Launch(NamedTuple):
     cluster: Shape
     cta_shape: Shape  # threads along x, y and z
     allow_scale_reuse: bool
-    rng: random.Random
     origins: list[str]  # a description of each uninitialised read so far, numbered from 1
 
 
 class Cluster:
-    """The CTAs that run at the same time.
+    """The CTAs that can reach each other's shared memory.
 
     Its vector clocks (see `ordering`) list the warps first, then their tcgen05 agents, then the mbarriers.
     """
 
-    def __init__(self, launch: Launch, positions: list[Shape]) -> None:
-        self.launch = launch
+    def __init__(self, launch: Launch, corner: Shape, rng: random.Random) -> None:
+        self.launch, self.rng = launch, rng
         self.warps: list[Warp] = []
+        x, y, z = corner
+        positions = [(x + i, y + j, z + k) for k, j, i in np.ndindex(launch.cluster[::-1])]
         warps = len(positions) * ceil_div(math.prod(launch.cta_shape), 32)
         self.tensor_agents = slice(warps, warps * (1 + TENSOR_AGENTS))
         self.agents = self.tensor_agents.stop + len(positions) * MAX_MBARRIERS
         self.ctas = [Cta(self, rank, position) for rank, position in enumerate(positions)]
         self.barrier: Any = None  # the round of `barrier.cluster` that is collecting arrivals
         self.in_flight: list[Signal] = []
+        self.time_outs = 0  # how often its waits have timed out since an mbarrier changed phase
 
 
 class Cta:
@@ -162,15 +159,16 @@ class Cta:
                 )
 
 
-class Warp:
-    """One warp's registers and synchronisation state. An instruction acts on the lanes in `active`."""
+class Warp(Lanes):
+    """One warp's registers and synchronisation state."""
 
     instruction: Instruction
 
     def __init__(self, cta: Cta, index: int) -> None:
         cluster = cta.cluster
         self.cta, self.index = cta, index
-        self.launch = cluster.launch
+        self.launch = launch = cluster.launch
+        super().__init__(32 * index + LANES < math.prod(launch.cta_shape), launch.target, launch.constants)
         self.agent = len(cluster.warps)
         cluster.warps.append(self)
         self.clock = np.zeros(cluster.agents, np.int32)
@@ -182,17 +180,11 @@ class Warp:
         self.cluster_arrivals = self.cluster_waits = 0
         self.lane_barriers: dict[int, np.ndarray] = {}  # the lanes at `bar.warp.sync`, by member mask
 
-        self.active = 32 * index + LANES < math.prod(self.launch.cta_shape)
-        self.whole = False  # whether every living lane is active
         self.paths = [Path(0, self.active)]
-        self.registers: dict[str, np.ndarray | InFlight] = {}
         self.undefined: dict[str, Undefined] = {}
-        self._specials: dict[tuple[str, int], np.ndarray] = {}  # special registers, by name and width
-        self._local = self.launch.memory.allocate(32 * self.launch.local_bytes)
 
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
-        self.open_wgmmas, self.committed_wgmmas = CommitGroup(), deque[CommitGroup]()
-        self.open_stores, self.committed_stores = CommitGroup(), deque[CommitGroup]()
+        self.wgmmas, self.stores = CommitGroups(), CommitGroups()
         # Each `cp.async` in flight has its lanes, their commit groups, and the shared offsets that it writes.
         self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.copy_commits = np.zeros(32, np.int64)  # each lane's count of `cp.async` commits
@@ -200,6 +192,13 @@ class Warp:
 
     def __str__(self) -> str:
         return f"warp {self.index} of CTA {self.cta.position}"
+
+    def locate(self, problem: object) -> str:
+        return f"{problem} ({self}, {self.instruction})"
+
+    @cached_property
+    def local_memory(self) -> Any:
+        return self.launch.memory.allocate(32 * self.launch.local_bytes)
 
     @property
     def time(self) -> int:
@@ -226,38 +225,32 @@ class Warp:
     def acquire(self, clock: np.ndarray) -> None:
         np.maximum(self.clock, clock, out=self.clock)
 
-    def require_all_lanes(self) -> None:
-        if np.count_nonzero(self.active) != 32:
-            raise EmulationError("this instruction needs every lane of the warp")
-
     def only_lane(self) -> int:
         if (count := np.count_nonzero(self.active)) != 1:
             raise EmulationError(f"{count} lanes each start this operation; only one is modelled")
         return int(self.active.argmax())
 
-    def _special(self, name: str) -> Any:
+    def symbol(self, name: str) -> Any:
         launch, cta = self.launch, self.cta
         stem, _, axis = name.partition(".")
         if name in launch.symbols:
             return launch.symbols[name]
-        threads = 32 * self.index + LANES
-        width, height, _ = launch.cta_shape
+        if name in launch.shared:
+            return launch.shared[name] + (cta.rank << RANK_SHIFT)
+        if stem == "%tid" and axis in ("x", "y", "z"):
+            side = "xyz".index(axis)
+            return (32 * self.index + LANES) // math.prod(launch.cta_shape[:side]) % launch.cta_shape[side]
         by_axis: dict[str, Any] = {
-            "%tid": (threads % width, threads // width % height, threads // (width * height)),
             "%ntid": launch.cta_shape,
             "%ctaid": cta.position,
             "%nctaid": launch.grid,
-            "%cluster_ctaid": np.mod(cta.position, launch.cluster),
+            "%cluster_ctaid": [*map(mod, cta.position, launch.cluster)],
             "%cluster_nctaid": launch.cluster,
-            "%clusterid": np.floor_divide(cta.position, launch.cluster),
-            "%nclusterid": np.floor_divide(launch.grid, launch.cluster),
+            "%clusterid": [*map(floordiv, cta.position, launch.cluster)],
+            "%nclusterid": [*map(floordiv, launch.grid, launch.cluster)],
         }
         if stem in by_axis and axis in ("x", "y", "z"):
             return by_axis[stem]["xyz".index(axis)]
-        if name in launch.shared:
-            return launch.shared[name] + (cta.rank << RANK_SHIFT)
-        if name in launch.local:
-            return self._local.pointer + launch.local_bytes * LANES + launch.local[name]
         others = {
             "WARP_SZ": 32,
             "%laneid": LANES,
@@ -271,75 +264,15 @@ class Warp:
             raise EmulationError(f"the operand {name} is not modelled")
         return others[name]
 
-    def raw(self, register: Register) -> np.ndarray | InFlight:
-        value = self.registers.get(register.name)
-        return _constant(_POISON, register.bits) if value is None else value
-
-    def latest(self, register: Register) -> np.ndarray:
-        """Returns a register's value, even if the `wgmma` that writes it has not been awaited."""
-        value = self.raw(register)
-        return value.value if isinstance(value, InFlight) else value
-
-    def bits(self, operand: Any, width: int) -> np.ndarray:
-        """Returns an operand's value in all 32 lanes, as unsigned integers of `width` bits."""
-        # This is the emulator's hottest code, and `type(...) is` takes half the time of `isinstance`.
-        if type(operand) is Register:
-            name, bits = operand
-            value: Any = self.registers.get(name)
-            if value is None:
-                value = _constant(_POISON, bits)
-            elif type(value) is InFlight:
-                if not value.commit_group.done:
-                    raise EmulationError(f"{name.split('#')[0]} is read before its wgmma was awaited")
-                value = value.value
-            return value if bits == width else value.astype(UNSIGNED[width])
-        if isinstance(operand, int):
-            return _constant(operand, width)
-        if isinstance(operand, Negated):
-            return ~self.bits(operand.predicate, 1)
-        if not isinstance(operand, str):
-            raise EmulationError("an operand has a form that is not modelled")
-        if (operand, width) not in self._specials:
-            self._specials[operand, width] = np.full(32, self._special(operand)).astype(UNSIGNED[width])
-        return self._specials[operand, width]
-
-    def get(self, operand: Any, kind: str) -> np.ndarray:
-        """Returns an operand's value in all 32 lanes, as the PTX type `kind`."""
-        dtype = DTYPES[kind]
-        value = self.bits(operand, WIDTHS[kind])
-        return value if value.dtype is dtype else value.view(dtype)
-
-    def uniform(self, operand: Any, kind: str) -> int:
-        """Returns the value of an operand that must be the same in every active lane."""
-        if isinstance(operand, int):
-            return int(self.get(operand, kind)[0])
-        self.require_defined(operand, "controls this instruction")
-        values = self.get(operand, kind)[self.active]
-        if np.count_nonzero(values != values[0]):
-            raise EmulationError("the lanes disagree on an operand that must be uniform")
-        return int(values[0])
-
-    def set(self, register: Register | None, value: np.ndarray) -> None:
-        """Writes a register in the active lanes.
-
-        A float is stored as its bits. An integer is cut to fit, or extended according to its own signedness.
-        """
-        if register is None:
-            return
-        name, bits = register
-        if value.dtype is not UNSIGNED[bits]:
-            if value.dtype.kind == "f":
-                value = value.view(UNSIGNED[8 * value.itemsize])
-            value = value.astype(UNSIGNED[bits], copy=False)
-        if not self.whole:
-            value = np.where(self.active, value, self.bits(register, bits))
-        self.registers[name] = value
+    def note_write(self, register: Register) -> None:
+        name = register.name
+        self.in_flight.pop(name, None)
         self.unfenced.add(name)
         if name in self.undefined:
-            self.mark(register, _constant(0, bits), 0)
+            self.mark(register, self.bits(0, register.bits), 0)
 
-    def set_in_flight(self, register: Register, value: InFlight) -> None:
-        self.registers[register.name] = value
+    def set_in_flight(self, register: Register, value: np.ndarray, commit_group: int) -> None:
+        super().set_in_flight(register, value, commit_group)
         self.undefined.pop(register.name, None)
 
     def gather(self, operands: Sequence[Any], width: int) -> Data:
@@ -353,8 +286,8 @@ class Warp:
         values = np.ascontiguousarray(data.bytes).view(kind)[..., 0].T.copy()
         if len(registers) != len(values):
             raise EmulationError(f"this instruction needs {len(values)} registers, not {len(registers)}")
-        for register, value in zip(registers, values, strict=True):
-            self.set(register, value)
+        for index, register in enumerate(registers):
+            self.set(register, values[index])
         self.mark_vector(registers, data, kind)
 
     def marks(self, operands: Sequence[Any], width: int) -> np.ndarray | None:

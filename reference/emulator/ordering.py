@@ -46,14 +46,15 @@ class AccessLog:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.writer, self.written_at = np.full(shape, NOBODY, np.int32), np.zeros(shape, np.int32)
         self._read_at: dict[int, np.ndarray] = {}
+        self._last_read: dict[int, int] = {}  # This spares a search for most agents.
 
     def note_write(self, cells: Any, agent: int, time: int) -> None:
         self.writer[cells], self.written_at[cells] = agent, time
 
     def note_read(self, cells: Any, agent: int, time: int) -> None:
         if agent not in self._read_at:
-            self._read_at[agent] = np.zeros_like(self.written_at)
-        self._read_at[agent][cells] = time
+            self._read_at[agent] = np.zeros(self.written_at.shape, np.int32)
+        self._read_at[agent][cells] = self._last_read[agent] = time
 
     def forget(self, cells: Any) -> None:
         self.note_write(cells, NOBODY, 0)
@@ -71,8 +72,10 @@ class AccessLog:
         return Conflict(int(writers.flat[first]), int(times.flat[first]), first)
 
     def unordered_reads(self, cells: Any, clock: np.ndarray) -> Iterator[Conflict]:
-        for agent, all_times in self._read_at.items():
-            times = all_times[cells]
+        for agent, last in self._last_read.items():
+            if last <= clock[agent]:
+                continue
+            times = self._read_at[agent][cells]
             if np.count_nonzero(late := times > clock[agent]):
                 first = int(late.argmax())
                 yield Conflict(agent, int(times.flat[first]), first)

@@ -15,6 +15,9 @@ class Register(NamedTuple):
     name: str  # unique in the kernel
     bits: int  # 1 for a predicate
 
+    def __str__(self) -> str:
+        return self.name.partition("#")[0]
+
 
 class Negated(NamedTuple):
     predicate: Register
@@ -66,6 +69,16 @@ class Instruction:
         """The registers in the operands after the first, except those inside an address."""
         return _registers(self.operands[1:])
 
+    @cached_property
+    def result_names(self) -> set[str]:
+        return {register.name for register in self.results}
+
+    @cached_property
+    def reads(self) -> set[str]:
+        """The names of its guard, its sources and the registers in its addresses."""
+        addresses = [[at.base, at.coordinates] for at in self.operands if isinstance(at, Address)]
+        return {register.name for register in _registers([self.guard, self.sources, addresses])}
+
     def __str__(self) -> str:
         return f"line {self.line}, `{self.text if len(self.text) < 100 else self.text[:97] + '...'}`"
 
@@ -78,7 +91,8 @@ class Program:
     directives: dict[str, tuple[int, ...]]  # the entry's directives, such as maxntid
     shared: list[Variable]
     local: list[Variable] = field(default_factory=list)
-    statics: dict[str, bytes] = field(default_factory=dict)  # variables in global and constant memory
+    globals: dict[Variable, bytes] = field(default_factory=dict)  # with their initial values
+    constants: dict[Variable, bytes] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
 
 
@@ -156,18 +170,18 @@ def _module_scope(ptx: str) -> str:
     return "".join(kept)
 
 
-def _statics(ptx: str, used: set[str]) -> Iterator[tuple[str, bytes]]:
-    """Yields the name and initial bytes of each variable in global or constant memory that is used."""
-    for match in re.finditer(r"(?<![\w:])\.(global|const)\s[^;=()]*(?:=([^;]*))?;", ptx):
-        for variable in _variables(match[1], match[0]):
+def _statics(ptx: str, space: str, used: set[str]) -> Iterator[tuple[Variable, bytes]]:
+    """Yields each variable in global or constant memory that is used, with its initial bytes."""
+    for match in re.finditer(rf"(?<![\w:])\.{space}\s[^;=()]*(?:=([^;]*))?;", ptx):
+        for variable in _variables(space, match[0]):
             if variable.name in used:
                 item = int(variable.kind[1:]) // 8
-                words = re.findall(r"[^\s,{}]+", match[2] or "")
+                words = re.findall(r"[^\s,{}]+", match[1] or "")
                 values = [_operand(word, ChainMap()) for word in words]
                 if not all(isinstance(value, int) for value in values):
                     raise EmulationError(f"only numbers are modelled as initial values of {variable.name}")
                 raw = b"".join((value % 256**item).to_bytes(item, "little") for value in values)
-                yield variable.name, raw.ljust(variable.nbytes, b"\0")
+                yield variable, raw.ljust(variable.nbytes, b"\0")
 
 
 def _header(ptx: str, entry: re.Match[str]) -> Program:
@@ -216,7 +230,7 @@ def parse(ptx: str, name: str | None = None) -> Program:
         program.instructions.append(Instruction(parts[3], operands, guard, bool(parts[1]), start, text))
     words = set(re.findall(r"[\w$]+", ptx[entry.end() : position]))
     program.shared = [array for array in program.shared if array.name in words or not array.nbytes]
-    program.statics = dict(_statics(ptx, words))
+    program.globals, program.constants = (dict(_statics(ptx, space, words)) for space in ("global", "const"))
     # Running off the end of a kernel is a return.
     program.instructions.append(Instruction("ret", [], None, False, line, "}"))
     return program

@@ -6,7 +6,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.ordering import IN_FLIGHT, AccessLog, Accessor, Conflict
+from nvfp4.reference.emulator.ordering import IN_FLIGHT, NOBODY, AccessLog, Accessor, Conflict
 
 
 def _report(warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict, earlier: str) -> NoReturn:
@@ -54,7 +54,7 @@ class SharedMemory:
     def _check_proxy(self, warp: Accessor, offsets: np.ndarray) -> None:
         """Requires a proxy fence by the writer between an ordinary store and this async-proxy access."""
         writers = self._log.writer[offsets]
-        for agent in np.unique(writers[writers >= 0]):
+        for agent in np.flatnonzero(np.bincount(writers.ravel() - NOBODY)[1:]).tolist():
             if (writer := warp.owner_of(agent)) is None:  # A bulk copy uses the async proxy itself.
                 continue
             latest = self._log.written_at[offsets][writers == agent].max()

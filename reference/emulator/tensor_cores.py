@@ -1,6 +1,7 @@
 """Computes the result of one tensor-core instruction from the bytes of its operands.
 
 `a` is [M, 32] and `b` is [N, 32], with K along the bytes. `c` is the float32 accumulator as bytes, [M, N, 4].
+All of them may have a first axis of warps. The adders get that axis last, where NumPy is fastest.
 """
 
 from functools import cache
@@ -46,12 +47,17 @@ def _look_up(patterns: np.ndarray, kind: str) -> Terms:
 
 
 def _floats(c: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(c).view(np.float32)[..., 0]
+    values = np.ascontiguousarray(c).view(np.float32)[..., 0]
+    return values if values.ndim == 2 else np.ascontiguousarray(values.transpose(1, 2, 0))
+
+
+def _result(sums: np.ndarray) -> np.ndarray:
+    return round_result(sums if sums.ndim == 2 else sums.transpose(2, 0, 1), "float32")
 
 
 def multiply_halves(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, kind: str, adder: Adder) -> np.ndarray:
     left, right = (_look_up(np.ascontiguousarray(side).view(np.uint16), kind) for side in (a, b))
-    return round_result(sum_products(left, right, _floats(c), adder), "float32")
+    return _result(sum_products(left, right, _floats(c), adder))
 
 
 def multiply_bytes(
@@ -66,13 +72,14 @@ def multiply_bytes(
         values, exponents = sides[index]
         scale = _look_up(patterns, "ue8m0")
         sides[index] = Terms(values * scale.values, exponents + scale.exponents)
-    return round_result(sum_products(sides[0], sides[1], _floats(c), ADDER_8BIT_BLACKWELL), "float32")
+    return _result(sum_products(sides[0], sides[1], _floats(c), ADDER_8BIT_BLACKWELL))
 
 
 def _scaled(codes: np.ndarray, scales: np.ndarray, scale_format: str) -> Terms:
-    blocks = 2 * codes.shape[1] // BLOCK
-    values, exponents = _look_up(scales.repeat(blocks // scales.shape[1], 1), scale_format)
-    return Terms(_CODE_PAIRS[codes].reshape(len(codes), -1).T * values.repeat(BLOCK, 0), exponents)
+    blocks = 2 * codes.shape[-1] // BLOCK
+    values, exponents = _look_up(scales.repeat(blocks // scales.shape[-1], -1), scale_format)
+    unscaled = _CODE_PAIRS.take(codes, 0).reshape(*codes.shape[:-1], -1)
+    return Terms(unscaled.T * values.repeat(BLOCK, 0), exponents)
 
 
 def multiply_scaled(
@@ -86,4 +93,4 @@ def multiply_scaled(
 ) -> np.ndarray:
     """Multiplies packed E2M1 codes that have 4 or 2 block scales in each row."""
     left, right = _scaled(a, a_scales, scale_format), _scaled(b, b_scales, scale_format)
-    return round_result(sum_blocks(left, right, _floats(c)), "float32")
+    return _result(sum_blocks(left, right, _floats(c)))

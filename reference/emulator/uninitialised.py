@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.instructions.registry import Flow, Operation
-from nvfp4.reference.emulator.machine import InFlight, Warp
+from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.parser import Address, Instruction, Register
 
 
@@ -30,7 +30,7 @@ def _changed_bits(
     warp: Warp, instruction: Instruction, operation: Operation, sources: list[Register]
 ) -> list[np.ndarray]:
     """Returns the result bits that differ between runs with the uninitialised bits clear and set."""
-    saved = {register.name: warp.raw(register) for register in (*sources, *instruction.results)}
+    saved = {register.name: warp.latest(register) for register in (*sources, *instruction.results)}
     masks = {register.name: warp.undefined[register.name].mask for register in sources}
     # Each source is also set alone, or the two sides of an xor would cancel.
     trials = [set(), *({name} for name in masks if operation.flow is Flow.BITS), set(masks)]
@@ -39,11 +39,7 @@ def _changed_bits(
         warp.registers.update(saved)
         for register in sources:
             old, mask = warp.latest(register), masks[register.name]
-            new = old | mask if register.name in raised else old & ~mask
-            held = saved[register.name]
-            warp.registers[register.name] = (
-                InFlight(new, held.commit_group) if isinstance(held, InFlight) else new
-            )
+            warp.registers[register.name] = old | mask if register.name in raised else old & ~mask
         operation.run(warp, *instruction.operands)
         outcomes.append([warp.latest(register) for register in instruction.results])
     return [

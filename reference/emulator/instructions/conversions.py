@@ -6,7 +6,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.instructions.floats import get_float, set_float
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import DTYPES, Warp
+from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import FP4_CONVERSIONS, since
 from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, encode_e2m1, encode_e4m3
 
@@ -17,66 +17,66 @@ _NARROW = {"e2m1": (4, E2M1_VALUES, encode_e2m1), "e4m3": (8, E4M3_VALUES, encod
 
 
 @instruction(f"cvt.<result={_INTEGER}>.<kind={_INTEGER}>", flow=Flow.BITS)
-def between_integers(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
-    warp.set(d, warp.get(a, kind).astype(DTYPES[result]))
+def between_integers(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
+    lanes.set(d, lanes.get(a, kind).astype(DTYPES[result]))
 
 
 @instruction(f"cvt.rn.<result=f32|f64>.<kind={_INTEGER}>")
 @instruction("cvt.rn.<result=b?f16>.<kind=[us](?:8|16|32)>")
-def from_integer(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
-    set_float(warp, d, warp.get(a, kind).astype(np.float32 if result == "f32" else np.float64), result)
+def from_integer(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
+    set_float(lanes, d, lanes.get(a, kind).astype(np.float32 if result == "f32" else np.float64), result)
 
 
 @instruction(f"cvt.r<mode=[nzmp]>i.<result={_INTEGER}>.<kind={_FLOAT}>")
-def to_integer(warp: Warp, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
+def to_integer(lanes: Lanes, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
     """Converts with saturation. NaN gives 0, or just the top bit if either type has 64 bits."""
-    x = _ROUNDINGS[mode](get_float(warp, a, kind).astype(np.float64))
+    x = _ROUNDINGS[mode](get_float(lanes, a, kind).astype(np.float64))
     dtype = DTYPES[result]
     limits = np.iinfo(dtype)
     whole = np.where(x >= limits.max, dtype.type(limits.max), np.clip(x, limits.min, None).astype(dtype))
     for_nan = np.array(1 << limits.bits - 1 if "64" in kind + result else 0, np.uint64).astype(dtype)
-    warp.set(d, np.where(np.isnan(x), for_nan, whole))
+    lanes.set(d, np.where(np.isnan(x), for_nan, whole))
 
 
 @instruction(f"cvt.r<mode=[nzmp]>i.<kind={_FLOAT}>.(?P=kind)")
-def round_to_whole(warp: Warp, d: Any, a: Any, mode: str, kind: str) -> None:
-    set_float(warp, d, _ROUNDINGS[mode](get_float(warp, a, kind)), kind)
+def round_to_whole(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) -> None:
+    set_float(lanes, d, _ROUNDINGS[mode](get_float(lanes, a, kind)), kind)
 
 
 @instruction("cvt.rn.<result=b?f16>.<kind=f32|f64>")
 @instruction("cvt.rn.<result=f32>.<kind=f64>")
 @instruction("cvt.<result=f32|f64>.<kind=b?f16>")
 @instruction("cvt.<result=f64>.<kind=f32>")
-def between_floats(warp: Warp, d: Any, a: Any, result: str, kind: str) -> None:
-    set_float(warp, d, get_float(warp, a, kind), result)
+def between_floats(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
+    set_float(lanes, d, get_float(lanes, a, kind), result)
 
 
 @instruction("cvt.sat.f32.f32")
-def saturate(warp: Warp, d: Any, a: Any) -> None:
-    x = warp.get(a, "f32")
-    warp.set(d, np.where(x > 0, np.minimum(x, 1), 0))
+def saturate(lanes: Lanes, d: Any, a: Any) -> None:
+    x = lanes.get(a, "f32")
+    lanes.set(d, np.where(x > 0, np.minimum(x, 1), 0))
 
 
 @instruction("cvt.rn.<result=b?f16x2>.f32", flow=Flow.HALVES, needs=since(80))
-def narrow_pair(warp: Warp, d: Any, high: Any, low: Any, result: str) -> None:
-    set_float(warp, d, np.stack([warp.get(low, "f32"), warp.get(high, "f32")], 1).ravel(), result)
+def narrow_pair(lanes: Lanes, d: Any, high: Any, low: Any, result: str) -> None:
+    set_float(lanes, d, np.stack([lanes.get(low, "f32"), lanes.get(high, "f32")], 1).ravel(), result)
 
 
 @instruction("cvt.rn.satfinite.<format=e4m3>x2.f32", flow=Flow.HALVES, needs=since(89))
 @instruction("cvt.rn.satfinite.<format=e2m1>x2.f32", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
-def encode_pair(warp: Warp, d: Any, high: Any, low: Any, format: str) -> None:
+def encode_pair(lanes: Lanes, d: Any, high: Any, low: Any, format: str) -> None:
     bits, _, encode = _NARROW[format]
-    warp.set(d, encode(warp.get(high, "f32")).astype(np.uint16) << bits | encode(warp.get(low, "f32")))
+    lanes.set(d, encode(lanes.get(high, "f32")).astype(np.uint16) << bits | encode(lanes.get(low, "f32")))
 
 
 @instruction("cvt.rn.satfinite.e4m3x2.f16x2", flow=Flow.HALVES, needs=since(89))
-def encode_halves(warp: Warp, d: Any, a: Any) -> None:
-    warp.set(d, encode_e4m3(get_float(warp, a, "f16x2")).view(np.uint16))
+def encode_halves(lanes: Lanes, d: Any, a: Any) -> None:
+    lanes.set(d, encode_e4m3(get_float(lanes, a, "f16x2")).view(np.uint16))
 
 
 @instruction("cvt.rn.f16x2.<format=e4m3>x2", flow=Flow.HALVES, needs=since(89))
 @instruction("cvt.rn.f16x2.<format=e2m1>x2", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
-def decode_pair(warp: Warp, d: Any, a: Any, format: str) -> None:
+def decode_pair(lanes: Lanes, d: Any, a: Any, format: str) -> None:
     bits, values, _ = _NARROW[format]
-    both = warp.bits(a, 2 * bits)
-    set_float(warp, d, values[np.stack([both % (1 << bits), both >> bits], 1).ravel()], "f16x2")
+    both = lanes.bits(a, 2 * bits)
+    set_float(lanes, d, values[np.stack([both % (1 << bits), both >> bits], 1).ravel()], "f16x2")

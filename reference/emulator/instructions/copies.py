@@ -19,7 +19,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     uniform_address,
     write_global,
 )
-from nvfp4.reference.emulator.machine import CommitGroup, Cta, Signal, Warp
+from nvfp4.reference.emulator.machine import Cta, Signal, Warp
 from nvfp4.reference.emulator.parser import Address, Register
 from nvfp4.reference.emulator.targets import TCGEN05, Target, since
 from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle, with_gaps
@@ -223,7 +223,7 @@ def load_box(
 
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
-    warp.open_stores.shared_reads.append(offsets)
+    warp.stores.open.append(offsets)
     return warp.cta.shared.begin_async_read(warp, offsets, _BULK_STORE)
 
 
@@ -248,12 +248,10 @@ def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, 
 
 @instruction("cp.async.bulk.commit_group", needs=since(90))
 def commit_stores(warp: Warp) -> None:
-    warp.committed_stores.append(warp.open_stores)
-    warp.open_stores = CommitGroup()
+    warp.stores.commit()
 
 
 @instruction("cp.async.bulk.wait_group(.read)?", needs=since(90))
 def wait_for_stores(warp: Warp, may_remain: int) -> None:
-    while len(warp.committed_stores) > may_remain:
-        for offsets in warp.committed_stores.popleft().shared_reads:
-            warp.cta.shared.end_async_read(warp, offsets, _BULK_STORE)
+    for offsets in warp.stores.end(may_remain):
+        warp.cta.shared.end_async_read(warp, offsets, _BULK_STORE)

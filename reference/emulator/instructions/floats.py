@@ -13,7 +13,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.instructions.integers import COMBINED, COMPARISONS, set_predicates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import since
 from nvfp4.reference.rounding import fma, round_result
 
@@ -55,21 +55,21 @@ _LAYOUTS = {
 }
 
 
-def get_float(warp: Warp, operand: Any, kind: str) -> np.ndarray:
+def get_float(lanes: Lanes, operand: Any, kind: str) -> np.ndarray:
     """Returns an operand's 32 floats, or 64 for packed pairs, low half first. 16-bit types become float32."""
     width, dtype, _ = _LAYOUTS[kind]
-    values = np.ascontiguousarray(warp.bits(operand, width)).view(dtype)
+    values = np.ascontiguousarray(lanes.bits(operand, width)).view(dtype)
     return values.astype(np.float32) if values.itemsize == 2 else values
 
 
-def set_float(warp: Warp, d: Any, values: np.ndarray, kind: str) -> None:
+def set_float(lanes: Lanes, d: Any, values: np.ndarray, kind: str) -> None:
     """Writes floats to a register as the type `kind`, rounding them once, to nearest even."""
     _, dtype, word = _LAYOUTS[kind]
     if kind.startswith("bf16") and values.itemsize == 8:  # A plain cast would round twice, through float32.
         last_place = np.maximum(np.frexp(values)[1], _BFLOAT16_MIN_EXPONENT) - _BFLOAT16_BITS
         values = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
     result = round_result(values, dtype) if np.count_nonzero(np.isnan(values)) else values.astype(dtype)
-    warp.set(d, result.view(word))
+    lanes.set(d, result.view(word))
 
 
 def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -95,69 +95,69 @@ def _flushed(x: np.ndarray) -> np.ndarray:
 @instruction("<op=div|rcp|sqrt>.rn.<kind=f32|f64>")
 @instruction(f"<op=add|sub|mul>.{_PAIR}", flow=Flow.HALVES, approximate=True)
 @instruction(f"<op=add|sub|mul>.{_SCALAR}", approximate=True)
-def arithmetic(warp: Warp, d: Any, *operands: Any, op: str, kind: str) -> None:
+def arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, kind: str) -> None:
     # float32 has more than twice the precision of the 16-bit types, so rounding twice is harmless.
-    set_float(warp, d, _FUNCTIONS[op](*(get_float(warp, operand, kind) for operand in operands)), kind)
+    set_float(lanes, d, _FUNCTIONS[op](*(get_float(lanes, operand, kind) for operand in operands)), kind)
 
 
 @instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){_FLUSH}.f32", approximate=True)
 @instruction("<op=add|sub|mul|div|rcp|sqrt>(.rn)?<flush=.ftz>.f32", approximate=True)
-def approximation(warp: Warp, d: Any, *operands: Any, op: str, flush: str) -> None:
-    values = [warp.get(operand, "f32") for operand in operands]
+def approximation(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str) -> None:
+    values = [lanes.get(operand, "f32") for operand in operands]
     result = _FUNCTIONS[op](*((_flushed(x) if flush else x).astype(np.float64) for x in values))
-    set_float(warp, d, _flushed(result) if flush else result, "f32")
+    set_float(lanes, d, _flushed(result) if flush else result, "f32")
 
 
 @instruction("fma.r<mode=[zmp]>.f32")
-def fused_directed(warp: Warp, d: Any, a: Any, b: Any, c: Any, mode: str) -> None:
-    x, y, z = (warp.get(operand, "f32") for operand in (a, b, c))
+def fused_directed(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, mode: str) -> None:
+    x, y, z = (lanes.get(operand, "f32") for operand in (a, b, c))
     # When rounding down, x - x must give -0, which the two negations produce.
     total = -_fused_to_odd(-x, y, -z) if mode == "m" else _fused_to_odd(x, y, z)
     nearest = total.astype(np.float32)
     toward = {"z": 0, "m": -np.inf, "p": np.inf}[mode]
     overshot = {"z": np.abs(nearest) > np.abs(total), "m": nearest > total, "p": nearest < total}[mode]
-    set_float(warp, d, np.where(overshot, np.nextafter(nearest, np.float32(toward)), nearest), "f32")
+    set_float(lanes, d, np.where(overshot, np.nextafter(nearest, np.float32(toward)), nearest), "f32")
 
 
 @instruction("<op=add|sub|mul|fma>.rn.sat.f32")
-def saturating(warp: Warp, d: Any, *operands: Any, op: str) -> None:
+def saturating(lanes: Lanes, d: Any, *operands: Any, op: str) -> None:
     """Clamps the result to [+0, 1], and turns NaN into +0."""
-    result = (fma if op == "fma" else _FUNCTIONS[op])(*(warp.get(operand, "f32") for operand in operands))
-    set_float(warp, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
+    result = (fma if op == "fma" else _FUNCTIONS[op])(*(lanes.get(operand, "f32") for operand in operands))
+    set_float(lanes, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
 
 
 @instruction("fma.rn.f32")
 @instruction("fma.rn<flush=.ftz>.f32", approximate=True)
-def fused(warp: Warp, d: Any, *operands: Any, flush: str = "") -> None:
-    values = [warp.get(operand, "f32") for operand in operands]
-    set_float(warp, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), "f32")
+def fused(lanes: Lanes, d: Any, *operands: Any, flush: str = "") -> None:
+    values = [lanes.get(operand, "f32") for operand in operands]
+    set_float(lanes, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), "f32")
 
 
 @instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
 @instruction("fma.rn.<kind=b?f16>", needs=since(80))
-def fused_halves(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
+def fused_halves(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
     width, dtype, word = _LAYOUTS[kind]
-    operands = np.array([warp.bits(a, width), warp.bits(b, width), warp.bits(c, width)])
+    operands = np.array([lanes.bits(a, width), lanes.bits(b, width), lanes.bits(c, width)])
     x, y, z = operands.view(dtype).astype(np.float64)
     total = x * y + z
     result = total.astype(dtype)
     if np.count_nonzero(result.astype(np.float64) != total):
-        set_float(warp, d, _fused_to_odd(x, y, z), kind)
+        set_float(lanes, d, _fused_to_odd(x, y, z), kind)
     else:  # Nothing was rounded and nothing is NaN, as is usual when a kernel decodes its weights.
-        warp.set(d, result.view(word))
+        lanes.set(d, result.view(word))
 
 
 @instruction("fma.rn.f64")
-def fused_doubles(warp: Warp, d: Any, a: Any, b: Any, c: Any) -> None:
-    x, y, z = (warp.get(operand, "f64") for operand in (a, b, c))
+def fused_doubles(lanes: Lanes, d: Any, a: Any, b: Any, c: Any) -> None:
+    x, y, z = (lanes.get(operand, "f64") for operand in (a, b, c))
     result = x * y + z
-    for lane in np.flatnonzero(np.isfinite([x, y, z]).all(0) & warp.active):
+    for lane in np.flatnonzero(np.isfinite([x, y, z]).all(0) & lanes.active):
         exact = Fraction(x[lane]) * Fraction(y[lane]) + Fraction(z[lane])
         if abs(exact) >= _FLOAT64_OVERFLOW:
             result[lane] = np.inf if exact > 0 else -np.inf
         elif exact:  # A zero keeps the sign that NumPy gave it.
             result[lane] = float(exact)
-    set_float(warp, d, result, "f64")
+    set_float(lanes, d, result, "f64")
 
 
 def _sign_bits(kind: str) -> int:
@@ -165,33 +165,33 @@ def _sign_bits(kind: str) -> int:
 
 
 @instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
-def sign(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    x = warp.bits(a, _LAYOUTS[kind].width)
-    signs = warp.bits(_sign_bits(kind), _LAYOUTS[kind].width)
-    warp.set(d, x & ~signs if op == "abs" else x ^ signs)
+def sign(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
+    x = lanes.bits(a, _LAYOUTS[kind].width)
+    signs = lanes.bits(_sign_bits(kind), _LAYOUTS[kind].width)
+    lanes.set(d, x & ~signs if op == "abs" else x ^ signs)
 
 
 @instruction("copysign.<kind=f32|f64>", flow=Flow.BITS)
-def copy_sign(warp: Warp, d: Any, a: Any, b: Any, kind: str) -> None:
-    warp.set(d, np.copysign(warp.get(b, kind), warp.get(a, kind)))
+def copy_sign(lanes: Lanes, d: Any, a: Any, b: Any, kind: str) -> None:
+    lanes.set(d, np.copysign(lanes.get(b, kind), lanes.get(a, kind)))
 
 
 @instruction(f"<op=min|max><nan=(?:.NaN)?>.{_ANY}")
-def extreme(warp: Warp, d: Any, a: Any, b: Any, op: str, nan: str, kind: str) -> None:
-    x, y = get_float(warp, a, kind), get_float(warp, b, kind)
+def extreme(lanes: Lanes, d: Any, a: Any, b: Any, op: str, nan: str, kind: str) -> None:
+    x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
     x_is_less = (x < y) | ((x == y) & np.signbit(x))  # -0 is less than +0
     chosen = np.where(np.isnan(y) | (~np.isnan(x) & (x_is_less == (op == "min"))), x, y)
-    set_float(warp, d, np.where(np.isnan(x) | np.isnan(y), np.nan, chosen) if nan else chosen, kind)
+    set_float(lanes, d, np.where(np.isnan(x) | np.isnan(y), np.nan, chosen) if nan else chosen, kind)
 
 
 @instruction(f"setp.<op=(?:eq|ne|lt|le|gt|ge)u?|nan|num>{COMBINED}.{_SCALAR}")
 def compare(
-    warp: Warp, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
+    lanes: Lanes, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
 ) -> None:
-    x, y = get_float(warp, a, kind), get_float(warp, b, kind)
+    x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
     unordered = np.isnan(x) | np.isnan(y)
     if op in ("nan", "num"):
         result = unordered == (op == "nan")
     else:
         result = np.where(unordered, op.endswith("u"), COMPARISONS[op[:2]](x, y))
-    set_predicates(warp, p, result, logic, c)
+    set_predicates(lanes, p, result, logic, c)

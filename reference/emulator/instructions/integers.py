@@ -8,7 +8,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import WIDTHS, Warp
+from nvfp4.reference.emulator.registers import WIDTHS, Lanes
 
 _NUMBER = "<kind=[us](?:16|32|64)>"
 _BITS = "<kind=pred|b(?:16|32|64)>"
@@ -40,83 +40,83 @@ _UNARY: dict[str, np.ufunc] = {"not": np.invert, "neg": np.negative, "abs": np.a
 
 @instruction(f"<op=add|sub|mul.lo>.{_NUMBER}")
 @instruction(f"<op=and|or|xor>.{_BITS}", flow=Flow.BITS)
-def binary(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
+def binary(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     """Runs the operations whose result has the same bits for signed and unsigned operands."""
     width = WIDTHS[kind]
-    warp.set(d, _BINARY[op](warp.bits(a, width), warp.bits(b, width)))
+    lanes.set(d, _BINARY[op](lanes.bits(a, width), lanes.bits(b, width)))
 
 
 @instruction(f"<op=min|max>.{_NUMBER}")
-def extreme(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
-    warp.set(d, _BINARY[op](warp.get(a, kind), warp.get(b, kind)))
+def extreme(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
+    lanes.set(d, _BINARY[op](lanes.get(a, kind), lanes.get(b, kind)))
 
 
 @instruction(f"<op=not>.{_BITS}", flow=Flow.BITS)
 @instruction("<op=neg|abs>.<kind=s(?:16|32|64)>")
-def unary(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
-    warp.set(d, _UNARY[op](warp.get(a, kind)))
+def unary(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
+    lanes.set(d, _UNARY[op](lanes.get(a, kind)))
 
 
 @instruction(f"mad.lo.{_NUMBER}")
-def multiply_add(warp: Warp, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
-    warp.set(d, warp.get(a, kind) * warp.get(b, kind) + warp.get(c, kind))
+def multiply_add(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, kind: str) -> None:
+    lanes.set(d, lanes.get(a, kind) * lanes.get(b, kind) + lanes.get(c, kind))
 
 
 @instruction("(mul|mad).wide.<kind=[us](?:16|32)>")
-def multiply_wide(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
-    addend = warp.get(c, f"{kind[0]}{2 * int(kind[1:])}")
-    warp.set(d, warp.get(a, kind).astype(addend.dtype) * warp.get(b, kind) + addend)
+def multiply_wide(lanes: Lanes, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
+    addend = lanes.get(c, f"{kind[0]}{2 * int(kind[1:])}")
+    lanes.set(d, lanes.get(a, kind).astype(addend.dtype) * lanes.get(b, kind) + addend)
 
 
 @instruction(f"(mul|mad).hi.{_NUMBER}")
-def multiply_high(warp: Warp, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
-    x, y = warp.get(a, kind), warp.get(b, kind)
+def multiply_high(lanes: Lanes, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str) -> None:
+    x, y = lanes.get(a, kind), lanes.get(b, kind)
     width = int(kind[1:])
     wide = object if width == 64 else np.int64 if kind[0] == "s" else np.uint64
-    warp.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + warp.get(c, kind))
+    lanes.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + lanes.get(c, kind))
 
 
 @instruction(f"<op=div|rem>.{_NUMBER}")
-def divide(warp: Warp, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
-    x, y = warp.get(a, kind), warp.get(b, kind)
-    if not y[warp.active].all():
+def divide(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
+    x, y = lanes.get(a, kind), lanes.get(b, kind)
+    if not y[lanes.active].all():
         raise EmulationError("division by zero")
     remainder = np.fmod(x, y)  # PTX divides toward zero, unlike // and %.
-    warp.set(d, remainder if op == "rem" else (x - remainder) // y)
+    lanes.set(d, remainder if op == "rem" else (x - remainder) // y)
 
 
 @instruction("sh<side=[lr]>.<kind=[bus](?:16|32|64)>", flow=Flow.BITS)
-def shift(warp: Warp, d: Any, a: Any, b: Any, side: str, kind: str) -> None:
-    x = warp.get(a, kind)
+def shift(lanes: Lanes, d: Any, a: Any, b: Any, side: str, kind: str) -> None:
+    x = lanes.get(a, kind)
     if isinstance(b, int) and 0 <= b <= 64:
-        count = warp.get(b, kind)
+        count = lanes.get(b, kind)
     else:
-        count = np.minimum(warp.bits(b, 32), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does.
-    warp.set(d, x << count if side == "l" else x >> count)
+        count = np.minimum(lanes.bits(b, 32), 64).astype(x.dtype)  # NumPy clamps long shifts as PTX does.
+    lanes.set(d, x << count if side == "l" else x >> count)
 
 
 @instruction("shf.<side=[lr]>.<mode=wrap|clamp>.b32", flow=Flow.BITS)
-def funnel_shift(warp: Warp, d: Any, low: Any, high: Any, count: Any, side: str, mode: str) -> None:
-    both = warp.bits(high, 32).astype(np.uint64) << 32 | warp.bits(low, 32)
-    by = warp.bits(count, 32) & 31 if mode == "wrap" else np.minimum(warp.bits(count, 32), 32)
-    warp.set(d, both << by >> 32 if side == "l" else both >> by)
+def funnel_shift(lanes: Lanes, d: Any, low: Any, high: Any, count: Any, side: str, mode: str) -> None:
+    both = lanes.bits(high, 32).astype(np.uint64) << 32 | lanes.bits(low, 32)
+    by = lanes.bits(count, 32) & 31 if mode == "wrap" else np.minimum(lanes.bits(count, 32), 32)
+    lanes.set(d, both << by >> 32 if side == "l" else both >> by)
 
 
 @instruction("bfi.b<width=32|64>", flow=Flow.BITS)
-def insert_field(warp: Warp, d: Any, field: Any, base: Any, start: Any, length: Any, width: str) -> None:
-    at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
+def insert_field(lanes: Lanes, d: Any, field: Any, base: Any, start: Any, length: Any, width: str) -> None:
+    at, count = (lanes.bits(operand, 8).astype(np.uint64) for operand in (start, length))
     mask = ((1 << count) - 1) << at
-    warp.set(d, warp.bits(base, int(width)) & ~mask | (warp.bits(field, int(width)) << at) & mask)
+    lanes.set(d, lanes.bits(base, int(width)) & ~mask | (lanes.bits(field, int(width)) << at) & mask)
 
 
 @instruction("bfe.<kind=[us](?:32|64)>", flow=Flow.BITS)
-def extract_field(warp: Warp, d: Any, a: Any, start: Any, length: Any, kind: str) -> None:
-    at, count = (warp.bits(operand, 8).astype(np.uint64) for operand in (start, length))
-    x = warp.get(a, kind)
+def extract_field(lanes: Lanes, d: Any, a: Any, start: Any, length: Any, kind: str) -> None:
+    at, count = (lanes.bits(operand, 8).astype(np.uint64) for operand in (start, length))
+    x = lanes.get(a, kind)
     mask = (1 << count) - 1
     field = (x >> np.minimum(at, 64).astype(x.dtype)).astype(np.uint64)  # A signed shift repeats the sign.
     negative = (field >> np.minimum(count - 1, 63) & 1 == 1) & (count > 0) & (kind[0] == "s")
-    warp.set(d, np.where(negative, field | ~mask, field & mask))
+    lanes.set(d, np.where(negative, field | ~mask, field & mask))
 
 
 @cache
@@ -127,37 +127,37 @@ def _products(table: int) -> list[list[int]]:
 
 
 @instruction("lop3.b32", flow=Flow.BITS)
-def truth_table(warp: Warp, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
-    values = warp.bits(a, 32), warp.bits(b, 32), warp.bits(c, 32)
+def truth_table(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, table: int) -> None:
+    values = lanes.bits(a, 32), lanes.bits(b, 32), lanes.bits(c, 32)
     terms = [
-        reduce(and_, [values[i] for i in term]) if term else warp.bits(-1, 32) for term in _products(table)
+        reduce(and_, [values[i] for i in term]) if term else lanes.bits(-1, 32) for term in _products(table)
     ]
-    warp.set(d, reduce(xor, terms) if terms else warp.bits(0, 32))
+    lanes.set(d, reduce(xor, terms) if terms else lanes.bits(0, 32))
 
 
-def set_predicates(warp: Warp, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:
+def set_predicates(lanes: Lanes, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:
     """Writes the results of a `setp`. In the form `p|q`, q takes the comparison's complement."""
     outputs = [(p[0], result), (p[1], ~result)] if isinstance(p, list) else [(p, result)]
-    other = warp.bits(c, 1) if logic else None
+    other = lanes.bits(c, 1) if logic else None
     for predicate, value in outputs:
-        warp.set(predicate, _BINARY[logic](value, other) if logic else value)
+        lanes.set(predicate, _BINARY[logic](value, other) if logic else value)
 
 
 @instruction(f"setp.<op=eq|ne|lt|le|gt|ge>{COMBINED}.<kind=[bus](?:16|32|64)>")
 @instruction(f"setp.<op=lo|ls|hi|hs>{COMBINED}.<kind=u(?:16|32|64)>")
 def compare(
-    warp: Warp, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
+    lanes: Lanes, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
 ) -> None:
-    set_predicates(warp, p, COMPARISONS[op](warp.get(a, kind), warp.get(b, kind)), logic, c)
+    set_predicates(lanes, p, COMPARISONS[op](lanes.get(a, kind), lanes.get(b, kind)), logic, c)
 
 
 @instruction("<op=popc|clz|brev>.<kind=b32|b64>")
 @instruction("<op=bfind>.<kind=u32|u64>")
-def count_bits(warp: Warp, d: Any, a: Any, op: str, kind: str) -> None:
+def count_bits(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
     width = int(kind[1:])
-    x = warp.get(a, kind).astype(np.uint64)
+    x = lanes.get(a, kind).astype(np.uint64)
     places = np.arange(width, dtype=np.uint64)
     digits = x[:, None] >> places & 1
     length = (digits * (places + 1)).max(1)
     results = {"popc": digits.sum(1), "clz": width - length, "bfind": length - 1}
-    warp.set(d, (digits << places[::-1]).sum(1) if op == "brev" else results[op])
+    lanes.set(d, (digits << places[::-1]).sum(1) if op == "brev" else results[op])

@@ -6,7 +6,8 @@ import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import LANES, Wait, Warp
+from nvfp4.reference.emulator.machine import Wait, Warp
+from nvfp4.reference.emulator.registers import LANES, Lanes
 from nvfp4.reference.emulator.targets import since
 
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -19,39 +20,37 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _members(warp: Warp, mask: Any) -> np.ndarray:
-    members = (warp.uniform(mask, "u32") >> LANES & 1).astype(bool)
-    if (warp.active & ~members).any():
+def _members(lanes: Lanes, mask: Any) -> np.ndarray:
+    members = (lanes.uniform(mask, "u32") >> lanes.bits("%laneid", 32).astype(np.int64) & 1).astype(bool)
+    if (lanes.active & ~members).any():
         raise EmulationError("a lane runs this instruction without being in its member mask")
     return members
 
 
-def _check_members(warp: Warp, mask: Any) -> None:
-    if (_members(warp, mask) & warp.living & ~warp.active).any():
+def _check_members(lanes: Lanes, mask: Any) -> None:
+    if (_members(lanes, mask) & lanes.living & ~lanes.active).any():
         raise EmulationError("a lane in the member mask skips this instruction")
 
 
-def _as_mask(lanes: np.ndarray) -> np.ndarray:
-    return np.full(32, (lanes << LANES).sum())
+def _as_mask(chosen: np.ndarray) -> np.ndarray:
+    return np.full(32, (chosen << LANES).sum())
 
 
 @instruction("shfl.sync.<mode=idx|bfly|up|down>.b32", members=True, flow=Flow.BITS)
-def shuffle(warp: Warp, d: Any, a: Any, b: Any, c: Any, members: Any, mode: str) -> None:
-    _check_members(warp, members)
-    step, control = warp.get(b, "s32") & 31, warp.get(c, "s32")
+def shuffle(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, members: Any, mode: str) -> None:
+    _check_members(lanes, members)
+    own, step, control = lanes.get("%laneid", "s32"), lanes.get(b, "s32") & 31, lanes.get(c, "s32")
     segment = control >> 8 & 31
-    first = LANES & segment
+    first = own & segment
     bound = first | control & 31 & ~segment
-    source = {"idx": first | step & ~segment, "bfly": LANES ^ step, "up": LANES - step, "down": LANES + step}[
-        mode
-    ]
+    source = {"idx": first | step & ~segment, "bfly": own ^ step, "up": own - step, "down": own + step}[mode]
     in_range = source >= bound if mode == "up" else source <= bound
-    source = np.where(in_range, source, LANES)
-    if not warp.active[source[warp.active]].all():
+    source = np.arange(lanes.size) + (source - own) * in_range
+    if not lanes.active[source[lanes.active]].all():
         raise EmulationError("a lane reads from one that has exited or is not a member")
     value, valid = d if isinstance(d, list) else (d, None)
-    warp.set(value, warp.bits(a, 32)[source])
-    warp.set(valid, in_range)
+    lanes.set(value, lanes.bits(a, 32)[source])
+    lanes.set(valid, in_range)
 
 
 @instruction(
@@ -86,7 +85,7 @@ def elect(warp: Warp, results: list[Any], members: Any) -> None:
 
 
 @instruction("bar.warp.sync")
-def synchronise(warp: Warp, mask: Any) -> Wait:
+def synchronise(warp: Warp, mask: Any) -> Wait | None:
     """Waits for the lanes in `mask`, which may arrive at different `bar.warp.sync` instructions."""
     members = _members(warp, mask)
     key = warp.uniform(mask, "u32")
@@ -98,4 +97,6 @@ def synchronise(warp: Warp, mask: Any) -> Wait:
         warp.lane_barriers[key] = np.zeros(32, bool)
     arrived = warp.lane_barriers[key]
     arrived |= warp.active
-    return Wait(lambda: "its other lanes", lambda: is_over(arrived))
+    return (
+        None if is_over(arrived) and warp.whole else Wait(lambda: "its other lanes", lambda: is_over(arrived))
+    )

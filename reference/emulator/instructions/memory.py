@@ -8,10 +8,11 @@ import numpy as np
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import matrix_coordinates, padded_matrix_coordinates
-from nvfp4.reference.emulator.global_memory import byte_addresses
+from nvfp4.reference.emulator.global_memory import byte_addresses, check_alignment
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import (
     effective_address,
+    generic_address,
     is_shared,
     locate_shared,
     note_visit,
@@ -19,11 +20,12 @@ from nvfp4.reference.emulator.instructions.spaces import (
     read_global,
     write_global,
 )
-from nvfp4.reference.emulator.machine import DTYPES, Warp
+from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 
-_SPACE = "(.<space=param|const|global|local|shared|shared::cta|shared::cluster>)?"
+_SPACE = "(.<space=global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
 _MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
@@ -61,6 +63,20 @@ def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) ->
     return Data.marked(values, marks)
 
 
+@instruction(f"ld.(param(::entry)?|const){_TYPE}", flow=Flow.OWN)
+def load_constant(lanes: Lanes, d: Any, source: Address, sign: str, width: str) -> None:
+    registers, dtype = _vector(d), DTYPES[f"{'s' if sign == 's' else 'u'}{width}"]
+    lanes.require_defined(source.base, "decides an address")
+    addresses = (lanes.get(source.base, "s64") + source.offset) * lanes.active
+    nbytes = dtype.itemsize * len(registers)
+    check_alignment(addresses, nbytes)
+    if (last := addresses.view(np.uint64).max()) > len(lanes.constants) - nbytes:
+        raise EmulationError(f"out of bounds: byte {last} of {len(lanes.constants)} in the constant bank")
+    items = np.frombuffer(lanes.constants, dtype, len(lanes.constants) // dtype.itemsize)
+    for index, register in enumerate(registers):
+        lanes.set(register, items[index:].take(addresses // dtype.itemsize))
+
+
 @instruction(f"ld(.volatile|.weak)?{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
 def load(
     warp: Warp, d: Any, source: Address, policy: Any = None, *, space: str | None, sign: str, width: str
@@ -71,7 +87,7 @@ def load(
     if is_shared(warp, source, space):
         data = _read_shared(warp, source, nbytes, space)
     else:
-        data = read_global(warp, byte_addresses(effective_address(warp, source, 64), nbytes))
+        data = read_global(warp, byte_addresses(generic_address(warp, source, space), nbytes))
     if len(data.bytes) != 32:
         data = data.placed((32, nbytes), warp.active)
     warp.scatter(registers, data.rearranged(lambda array: array.reshape(32, -1, item)), sign)
@@ -84,7 +100,7 @@ def store(
     data = warp.gather(_vector(a), int(width)).rearranged(lambda array: array.reshape(32, -1)[warp.active])
     nbytes = data.bytes.shape[1]
     if not is_shared(warp, target, space):
-        write_global(warp, byte_addresses(effective_address(warp, target, 64), nbytes), data)
+        write_global(warp, byte_addresses(generic_address(warp, target, space), nbytes), data)
         return
     for cta, chosen, offsets in locate_shared(warp, effective_address(warp, target, 32), space):
         note_visit(warp, cta)
@@ -141,7 +157,7 @@ def atomic(
         warp.require_defined(operand, "is an operand of an atomic")
     if shared and space == "shared::cluster":
         raise EmulationError("an atomic across the cluster is not modelled")
-    starts = own_offsets(warp, target) if shared else effective_address(warp, target, 64)
+    starts = own_offsets(warp, target) if shared else generic_address(warp, target, space)
     values = [warp.get(operand, kind) for operand in operands]
     found = np.zeros(32, dtype)
     for lane, place in zip(np.flatnonzero(warp.active), byte_addresses(starts, dtype.itemsize), strict=True):

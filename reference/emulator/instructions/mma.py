@@ -8,7 +8,7 @@ from nvfp4.reference.adders import ADDER_16BIT, ADDER_16BIT_AMPERE
 from nvfp4.reference.emulator import fragments
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, Handler, instruction
-from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import SCALED_MMA_SYNC, since
 from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled
 
@@ -31,18 +31,24 @@ _C = _gathering_order(fragments.d_coordinates(8), (16, 8))
 _D = np.ravel_multi_index(fragments.d_coordinates(8), (16, 8)).T.copy()
 
 
-def _operands(warp: Warp, d: list[Any], a: list[Any], b: list[Any], c: list[Any]) -> list[np.ndarray]:
-    warp.require_all_lanes()
+def _by_warp(lanes: Lanes, registers: list[Any]) -> np.ndarray:
+    """Returns the words of some registers as [warp, register and lane]."""
+    return np.concatenate([lanes.bits(register, 32).reshape(-1, 32) for register in registers], 1)
+
+
+def _operands(lanes: Lanes, d: list[Any], a: list[Any], b: list[Any], c: list[Any]) -> list[np.ndarray]:
+    """Returns the bytes of A, B and C, each with a first axis of warps."""
+    lanes.require_all_lanes()
     if [len(d), len(a), len(b), len(c)] != [4, 4, 2, 4]:
         raise EmulationError("d, a, b and c need 4, 4, 2 and 4 registers")
-    words = np.array([warp.bits(operand, 32) for operand in a + b + c])
-    acc = words[6:].take(_C)[..., None].view(np.uint8)
-    return [words[:4].view(np.uint8).take(_A), words[4:6].view(np.uint8).take(_B), acc]
+    left, right = (_by_warp(lanes, side).view(np.uint8) for side in (a, b))
+    return [left.take(_A, 1), right.take(_B, 1), _by_warp(lanes, c).take(_C, 1)[..., None].view(np.uint8)]
 
 
-def _set(warp: Warp, d: list[Any], acc: np.ndarray) -> None:
-    for register, values in zip(d, acc.view(np.uint32).take(_D), strict=True):
-        warp.set(register, values)
+def _set(lanes: Lanes, d: list[Any], acc: np.ndarray) -> None:
+    words = acc.reshape(len(acc), -1).view(np.uint32)
+    for register, order in zip(d, _D, strict=True):
+        lanes.set(register, words.take(order, 1).ravel())
 
 
 @instruction(
@@ -51,22 +57,22 @@ def _set(warp: Warp, d: list[Any], acc: np.ndarray) -> None:
     flow=Flow.WORDS,
     needs=since(80),
 )
-def multiply(warp: Warp, d: list[Any], a: list[Any], b: list[Any], c: list[Any], kind: str) -> None:
-    adder = ADDER_16BIT if warp.launch.target.number >= 90 else ADDER_16BIT_AMPERE
-    _set(warp, d, multiply_halves(*_operands(warp, d, a, b, c), kind=kind, adder=adder))
+def multiply(lanes: Lanes, d: list[Any], a: list[Any], b: list[Any], c: list[Any], kind: str) -> None:
+    adder = ADDER_16BIT if lanes.target.number >= 90 else ADDER_16BIT_AMPERE
+    _set(lanes, d, multiply_halves(*_operands(lanes, d, a, b, c), kind=kind, adder=adder))
 
 
-def _scales(warp: Warp, word: Any, selectors: list[Any], side: str, count: int) -> np.ndarray:
-    byte, thread = (warp.uniform(selector, "u16") for selector in selectors)
+def _scales(lanes: Lanes, word: Any, selectors: list[Any], side: str, count: int) -> np.ndarray:
+    byte, thread = (lanes.uniform(selector, "u16") for selector in selectors)
     if byte not in range(0, 4, count) or thread >= (2 if side == "A" else 4):
         raise EmulationError(f"illegal scale selectors {{{byte}, {thread}}} for {side}")
-    lanes = fragments.a_scale_lanes(thread) if side == "A" else fragments.b_scale_lanes(thread)
-    words = warp.bits(word[0] if isinstance(word, list) else word, 32)
-    return words[lanes, None].view(np.uint8)[:, byte : byte + count]
+    suppliers = fragments.a_scale_lanes(thread) if side == "A" else fragments.b_scale_lanes(thread)
+    words = _by_warp(lanes, word if isinstance(word, list) else [word]).take(suppliers, 1)
+    return words[..., None].view(np.uint8)[..., byte : byte + count]
 
 
 def multiply_blocks(
-    warp: Warp,
+    lanes: Lanes,
     d: list[Any],
     a: list[Any],
     b: list[Any],
@@ -77,11 +83,11 @@ def multiply_blocks(
     b_selectors: list[Any],
     scale_format: str,
 ) -> None:
-    operands = _operands(warp, d, a, b, c)
+    operands = _operands(lanes, d, a, b, c)
     count = _SCALE_COUNTS[scale_format]
-    operands.append(_scales(warp, a_word, a_selectors, "A", count))
-    operands.append(_scales(warp, b_word, b_selectors, "B", count))
-    _set(warp, d, multiply_scaled(*operands, scale_format=scale_format))
+    operands.append(_scales(lanes, a_word, a_selectors, "A", count))
+    operands.append(_scales(lanes, b_word, b_selectors, "B", count))
+    _set(lanes, d, multiply_scaled(*operands, scale_format=scale_format))
 
 
 def _codes(containers: np.ndarray, kind: str, side: str) -> np.ndarray:
@@ -92,7 +98,7 @@ def _codes(containers: np.ndarray, kind: str, side: str) -> np.ndarray:
     if kind == "e4m3":
         return containers
     if np.count_nonzero(padding := containers & _E2M1_PADDING):
-        row, k = np.argwhere(padding)[0]
+        _, row, k = np.argwhere(padding)[0]
         raise EmulationError(
             f"the e2m1 container of {side} at row {row}, k = {k} has padding bits that are set"
             " or uninitialised; the code belongs in bits 5:2"
@@ -101,7 +107,7 @@ def _codes(containers: np.ndarray, kind: str, side: str) -> np.ndarray:
 
 
 def multiply_containers(
-    warp: Warp,
+    lanes: Lanes,
     d: list[Any],
     a: list[Any],
     b: list[Any],
@@ -109,14 +115,15 @@ def multiply_containers(
     *scaling: Any,
     a_type: str,
     b_type: str,
+    scaled: str,
 ) -> None:
     """Multiplies codes in byte containers. `scaling` is empty, or A's scale word and selectors, then B's."""
-    if len(scaling) != (expected := 4 * ("block_scale" in warp.instruction.opcode)):
+    if len(scaling) != (expected := 4 * bool(scaled)):
         raise EmulationError(f"this instruction takes {expected} operands after c, not {len(scaling)}")
-    left, right, acc = _operands(warp, d, a, b, c)
-    scales = [_scales(warp, scaling[i], scaling[i + 1], "AB"[i // 2], 1) for i in range(0, expected, 2)]
+    left, right, acc = _operands(lanes, d, a, b, c)
+    scales = [_scales(lanes, scaling[i], scaling[i + 1], "AB"[i // 2], 1) for i in range(0, expected, 2)]
     left, right = _codes(left, a_type, "A"), _codes(right, b_type, "B")
-    _set(warp, d, multiply_bytes(left, right, acc, *scales, types=(a_type, b_type)))
+    _set(lanes, d, multiply_bytes(left, right, acc, *scales, types=(a_type, b_type)))
 
 
 def _register(handler: Handler, k: int, kind: str, types: str) -> None:
@@ -130,5 +137,5 @@ def _register(handler: Handler, k: int, kind: str, types: str) -> None:
 _register(multiply_blocks, 64, "mxf4nvf4.block_scale.scale_vec::4X", f"{_NIBBLES}.<scale_format=ue4m3>")
 _register(multiply_blocks, 64, "mxf4nvf4.block_scale.scale_vec::2X", f"{_NIBBLES}.<scale_format=ue8m0>")
 _register(multiply_blocks, 64, "mxf4.block_scale(.scale_vec::2X)?", f"{_NIBBLES}.<scale_format=ue8m0>")
-_register(multiply_containers, 32, "f8f6f4", _BYTES)
-_register(multiply_containers, 32, "mxf8f6f4.block_scale(.scale_vec::1X)?", f"{_BYTES}.ue8m0")
+_register(multiply_containers, 32, "f8f6f4<scaled=>", _BYTES)
+_register(multiply_containers, 32, "mxf8f6f4.<scaled=block_scale>(.scale_vec::1X)?", f"{_BYTES}.ue8m0")

@@ -6,40 +6,41 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import UNSIGNED, InFlight, Warp
 from nvfp4.reference.emulator.parser import Register
+from nvfp4.reference.emulator.registers import UNSIGNED, Lanes
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.uint32)
 
 
 @instruction("mov.[busf]<width=8|16|32|64>", flow=Flow.BITS)
-def move(warp: Warp, d: Any, a: Any, width: str) -> None:
+def move(lanes: Lanes, d: Any, a: Any, width: str) -> None:
     bits = int(width)
     if isinstance(a, list):
         count = len(a)
-        parts = np.empty(32 * count, UNSIGNED[bits // count])
+        parts = np.empty(lanes.size * count, UNSIGNED[bits // count])
         for index, part in enumerate(a):
-            parts[index::count] = warp.bits(part, bits // count)
-        warp.set(d, parts.view(UNSIGNED[bits]))
+            parts[index::count] = lanes.bits(part, bits // count)
+        lanes.set(d, parts.view(UNSIGNED[bits]))
     elif isinstance(d, list):
         count = len(d)
-        parts = np.ascontiguousarray(warp.bits(a, bits)).view(UNSIGNED[bits // count])
+        parts = np.ascontiguousarray(lanes.bits(a, bits)).view(UNSIGNED[bits // count])
         for index, register in enumerate(d):
-            warp.set(register, parts[index::count])
-    elif isinstance(a, Register) and isinstance(value := warp.registers.get(a.name), InFlight) and warp.whole:
-        warp.set_in_flight(d, value)  # A compiler may copy an accumulator in flight; ptxas removes the copy.
+            lanes.set(register, parts[index::count].copy())
+    elif isinstance(a, Register) and a.name in lanes.in_flight and lanes.whole:
+        # A compiler may copy an accumulator in flight, and ptxas then removes the copy.
+        lanes.set_in_flight(d, lanes.latest(a), lanes.in_flight[a.name])
     else:
-        warp.set(d, warp.bits(a, bits))
+        lanes.set(d, lanes.bits(a, bits))
 
 
 @instruction("mov.pred")
-def move_predicate(warp: Warp, d: Any, a: Any) -> None:
-    warp.set(d, warp.bits(a, 1))
+def move_predicate(lanes: Lanes, d: Any, a: Any) -> None:
+    lanes.set(d, lanes.bits(a, 1))
 
 
 @instruction("selp.[busf]<width=16|32|64>", flow=Flow.BITS)
-def select(warp: Warp, d: Any, a: Any, b: Any, choice: Any, width: str) -> None:
-    warp.set(d, np.where(warp.bits(choice, 1), warp.bits(a, int(width)), warp.bits(b, int(width))))
+def select(lanes: Lanes, d: Any, a: Any, b: Any, choice: Any, width: str) -> None:
+    lanes.set(d, np.where(lanes.bits(choice, 1), lanes.bits(a, int(width)), lanes.bits(b, int(width))))
 
 
 @lru_cache(maxsize=256)
@@ -49,13 +50,13 @@ def _byte_picks(choices: bytes) -> tuple[np.ndarray, np.ndarray | None]:
     The second result flags the bytes that spread their sign, and is None if none does.
     """
     nibbles = np.frombuffer(choices, np.uint32)[:, None] >> _NIBBLE_SHIFTS
-    places = (nibbles & 4) * 32 + 4 * np.arange(32)[:, None] + (nibbles & 3)
+    places = (nibbles & 4) * len(nibbles) + 4 * np.arange(len(nibbles))[:, None] + (nibbles & 3)
     return places.astype(np.intp).ravel(), (nibbles & 8).ravel() if (nibbles & 8).any() else None
 
 
 @instruction("prmt.b32", flow=Flow.BITS)
-def permute(warp: Warp, d: Any, a: Any, b: Any, choice: Any) -> None:
+def permute(lanes: Lanes, d: Any, a: Any, b: Any, choice: Any) -> None:
     """Picks one of eight bytes with each of four nibbles. A nibble's top bit spreads that byte's sign."""
-    places, spreads = _byte_picks(warp.bits(choice, 32).tobytes())
-    picked = np.concatenate([warp.bits(a, 32), warp.bits(b, 32)]).view(np.int8)[places]
-    warp.set(d, (picked if spreads is None else np.where(spreads, picked >> 7, picked)).view(np.uint32))
+    places, spreads = _byte_picks(lanes.bits(choice, 32).tobytes())
+    picked = np.concatenate([lanes.bits(a, 32), lanes.bits(b, 32)]).view(np.int8)[places]
+    lanes.set(d, (picked if spreads is None else np.where(spreads, picked >> 7, picked)).view(np.uint32))

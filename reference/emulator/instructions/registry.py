@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.parser import Instruction
+from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import Requirement, Target
 
 # A handler takes the warp, the operands, and its pattern's captures as keywords. It returns None, a Wait, the
-# index of an instruction to jump to, or EXIT.
+# index of an instruction to jump to, or EXIT. One that takes `lanes: Lanes` in place of the warp can reach
+# nothing but registers, and so may be given many warps at once.
 Handler = Callable[..., Any]
 EXIT = -1
 
@@ -32,6 +34,7 @@ class Flow(Enum):
 
 class Operation(NamedTuple):
     run: Handler
+    registers_only: bool
     convergent: bool  # whether it waits for all the warp's living lanes
     members: bool  # whether it waits for the lanes in the mask that is its last operand
     flow: Flow
@@ -59,9 +62,9 @@ def instruction(
     regex = re.sub(r"<(\w+)=([^>]*)>", r"(?P<\1>\2)", pattern.replace(".", r"\."))
 
     def register(handler: Handler) -> Handler:
-        _PATTERNS.append(
-            (re.compile(regex), Operation(handler, convergent, members, flow, needs, approximate))
-        )
+        registers_only = handler.__annotations__.get("lanes") is Lanes
+        operation = Operation(handler, registers_only, convergent, members, flow, needs, approximate)
+        _PATTERNS.append((re.compile(regex), operation))
         return handler
 
     return register

@@ -1,6 +1,6 @@
 """Finds what an address points at in each state space, and converts addresses between spaces.
 
-Global, constant, local and parameter memory share one range of addresses, which are also generic.
+A global address is also generic. An address in any other space is an offset, which fits in 32 bits.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.machine import RANK_SHIFT, Cta, Warp
 from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.registers import LANES, Lanes
 from nvfp4.reference.emulator.targets import since
 
 _SHARED_WINDOW = 1 << 36  # the generic address of shared memory, which is below every allocation
@@ -89,14 +90,34 @@ def write_global(warp: Warp, addresses: np.ndarray, data: Data) -> None:
     warp.launch.memory.write(addresses, data.bytes)
 
 
-@instruction("cvta(.to)?.(param|const|global|local).u64")
-def same_address(warp: Warp, d: Any, a: Any) -> None:
-    warp.set(d, warp.bits(a, 64))
+def _window(warp: Warp, space: str) -> Any:
+    """Returns the generic address at which constant or local memory starts, for all lanes or for each."""
+    if space != "local":
+        return np.uint64(warp.launch.constants_pointer)
+    return (warp.local_memory.pointer + warp.launch.local_bytes * LANES).astype(np.uint64)
+
+
+def generic_address(warp: Warp, operand: Address, space: str | None) -> np.ndarray:
+    """Returns each active lane's address in any space but shared memory, as a generic one."""
+    addresses = effective_address(warp, operand, 64)
+    if space in (None, "global"):
+        return addresses
+    return addresses + np.broadcast_to(_window(warp, str(space)), 32)[warp.active].astype(np.int64)
+
+
+@instruction("cvta(.to)?.global.u64")
+def same_address(lanes: Lanes, d: Any, a: Any) -> None:
+    lanes.set(d, lanes.bits(a, 64))
+
+
+@instruction("cvta<narrows=(?:.to)?>.<space=param|const|local>(::entry)?.u64")
+def convert_offset(warp: Warp, d: Any, a: Any, narrows: str, space: str) -> None:
+    warp.set(d, (np.subtract if narrows else np.add)(warp.bits(a, 64), _window(warp, space)))
 
 
 @instruction("cvta<narrows=(?:.to)?>.shared(::cta|::cluster)?.u64")
-def convert_shared(warp: Warp, d: Any, a: Any, narrows: str) -> None:
-    warp.set(d, warp.bits(a, 64) & 0xFFFF_FFFF | (0 if narrows else _SHARED_WINDOW))
+def convert_shared(lanes: Lanes, d: Any, a: Any, narrows: str) -> None:
+    lanes.set(d, lanes.bits(a, 64) & 0xFFFF_FFFF | (0 if narrows else _SHARED_WINDOW))
 
 
 @instruction("mapa(.shared::cluster)?.u<width=32|64>", needs=since(90))

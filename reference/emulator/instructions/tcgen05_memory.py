@@ -103,7 +103,7 @@ def allocate(warp: Warp, slot: Address, columns: Any, cta_group: str) -> Wait:
     def attempt() -> int | None:
         if not (places := own.free_places(count)):
             return None
-        first = warp.launch.rng.choice(places)
+        first = warp.cta.cluster.rng.choice(places)
         for memory in memories:
             memory.allocations[first] = count
         return first

@@ -208,6 +208,6 @@ def commit(warp: Warp, signal: Address, mask: Any = None, *, cta_group: str, mul
     fence_before(warp)
     warp.tensor.lane = None
     clock = np.maximum(warp.release(), warp.tensor.next_commit)
-    warp.launch.rng.shuffle(barriers)
+    cluster.rng.shuffle(barriers)
     for barrier in barriers:
         cluster.in_flight.append(Signal(barrier.cta, "tcgen05.commit", partial(barrier.arrive, clock), warp))

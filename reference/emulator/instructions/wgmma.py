@@ -11,13 +11,13 @@ from nvfp4.reference.emulator.descriptors import operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import CommitGroup, InFlight, Warp
+from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.targets import WGMMA
 from nvfp4.reference.emulator.tensor_cores import multiply_halves
 
 
 def _read(warp: Warp, offsets: np.ndarray) -> Data:
-    warp.open_wgmmas.shared_reads.append(offsets)
+    warp.wgmmas.open.append(offsets)
     return warp.cta.shared.begin_async_read(warp, offsets, "wgmma")
 
 
@@ -46,7 +46,7 @@ def multiply(
     product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
     result = trace_product(product, [left, right, acc])[d_coordinates(n)]
     for register, values in zip(d, result.bytes.view(np.uint32)[..., 0].T.copy(), strict=True):
-        warp.set_in_flight(register, InFlight(values, warp.open_wgmmas))
+        warp.set_in_flight(register, values, warp.wgmmas.commits)
     warp.mark_vector(d, result)
 
 
@@ -57,15 +57,12 @@ def fence(warp: Warp) -> None:
 
 @instruction("wgmma.commit_group.sync.aligned", convergent=True, needs=WGMMA)
 def commit(warp: Warp) -> None:
-    warp.committed_wgmmas.append(warp.open_wgmmas)
-    warp.open_wgmmas = CommitGroup()
+    warp.wgmmas.commit()
 
 
 @instruction("wgmma.wait_group.sync.aligned", convergent=True, needs=WGMMA)
 def wait(warp: Warp, may_remain: int) -> None:
-    """Ends the older commit groups. They end only here, as late as hardware could leave them."""
-    while len(warp.committed_wgmmas) > may_remain:
-        commit_group = warp.committed_wgmmas.popleft()
-        commit_group.done = True
-        for offsets in commit_group.shared_reads:
-            warp.cta.shared.end_async_read(warp, offsets, "wgmma")
+    for offsets in warp.wgmmas.end(may_remain):
+        warp.cta.shared.end_async_read(warp, offsets, "wgmma")
+    first_open = warp.wgmmas.commits - may_remain
+    warp.in_flight = {name: group for name, group in warp.in_flight.items() if group >= first_open}

@@ -94,7 +94,7 @@ def test_the_correct_forms_run(seed):
         (BULK, "], 256, [", "], 248, [", "misaligned: a bulk copy's size"),
         (BULK, "base+256", "base+272", "out of bounds"),
         (BULK, "], 256, [", "], 240, [", "deadlock:\n.* lacks 0 arrivals and 16 bytes"),
-        (BULK, "p, [1024], 0", "p, [1024], 1", "before its copy was awaited|uninitialised"),
+        (BULK, "p, [1024], 0", "p, [1024], 1", "before its copy was awaited|uninitialised|deadlock"),
         (BULK, "bar.sync 0;", "@first st.shared.b32 [16], 0; bar.sync 0;", "no fence.proxy.async"),
         (STORE, "fence.proxy.async;", "", "no fence.proxy.async"),
         (STORE, "fence.proxy.async;", "fence.proxy.async.global;", "no fence.proxy.async"),

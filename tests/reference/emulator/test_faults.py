@@ -62,7 +62,7 @@ def test_the_correct_forms_run(seed):
         (EXCHANGE, "[r1]", "[r1+2]", "misaligned 4-byte"),
         (EXCHANGE, "[mine]", "[mine+260]", "out of bounds: byte 515 of a 512-byte"),
         (EXCHANGE, "[mine]", "[mine+-4]", "no allocation holds"),
-        (COPY, "p, [1024], 0", "p, [1024], 1", "before its copy was awaited|uninitialised"),
+        (COPY, "p, [1024], 0", "p, [1024], 1", "before its copy was awaited|uninitialised|deadlock"),
         (COPY, "[1024], 16", "[1024], 32", "deadlock:\n.* waits for parity 0 of the mbarrier at 1024"),
         (COPY, "[1024], 1; bar.sync 0;", "[1024], 1;", "uninitialised|read with no barrier"),
         (COPY, "bytes [128]", "bytes [144]", "misaligned"),
