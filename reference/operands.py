@@ -9,7 +9,7 @@ import numpy as np
 
 from nvfp4.reference.adders import DEAD, MIN_EXPONENT, Terms, nominal_exponents
 from nvfp4.reference.arrays import dtype_name, float_dtype, to_numpy
-from nvfp4.reference.formats import BLOCK, E8M0, E8M0_NAN, E8M0_ONE, FLOAT32, FORMATS, Format
+from nvfp4.reference.formats import BLOCK, E4M3, E8M0, E8M0_NAN, E8M0_ONE, FLOAT32, FORMATS, Format
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy, with_one_global
 
@@ -81,6 +81,9 @@ class Operand:
     def beside(self, other: "Operand") -> "Operand":
         """Returns this operand set to decode its codes, if it has any, to the dtype of `other`."""
         return replace(self, dtype=other.dtype) if self.form else self
+
+    def with_unsigned_scales(self) -> "Operand":
+        return replace(self, scales=self.scales & 0x7F) if self.form and self.form.scale is E4M3 else self
 
     @property
     def k(self) -> int:

@@ -111,6 +111,8 @@ def project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any
     """Returns `x @ weight.T + bias` in float32, where `bias` is float32 [N] or None."""
     summation = as_summation(summation)
     a, b = _operands(x, weight, rows, cols)
+    if summation.unsigned_scales:
+        a, b = a.with_unsigned_scales(), b.with_unsigned_scales()
     ranges = summation.ranges(a.k)
     if bias is not None:
         bias = bias if cols is None else bias[pick(cols, len(bias), "cols")]

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from nvfp4._api.swizzle import Shape, swizzled_shapes, unswizzle
+from nvfp4._api.swizzle import Shape, swizzled_shapes, unpermute, unswizzle
 from nvfp4._core.array_ops import contiguous, device_of
 from nvfp4._core.interop import adopt, check_same_place
-from nvfp4.reference.arrays import Array, as_bytes
+from nvfp4.reference.arrays import Array, as_bytes, is_torch
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.tensor import QuantizedTensor, check_choice
 
 _CODE_AXES = {"nk": "[..., N, K/2]", "kn": "[..., K/2, N]"}
 _BLOCK_BYTES = BLOCK // 2
+_PERMUTED_AXES = 6
 
 
 def _in_order(shape: Shape, order: str) -> Shape:
@@ -29,7 +30,8 @@ def _diagnose(codes: Shape, scales: Shape, order: str) -> str | None:
     other = "kn" if order == "nk" else "nk"
     shape, other_shape = _scales_shape(codes, order), _scales_shape(codes, other)
     if other_shape and scales == _in_order(other_shape, other):
-        return f"these shapes fit order={other!r}"
+        batched = len(codes) == 3 and other == "kn"
+        return f"these shapes fit order={other!r}" + ", or order='nkl' if they are [N, K/2, L]" * batched
     if scales == (*codes[:-2], codes[-2] / BLOCK, 2 * codes[-1]):
         return "these codes look like [K, N/2], so repack them with two neighbours along K in each byte"
     if shape and scales == _in_order(shape, other):
@@ -67,6 +69,43 @@ def _swizzled_scales(scales: Array, shape: Shape, order: str) -> Array:
     return unswizzle(scales, shape, "scales")
 
 
+def _is_batched_last(codes: Array, scales: Array, scale_layout: str) -> bool:
+    """Returns whether the arrays can only be [N, K/2, L] and their scales, as GPU MODE's problems have them.
+
+    Such linear scales also fit order="kn", so there the last axis must be the outermost one in memory.
+    """
+    if codes.ndim != 3 or scales.ndim == _PERMUTED_AXES:
+        return codes.ndim == 3
+    rows, k_bytes, batches = codes.shape
+    strides = codes.stride() if is_torch(codes) else codes.strides
+    outermost = batches == 1 or strides[2] > strides[0] > strides[1]
+    fits = k_bytes > 0 and tuple(scales.shape) == (rows, k_bytes / _BLOCK_BYTES, batches)
+    return outermost and fits and scale_layout == "linear"
+
+
+def _batches_first(codes: Array, scales: Array, scale_layout: str) -> tuple[Array, Array]:
+    """Returns codes [L, N, K/2] and linear scales [L, N, K/16], from the order "nkl"."""
+    given = tuple(codes.shape)
+    if len(given) != 3 or not given[1] or given[1] % _BLOCK_BYTES:
+        raise ValueError(
+            f"codes has shape {given}, but order='nkl' needs [N, K/2, L], "
+            f"with K a positive multiple of {BLOCK}"
+        )
+    rows, blocks, batches = needed = given[0], given[1] // _BLOCK_BYTES, given[2]
+    if scales.ndim == _PERMUTED_AXES:
+        scales = unpermute(scales, (batches, rows, blocks))
+    elif scale_layout != "linear":
+        scales = unswizzle(scales, (batches, rows, blocks), "scales")
+    elif tuple(scales.shape) == needed:
+        scales = scales.swapaxes(1, 2).swapaxes(0, 1)
+    else:
+        raise ValueError(
+            f"scales has shape {tuple(scales.shape)}, but codes {given} in order='nkl' need {needed}, "
+            f"or permuted scales with {_PERMUTED_AXES} axes"
+        )
+    return codes.swapaxes(1, 2).swapaxes(0, 1), scales
+
+
 def from_packed(
     codes: Array,
     scales: Array,
@@ -88,17 +127,23 @@ def from_packed(
         global_scale: one number, or for 3-D codes one for each expert.
         global_kind: whether decoding is to "multiply" or "divide" by it.
         order: "nk" for codes [..., N, K/2] and scales [..., N, K/16],
-            or "kn" for codes [..., K/2, N] and scales [..., K/16, N].
+            or "kn" for codes [..., K/2, N] and scales [..., K/16, N],
+            or "nkl" for codes [N, K/2, L] and scales [N, K/16, L] or [32, 4, N/128, 4, K/64, L].
+            GPU MODE's tensors have that last order, and are recognised without it.
         nibble_order: "low_first" if the even k is in a byte's low nibble, or else "high_first".
         scale_layout: "linear", or "128x4" for swizzled scales in a shape that `unswizzle_scales` takes.
             With order="kn", that shape's last two axes may be swapped.
     """
-    check_choice("order", order, _CODE_AXES)
+    check_choice("order", order, (*_CODE_AXES, "nkl"))
     check_choice("nibble_order", nibble_order, ("low_first", "high_first"))
     check_choice("scale_layout", scale_layout, ("linear", "128x4"))
     codes, origin = adopt(as_bytes(codes, "codes", ("int8", "float4_e2m1fn_x2")), "codes")
     scales, scales_origin = adopt(as_bytes(scales, "scales", ("int8", "float8_e4m3fn")), "scales")
     check_same_place(origin, "codes", scales_origin, "scales")
+    if order == "nkl" or (order == "nk" and _is_batched_last(codes, scales, scale_layout)):
+        with device_of(codes):
+            codes, scales = _batches_first(codes, scales, scale_layout)
+        order, scale_layout = "nk", "linear"
     given = tuple(codes.shape)
     if len(given) < 2:
         raise ValueError(f"codes has shape {given}, which does not tell N; reshape it to {_CODE_AXES[order]}")

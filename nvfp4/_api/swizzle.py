@@ -78,6 +78,20 @@ def unswizzle(swizzled: Array, shape: Shape, argument: str) -> Array:
     return contiguous(padded[..., :rows, :columns])
 
 
+def unpermute(permuted: Array, shape: Shape) -> Array:
+    """Returns row-major scales [L, rows, columns] from CuTe's view of the 128x4 layout, which has 6 axes."""
+    batches, rows, columns = shape
+    down, across = _tile_counts(rows, columns)
+    needed = (_LANES, _QUARTERS, down, _TILE_COLUMNS, across, batches)
+    if tuple(permuted.shape) != needed:
+        raise ValueError(
+            f"scales has shape {tuple(permuted.shape)}, but permuted scales for L={batches}, {rows} rows and "
+            f"{columns} blocks have shape {needed}; check that they belong to these codes"
+        )
+    by_row = permuted.swapaxes(0, 5).swapaxes(1, 2).swapaxes(3, 5)  # [L, down, quarter, lane, across, column]
+    return contiguous(by_row.reshape(batches, *_padded(rows, columns))[:, :rows, :columns])
+
+
 def _checked_shape(shape: Any) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape))

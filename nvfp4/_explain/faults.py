@@ -30,6 +30,10 @@ class Fault(NamedTuple):
     plant: Plant
 
 
+# This one lies in the result's own bytes, so it leaves the inputs as they are.
+RESULT_NIBBLES = Fault("nibble_order", "its own even values are in the high nibbles", lambda piece: piece)
+
+
 def _altering(places: Places, alter: Callable[..., Any], *arguments: Any) -> Plant:
     """Returns a plant that puts `alter(piece, place, *arguments)` in each of these places."""
 

@@ -1,11 +1,12 @@
 """Finds the fault that fits a wrong result, on a sample of it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nvfp4._explain.bound import ANY_OPERAND_TYPE, OPERAND_TYPES, interval_of
-from nvfp4._explain.faults import Fault, Plant, faults_of
+from nvfp4._explain.faults import RESULT_NIBBLES, Fault, Plant, faults_of
 from nvfp4._explain.layer import Layer
 from nvfp4._explain.result import Result, Verdict, judge, known
 
@@ -93,6 +94,14 @@ def fairest_verdict(result: Result, layer: Layer) -> Verdict:
     return best
 
 
+def _has_exchanged_nibbles(result: Result, layer: Layer) -> bool:
+    """Says whether an NVFP4 result would be right with the two values of each byte exchanged."""
+    if result.scales is None:
+        return False
+    exchanged = replace(result, values=result.values[:, np.arange(result.values.shape[1]) ^ 1])
+    return not fairest_verdict(exchanged, layer).wrong.any()
+
+
 def find_fault(result: Result, layer: Layer, verdict: Verdict) -> Fit | None:
     if not _searchable(result, layer, verdict):
         return None
@@ -111,4 +120,4 @@ def find_fault(result: Result, layer: Layer, verdict: Verdict) -> Fit | None:
                 return Fit(fault, True)
             if partial is None and evidence >= _PARTIAL_EVIDENCE and not (outside & sample.wrong).any():
                 partial = Fit(fault, False)
-    return partial
+    return Fit(RESULT_NIBBLES, True) if _has_exchanged_nibbles(result, layer) else partial

@@ -109,3 +109,21 @@ def test_infinity_and_nan(summation):
 def test_bad_options(rng, options, message):
     with pytest.raises(ValueError, match=message):
         reference.matmul(random_x(rng, 2, 64), random_tensor(rng, 3, 64), **options)
+
+
+@pytest.mark.parametrize("adder", ADDERS)
+def test_bit_7_of_a_scale_is_a_sign_unless_the_summation_ignores_it(adder):
+    ones = np.full((1, 32), 0x22, np.uint8)
+    x = QuantizedTensor(ones, np.uint8([[0x38, 0xB8, 0xC0, 0x38]]))  # 1, -1, -2 and 1
+    w = QuantizedTensor(ones, np.uint8([[0x38, 0x38, 0x38, 0xC4]]))  # 1, 1, 1 and -3
+    assert reference.matmul(x, w, summation=adder) == 16 * (1 - 1 - 2 - 3)
+    unsigned = Summation(adder, unsigned_scales=True)
+    assert reference.matmul(x, w, summation=unsigned) == 16 * (1 + 1 + 2 + 3)
+    assert reference.gemm(x, w, summation=unsigned, out_dtype="float32") == 16 * (1 + 1 + 2 + 3)
+
+
+def test_unsigned_scales_leave_mxfp4_alone(rng):
+    x, w = (reference.quantize(1000 * rng.standard_normal((3, 64)), "mxfp4") for _ in range(2))
+    assert x.scales.min() >= 0x80
+    unsigned = Summation("blackwell", unsigned_scales=True)
+    assert_bits(reference.matmul(x, w, summation=unsigned), reference.matmul(x, w, summation="blackwell"))

@@ -165,3 +165,39 @@ def test_modelopt_stacked_experts(golden, layer):
     )
     q = nvfp4.from_packed(codes, scales, factor, order="kn")
     assert np.array_equal(nvfp4.dequantize(q).mT, np.load(folder / "expected.npz")[f"{name}.dequant"])
+
+
+def batch_last(rng, batches, rows=130, k=80):
+    """Codes, linear scales and permuted scales as GPU MODE's problems make them, and the values."""
+    codes, scales, values = foreign(rng, (batches, rows, k))
+    tiles = np.full((batches, -(-rows // 128), -(-k // 64), 32, 4, 4), 0xFF, np.uint8)
+    permuted = tiles.transpose(3, 4, 1, 5, 2, 0)
+    batch, row, block = np.indices(scales.shape)
+    permuted[row % 32, row % 128 // 32, row // 128, block % 4, block // 4, batch] = scales
+    return codes.transpose(1, 2, 0), scales.transpose(1, 2, 0), permuted, values
+
+
+@pytest.mark.parametrize("batches", [1, 3, 8])
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_gpu_mode_s_tensors_need_no_options(rng, batches, in_torch):
+    codes, *both, values = batch_last(rng, batches)
+    if in_torch:
+        torch = pytest.importorskip("torch")
+        codes = torch.from_numpy(codes).view(torch.float4_e2m1fn_x2)
+        both = [torch.from_numpy(scales).view(torch.float8_e4m3fn) for scales in both]
+    for scales in both:
+        assert_bits(to_numpy(nvfp4.dequantize(nvfp4.from_packed(codes, scales))), values)
+
+
+def test_copies_of_gpu_mode_s_tensors_need_their_order_named(rng):
+    codes, scales, permuted, values = (part.copy(order="C") for part in batch_last(rng, 3))
+    with pytest.raises(ValueError, match=r"fit order='kn', or order='nkl'"):
+        nvfp4.from_packed(codes, scales)
+    assert_bits(nvfp4.dequantize(nvfp4.from_packed(codes, scales, order="nkl")), values)
+    assert_bits(nvfp4.dequantize(nvfp4.from_packed(codes, permuted)), values)
+    with pytest.raises(ValueError, match=r"have shape \(32, 4, 2, 4, 2, 3\)"):
+        nvfp4.from_packed(codes, permuted[:, :, :1])
+    with pytest.raises(ValueError, match=r"need \(130, 5, 3\)"):
+        nvfp4.from_packed(codes, scales[:, :4], order="nkl")
+    with pytest.raises(ValueError, match=r"order='nkl' needs \[N, K/2, L\]"):
+        nvfp4.from_packed(codes[..., 0], scales[..., 0], order="nkl")

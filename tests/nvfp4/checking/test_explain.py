@@ -179,6 +179,15 @@ def test_nvfp4_results_are_never_blamed(rng, recipe, global_scale):
         assert explain(got, x, *pair).ok
 
 
+@pytest.mark.parametrize("paired", [True, False])
+def test_swapped_nibbles_in_an_nvfp4_result_are_named(rng, paired):
+    x, *weights = inputs(rng)[: 2 + paired]
+    swapped = kernels.nibbles_swapped(nvfp4.quantize(kernel(x, *weights)))
+    found = explain(swapped, x, *weights)
+    assert found.cause == "nibble_order" and "its own even values are in the high nibbles" in found.summary
+    assert explain(replace(swapped, codes=swapped.codes[::-1]), x, *weights).cause == "unknown"
+
+
 def test_wrong_nvfp4_results(rng):
     x, gate, up = inputs(rng, n=48, offsets=OFFSETS)
     check = partial(explain, x=x, gate=gate, up=up, expert_offsets=OFFSETS)
