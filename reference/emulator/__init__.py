@@ -3,7 +3,8 @@
 It shares no addressing code with the kernels, or their mistakes would cancel.
 """
 
-from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.launcher import TiledArray, launch
+from nvfp4.reference.emulator.arguments import TiledArray
+from nvfp4.reference.emulator.errors import EmulationError, EmulationWarning
+from nvfp4.reference.emulator.launcher import launch
 
-__all__ = ["EmulationError", "TiledArray", "launch"]
+__all__ = ["EmulationError", "EmulationWarning", "TiledArray", "launch"]

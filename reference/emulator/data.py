@@ -56,6 +56,14 @@ class Data:
         return 0 if self.marks is None else int(self.marks.max())
 
 
+def concatenate(parts: Sequence[Data]) -> Data:
+    values = np.concatenate([part.bytes for part in parts])
+    if all(part.marks is None for part in parts):
+        return Data(values)
+    marks = [np.zeros(part.bytes.shape, np.int32) if part.marks is None else part.marks for part in parts]
+    return Data(values, np.concatenate(marks))
+
+
 def trace_product(product: Callable[..., np.ndarray], operands: Sequence[Data]) -> Data:
     """Runs a float32 matrix product, and returns its bytes as [..., 4] with their marks.
 

@@ -72,6 +72,8 @@ def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
     """Maps each [thread, register] of tcgen05.ld or st to a lane and column, counted from its address."""
     if shape == "32x32b":
         return _full(_LANE, np.arange(repeats))
+    if shape == "16x32bx2":  # This is one half of the warp.
+        return _full(_LANE[:16], np.arange(repeats))
     if shape == "16x64b":
         return _full(_QUAD + 8 * (_LANE & 1), 2 * np.arange(repeats) + (_LANE >> 1 & 1))
     if shape == "16x128b":

@@ -41,6 +41,7 @@ def _stretch(steps: list[tuple[Instruction, Operation]], read_elsewhere: set[str
 def find_stretches(code: list[Instruction], operations: list[Operation]) -> Iterator[tuple[int, Stretch]]:
     """Yields each stretch of a kernel, after the index of its first instruction."""
     labels = {line.operands[0] for line in code if line.opcode.startswith("bra")}
+    labels |= {label for line in code if line.opcode.startswith("brx") for label in line.operands[1]}
     starts: list[int | None] = []  # For each instruction this holds the start of its stretch.
     readers: dict[str, set[int | None]] = defaultdict(set)
     for pc, (line, operation) in enumerate(zip(code, operations, strict=True)):

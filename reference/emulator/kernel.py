@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nvfp4.reference.arrays import ceil_div
+from nvfp4.reference.emulator.breaches import Breaches
 from nvfp4.reference.emulator.global_memory import GlobalMemory
 from nvfp4.reference.emulator.instructions import look_up
 from nvfp4.reference.emulator.instructions.tcgen05_memory import check_one_cta_group
@@ -38,7 +39,7 @@ class Kernel:
     def __init__(self, ptx: str, entry: str | None = None, *, approximate: bool = False) -> None:
         self.program = parse(ptx, entry)
         code = self.program.instructions
-        self._scheduler = Scheduler(code, [look_up(line, self.program.target, approximate) for line in code])
+        self._scheduler = Scheduler(code, look_up(code, self.program.target, approximate))
         check_one_cta_group(code)
 
     def _check_shapes(self, grid: Shape, cluster: Shape, cta_shape: Shape) -> None:
@@ -70,8 +71,12 @@ class Kernel:
         shared_bytes: int = 0,
         seed: int = 0,
         allow_scale_reuse: bool = False,
+        breaches: Breaches | None = None,
     ) -> None:
-        """Runs the grid. `arguments` has each parameter's bytes; `shared_bytes` is dynamic shared memory."""
+        """Runs the grid, strictly unless `breaches` says otherwise.
+
+        `arguments` has each parameter's bytes, and `shared_bytes` is the size of dynamic shared memory.
+        """
         program = self.program
         cta_shape = (threads, 1, 1) if isinstance(threads, int) else threads
         if [len(argument) for argument in arguments] != (sizes := [p.nbytes for p in program.parameters]):
@@ -99,12 +104,17 @@ class Kernel:
             cluster=cluster,
             cta_shape=cta_shape,
             allow_scale_reuse=allow_scale_reuse,
+            breaches=breaches or Breaches(strict=True),
             origins=[],
+            waiting=[(x, y, z) for x, y, z in itertools.product(*map(range, (0, 0, 0), grid, cluster))],
         )
-        corners = [(x, y, z) for x, y, z in itertools.product(*map(range, (0, 0, 0), grid, cluster))]
-        rng = random.Random(seed)
+        self._run(launch, random.Random(seed))
+
+    def _run(self, launch: Launch, rng: random.Random) -> None:
+        corners = launch.waiting
         rng.shuffle(corners)
-        resident = ceil_div(_RESIDENT_WARPS, math.prod(cluster) * ceil_div(math.prod(cta_shape), 32))
+        warps = math.prod(launch.cluster) * ceil_div(math.prod(launch.cta_shape), 32)
+        resident = ceil_div(_RESIDENT_WARPS, warps)
         with np.errstate(all="ignore"):
             while corners:
                 wave, corners[:] = corners[:resident], corners[resident:]

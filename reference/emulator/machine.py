@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import floordiv, mod, or_
@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference.arrays import ceil_div
+from nvfp4.reference.emulator.breaches import Breaches
 from nvfp4.reference.emulator.data import UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
+from nvfp4.reference.emulator.ordering import new_clock
 from nvfp4.reference.emulator.parser import Instruction, Register
 from nvfp4.reference.emulator.registers import DTYPES, LANES, UNSIGNED, Lanes
 from nvfp4.reference.emulator.shared_memory import SharedMemory
 from nvfp4.reference.emulator.targets import Target
 from nvfp4.reference.emulator.tensor_memory import TENSOR_AGENTS, TensorMemory, TensorQueue
 
-MAX_MBARRIERS = 128  # The number in a CTA is limited because each takes a place in the vector clocks.
+MAX_MBARRIERS = 256  # The number in a CTA is limited because each takes a place in the vector clocks.
 RANK_SHIFT = 24  # As on the card, a shared address holds its CTA's rank in the cluster from this bit up.
 
 Shape = tuple[int, int, int]
@@ -99,7 +101,9 @@ class Launch(NamedTuple):
     cluster: Shape
     cta_shape: Shape  # threads along x, y and z
     allow_scale_reuse: bool
+    breaches: Breaches
     origins: list[str]  # a description of each uninitialised read so far, numbered from 1
+    waiting: list[Shape]  # the first CTA of each cluster that has yet to start
 
 
 class Cluster:
@@ -130,7 +134,6 @@ class Cta:
         self.shared = SharedMemory(cluster.launch.shared_bytes)
         self.barriers: dict[int, Any] = {}  # the current round of each `bar`, by its number
         self.mbarriers: dict[int, Any] = {}  # keyed by offset in shared memory
-        self.mbarriers_made = 0
         self.pair_request: Any = None  # a `cta_group::2` alloc or dealloc that awaits the peer's
         # When another CTA's warp accesses this memory, its time and count of cluster arrivals are kept here.
         self.visits: dict[Warp, tuple[int, int]] = {}
@@ -144,10 +147,13 @@ class Cta:
     def exited(self) -> bool:
         return not any(warp.paths for warp in self.warps)
 
-    def check_exit(self) -> None:
+    def check_exit(self, last: "Warp") -> None:
         for signal in self.cluster.in_flight:
             if signal.cta is self:
-                raise EmulationError(f"the CTA exits while a {signal.name} into it is in flight")
+                problem = f"the CTA exits while a {signal.name} into it is in flight"
+                if signal.name == "copy":
+                    raise EmulationError(problem)
+                last.breach(problem)
         if "tensor_memory" in vars(self) and (held := sum(self.tensor_memory.allocations.values())):
             raise EmulationError(f"the CTA exits with {held} columns of tensor memory leaked")
         for visitor, (time, arrivals) in self.visits.items():
@@ -171,7 +177,7 @@ class Warp(Lanes):
         super().__init__(32 * index + LANES < math.prod(launch.cta_shape), launch.target, launch.constants)
         self.agent = len(cluster.warps)
         cluster.warps.append(self)
-        self.clock = np.zeros(cluster.agents, np.int32)
+        self.clock = new_clock(cluster.agents)
         self.fenced_clock = self.clock.copy()  # the clock at the last release fence
         self.observed = self.clock.copy()  # What relaxed waits saw orders nothing until an acquire fence.
         self.clock[self.agent] = 1
@@ -188,7 +194,7 @@ class Warp(Lanes):
         # Each `cp.async` in flight has its lanes, their commit groups, and the shared offsets that it writes.
         self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.copy_commits = np.zeros(32, np.int64)  # each lane's count of `cp.async` commits
-        self.tensor = TensorQueue(cluster.tensor_agents.start + TENSOR_AGENTS * self.agent, cluster.agents)
+        self.tensor = TensorQueue(self.agent, cluster.tensor_agents, cluster.agents)
 
     def __str__(self) -> str:
         return f"warp {self.index} of CTA {self.cta.position}"
@@ -216,14 +222,37 @@ class Warp(Lanes):
         first = cluster.tensor_agents.start
         return cluster.warps[agent if agent < first else (agent - first) // TENSOR_AGENTS]
 
-    def release(self) -> np.ndarray:
-        """Returns a clock that covers all of this warp's accesses so far, and none of its later ones."""
-        published = self.clock.copy()
+    def release(self, relaxed: bool = False) -> np.ndarray:
+        """Returns a clock that covers all of this warp's accesses so far, and none of its later ones.
+
+        If it is `relaxed`, the ISA promises only those before the last release fence.
+        """
+        formal = self.fenced_clock if relaxed else self.clock
+        published = np.concatenate([formal[: self.cta.cluster.agents], self.in_practice()])
         self.clock[self.agent] += 1
         return published
 
+    def in_practice(self) -> np.ndarray:
+        """Returns what a card orders before this warp's next access, even with no fence or `wait::ld`."""
+        known = np.maximum(np.maximum(self.clock, self.observed), self.tensor.clock)
+        agents = self.cta.cluster.agents
+        known[self.tensor.loads] = self.tensor.counts[self.tensor.loads]
+        return np.maximum(known[:agents], known[agents:])
+
+    def breach(self, problem: str) -> None:
+        """Reports a fault that cards tolerate. It raises only if the launch is strict."""
+        self.launch.breaches.add(problem, self, self.instruction)
+
     def acquire(self, clock: np.ndarray) -> None:
         np.maximum(self.clock, clock, out=self.clock)
+
+    def each_lane(self) -> Iterator[None]:
+        """Makes each active lane the only one in turn, for an operation that each thread starts."""
+        lanes = self.active
+        for lane in np.flatnonzero(lanes):
+            self.active = lane == LANES
+            yield
+        self.active = lanes
 
     def only_lane(self) -> int:
         if (count := np.count_nonzero(self.active)) != 1:
@@ -256,6 +285,10 @@ class Warp(Lanes):
             "%laneid": LANES,
             "%warpid": self.index,
             "%lanemask_lt": (1 << LANES) - 1,
+            "%lanemask_le": (2 << LANES) - 1,
+            "%lanemask_eq": 1 << LANES,
+            "%lanemask_ge": ~((1 << LANES) - 1),
+            "%lanemask_gt": ~((2 << LANES) - 1),
             "%cluster_ctarank": cta.rank,
             "%cluster_nctarank": len(cta.cluster.ctas),
             "%dynamic_smem_size": launch.dynamic_bytes,

@@ -4,9 +4,12 @@ An *agent* is something that accesses memory in an order of its own: a warp, an 
 kind of a warp's tcgen05 operations. A vector clock holds, for every agent, the latest time that
 synchronisation has ordered before its owner. An access is legal if the clock covers all that conflict with
 it. The lanes of a warp count as one agent.
+
+A clock lists the agents twice. Its first half holds what the ISA promises, and its second half what cards do
+in practice. An access that only the second half covers is a *breach*, which a lenient launch lets pass.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -15,6 +18,10 @@ from nvfp4.reference.emulator.data import Data
 
 NOBODY = -1
 IN_FLIGHT = np.iinfo(np.int32).max  # a time that no clock reaches
+
+
+def new_clock(agents: int) -> np.ndarray:
+    return np.zeros(2 * agents, np.int32)
 
 
 class Accessor(Protocol):
@@ -27,6 +34,10 @@ class Accessor(Protocol):
     @property
     def time(self) -> int: ...
 
+    def in_practice(self) -> np.ndarray: ...
+
+    def breach(self, problem: str) -> None: ...
+
     def owner_of(self, agent: int) -> Self | None: ...
 
     def trace(self, data: Data, describe: Callable[[int], str]) -> Data: ...
@@ -38,6 +49,7 @@ class Conflict(NamedTuple):
     agent: int
     time: int
     position: int  # the index of the first conflicting cell, among those that were checked
+    wrote: bool
 
 
 class AccessLog:
@@ -69,13 +81,14 @@ class AccessLog:
         if not np.count_nonzero(late):
             return None
         first = int(late.argmax())
-        return Conflict(int(writers.flat[first]), int(times.flat[first]), first)
+        return Conflict(int(writers.flat[first]), int(times.flat[first]), first, True)
 
-    def unordered_reads(self, cells: Any, clock: np.ndarray) -> Iterator[Conflict]:
+    def unordered_read(self, cells: Any, clock: np.ndarray) -> Conflict | None:
         for agent, last in self._last_read.items():
             if last <= clock[agent]:
                 continue
             times = self._read_at[agent][cells]
             if np.count_nonzero(late := times > clock[agent]):
                 first = int(late.argmax())
-                yield Conflict(agent, int(times.flat[first]), first)
+                return Conflict(agent, int(times.flat[first]), first, False)
+        return None

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.source_lines import source_lines
 from nvfp4.reference.emulator.targets import Target
 
 
@@ -38,6 +39,10 @@ class Variable(NamedTuple):
     kind: str  # the type of an element, such as "u32", "f32" or "b8"
 
 
+def as_vector(operand: Any) -> list[Any]:
+    return operand if isinstance(operand, list) else [operand]
+
+
 def _registers(operand: Any) -> list[Register]:
     if isinstance(operand, list | Negated):
         return [register for part in operand for register in _registers(part)]
@@ -59,6 +64,7 @@ class Instruction:
     negated: bool
     line: int
     text: str
+    source: str = ""  # the file and line that it was compiled from, if the PTX says
 
     @cached_property
     def results(self) -> list[Register]:
@@ -80,7 +86,8 @@ class Instruction:
         return {register.name for register in _registers([self.guard, self.sources, addresses])}
 
     def __str__(self) -> str:
-        return f"line {self.line}, `{self.text if len(self.text) < 100 else self.text[:97] + '...'}`"
+        text = self.text if len(self.text) < 100 else self.text[:97] + "..."
+        return f"line {self.line}, `{text}`" + (self.source and f", from {self.source}")
 
 
 @dataclass
@@ -102,6 +109,8 @@ _VARIABLE = r"(?:\s+\.align\s+(\d+))?\s+\.([a-z](\d+))\s+(?:\.\w+\s+(?:\d+\s+)?)
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|(?P<text>[^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([^\s{\[]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([%\w$]+)\s*(?:,\s*\(([^)]*)\))?.*")
+_CALL_PARAMETER = re.compile(r"(?:ld|st)\.param(\.\w+ .*)\[([\w$]+)(?:\+0)?\](.*)")
 
 
 def _variables(space: str, text: str) -> list[Variable]:
@@ -115,14 +124,17 @@ def _variables(space: str, text: str) -> list[Variable]:
 
 
 def _declare(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
-    parts = re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(8|16|32|64)(x2)?)\s+(.*)", text, re.DOTALL)
+    parts = re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(8|16|32|64|128)(x2)?)\s+(.*)", text, re.DOTALL)
     if parts is None:
         raise EmulationError(f"the declaration `{text}` is not modelled")
     bits = int(parts[1] or 1) * (2 if parts[2] else 1)
     names = parts[3]
     for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
         for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
-            scope[name] = Register(f"{name}#{suffix}", bits)
+            if bits == 128:  # NumPy has no integer of that width, so the register is a vector of two.
+                scope[name] = [Register(f"{name}#{suffix}{half}", 64) for half in "lh"]
+            else:
+                scope[name] = Register(f"{name}#{suffix}", bits)
 
 
 def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
@@ -136,7 +148,8 @@ def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
             _operand(coordinates[0], scope) if coordinates else [],
         )
     if text.startswith("{") or "|" in text:
-        return [_operand(part, scope) for part in re.split("[,|]", text.strip("{}"))]
+        parts = [_operand(part, scope) for part in re.split("[,|]", text.strip("{}"))]
+        return parts[0] if isinstance(parts[0], list) else parts
     if text.startswith("!"):
         return Negated(_operand(text[1:], scope))
     if re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,16}", text):
@@ -144,6 +157,25 @@ def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
     if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|\d+)U?", text):
         return int(text.removesuffix("U"), 0)
     return None if text == "_" else scope.get(text, text)
+
+
+def _without_calls(text: str, scope: ChainMap[str, Any]) -> str:
+    """Rewrites a call as the instruction `call.name`, whose parameters are registers."""
+    if (access := _CALL_PARAMETER.fullmatch(text)) and f".param {access[2]}" in scope:
+        return "mov" + "".join(access.groups())
+    return _CALL.sub(lambda call: f"call.{call[2]} {call[1] or '_'}, {call[3] or ''}", text, count=1)
+
+
+def _instruction(text: str, scope: ChainMap[str, Any], line: int, source: str) -> Instruction:
+    parts = _INSTRUCTION.fullmatch(
+        _without_calls(text, scope) if "call" in text or ".param" in text else text
+    )
+    assert parts
+    operands = [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
+    if parts[3].startswith("brx"):
+        operands[1] = [_operand(label, scope) for label in scope[f".branchtargets {parts[4].split()[-1]}"]]
+    guard = _operand(parts[2], scope) if parts[2] else None
+    return Instruction(parts[3], operands, guard, bool(parts[1]), line, text, source)
 
 
 def _find_entry(ptx: str, name: str | None) -> re.Match[str]:
@@ -196,41 +228,44 @@ def _header(ptx: str, entry: re.Match[str]) -> Program:
     return Program(entry[1], Target(int(target[1]), target[2]), parameters, directives, shared)
 
 
-def parse(ptx: str, name: str | None = None) -> Program:
-    """Parses the `.entry` of a module that has this name. A module with only one needs no name."""
-    ptx = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
-    entry = _find_entry(ptx, name)
-    program = _header(ptx, entry)
-
+def _statements(ptx: str, position: int, program: Program) -> Iterator[tuple[str, ChainMap[str, Any], int]]:
+    """Yields each instruction of the body at `position`, with its scope and line. It records declarations."""
     scope: ChainMap[str, Any] = ChainMap()
-    statements: list[tuple[str, ChainMap[str, Any], int]] = []
-    position, line = entry.end(), 1 + ptx.count("\n", 0, entry.end())
+    line, count, label = 1 + ptx.count("\n", 0, position), 0, ""
     while match := _STATEMENT.match(ptx, position):
         start = line + ptx.count("\n", position, match.start(match.lastgroup or 0))
-        line, position = line + match[0].count("\n"), match.end()
+        line, position, text = line + match[0].count("\n"), match.end(), match["text"]
         if match["brace"]:
             scope = scope.new_child() if match["brace"] == "{" else scope.parents
             if len(scope.maps) == 1:
                 break
         elif match["label"]:
-            scope[match["label"]] = len(statements)
-        elif match["text"].startswith(".reg"):
-            _declare(match["text"], scope, position)
-        elif match["text"].startswith((".shared", ".local")):
-            program.shared += _variables("shared", match["text"])
-            program.local += _variables("local", match["text"])
-        elif not match["text"].startswith((".pragma", ".param")):
-            statements.append((" ".join(match["text"].split()), scope, start))
+            scope[label := match["label"]] = count
+        elif text.startswith(".reg"):
+            _declare(text, scope, position)
+        elif text.startswith(".param"):
+            for name, *_ in _variables("param", text):
+                scope[name] = scope[f".param {name}"] = Register(f"{name}#{position}", 64)
+        elif text.startswith(".branchtargets"):
+            scope[f".branchtargets {label}"] = text.removeprefix(".branchtargets").split(",")
+        elif text.startswith((".shared", ".local")):
+            program.shared += _variables("shared", text)
+            program.local += _variables("local", text)
+        elif not text.startswith((".pragma", ".callprototype")):
+            count += 1
+            yield " ".join(text.split()), scope, start
+    yield "ret", scope, line  # Running off the end of a kernel is a return.
 
-    for text, scope, start in statements:  # Forward labels are known only in this second pass.
-        parts = _INSTRUCTION.fullmatch(text)
-        assert parts
-        operands = [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
-        guard = _operand(parts[2], scope) if parts[2] else None
-        program.instructions.append(Instruction(parts[3], operands, guard, bool(parts[1]), start, text))
-    words = set(re.findall(r"[\w$]+", ptx[entry.end() : position]))
+
+def parse(module: str, name: str | None = None) -> Program:
+    """Parses the `.entry` of a module that has this name. A module with only one needs no name."""
+    ptx = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), module)
+    entry = _find_entry(ptx, name)
+    program = _header(ptx, entry)
+    statements = list(_statements(ptx, entry.end(), program))  # Forward labels are known only after this.
+    sources = source_lines(module, ptx.count("\n", 0, entry.end()))
+    program.instructions = [_instruction(*found, sources[found[2]]) for found in statements]
+    words = set(re.findall(r"[\w$]+", " ".join(text for text, _, _ in statements)))
     program.shared = [array for array in program.shared if array.name in words or not array.nbytes]
     program.globals, program.constants = (dict(_statics(ptx, space, words)) for space in ("global", "const"))
-    # Running off the end of a kernel is a return.
-    program.instructions.append(Instruction("ret", [], None, False, line, "}"))
     return program

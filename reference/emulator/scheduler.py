@@ -42,16 +42,6 @@ def _complete_one(cluster: Cluster) -> None:
     signals.pop(index).complete()
 
 
-def _time_out(warps: list[Warp]) -> bool:
-    """Ends the waits that have a time limit, and returns whether there were any."""
-    limited = [path for warp in warps for path in warp.paths if path.wait and path.wait.time_out]
-    for path in limited:
-        assert path.wait and path.wait.time_out
-        path.wait.time_out()
-        path.wait = None
-    return bool(limited)
-
-
 class Scheduler:
     def __init__(self, code: list[Instruction], operations: list[Operation]) -> None:
         self._code, self._operations = code, operations
@@ -69,13 +59,29 @@ class Scheduler:
             else:
                 self._end_stall(warps)
 
+    def _is_heeded(self, pc: int) -> bool:
+        """Returns whether the result of the instruction before `pc` may be read."""
+        results = self._code[pc - 1].result_names
+        for line in self._code[pc:]:
+            if results & line.reads or line.opcode.startswith("br"):
+                return True
+            if results & line.result_names and line.guard is None:
+                break
+        return False
+
     def _end_stall(self, warps: list[Warp]) -> None:
         """Lets `try_wait` return false, which it does only now that nothing else can happen."""
         stuck = warps[0].cta.cluster
         stuck.time_outs += 1
-        if stuck.time_outs > _MOST_TIME_OUTS or not _time_out(warps):
+        paths = [path for warp in warps for path in warp.paths]
+        limited = [path for path in paths if path.wait and path.wait.time_out and self._is_heeded(path.pc)]
+        if stuck.time_outs > _MOST_TIME_OUTS or not limited:
             waits = sorted(self._describe(warp) for warp in stuck.warps if warp.paths)
             raise EmulationError("deadlock:\n" + "\n".join(waits))
+        for path in limited:
+            assert path.wait and path.wait.time_out
+            path.wait.time_out()
+            path.wait = None
 
     def _describe(self, warp: Warp) -> str:
         waits = [
@@ -197,4 +203,4 @@ class Scheduler:
         else:
             warp.paths = [other for other in warp.paths if other is not path]
             if warp.cta.exited:
-                warp.cta.check_exit()
+                warp.cta.check_exit(warp)

@@ -1,23 +1,10 @@
 """A CTA's shared memory, which checks bounds, ordering and proxies on every access."""
 
-from typing import NoReturn
-
 import numpy as np
 
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.ordering import IN_FLIGHT, NOBODY, AccessLog, Accessor, Conflict
-
-
-def _report(warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict, earlier: str) -> NoReturn:
-    owner = warp.owner_of(conflict.agent)
-    if owner is None or conflict.time == IN_FLIGHT:
-        cause = "before its copy was awaited"
-    elif conflict.agent == owner.agent:
-        cause = f"with no barrier since {owner} {earlier}"
-    else:
-        cause = f"before the tcgen05 operation of {owner} that reads it was awaited"
-    raise EmulationError(f"shared byte {offsets.flat[conflict.position]} is {verb} {cause}")
 
 
 class SharedMemory:
@@ -28,28 +15,43 @@ class SharedMemory:
         self._log = AccessLog((nbytes,))
         self._reads_in_flight: dict[str, np.ndarray] = {}  # for each kind of reader, a count per byte
 
-    def _check_written(self, warp: Accessor, offsets: np.ndarray, verb: str) -> None:
+    def _describe(self, warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict) -> str:
+        owner, byte = warp.owner_of(conflict.agent), offsets.flat[conflict.position]
+        if owner is None or conflict.time == IN_FLIGHT:
+            cause = "before its copy was awaited"
+        elif conflict.agent != owner.agent:
+            cause = f"before the tcgen05 operation of {owner} that reads it was awaited"
+        elif conflict.wrote:
+            cause = f"with no barrier since {owner} wrote it"
+        else:
+            state = " uninitialised" if self._marks[byte] == UNWRITTEN else ""
+            cause = f"with no barrier since {owner} read it{state}"
+        return f"shared byte {byte} is {verb} {cause}"
+
+    def _unordered_write(self, offsets: np.ndarray, clock: np.ndarray) -> Conflict | None:
         try:
-            conflict = self._log.unordered_write(offsets, warp.clock)
+            return self._log.unordered_write(offsets, clock)
         except IndexError:
             span = f"{offsets.min()} to {offsets.max()}"
             raise EmulationError(
                 f"out of bounds: bytes {span} of {len(self._data)} in shared memory"
             ) from None
-        if conflict:
-            _report(warp, offsets, verb, conflict, "wrote it")
 
-    def _check_writable(self, warp: Accessor, offsets: np.ndarray) -> None:
-        self._check_written(warp, offsets, "overwritten")
+    def _check_writable(self, warp: Accessor, offsets: np.ndarray, stored: Data | None = None) -> None:
+        """Checks a write. `stored` is given for an ordinary store, which may repeat another warp's."""
+        if conflict := self._unordered_write(offsets, warp.clock):
+            problem = self._describe(warp, offsets, "overwritten", conflict)
+            if stored is None or conflict.time == IN_FLIGHT or warp.owner_of(conflict.agent) is None:
+                raise EmulationError(problem)
+            if self._log.unordered_write(offsets[self._data[offsets] != stored.bytes], warp.clock):
+                raise EmulationError(problem)
+            warp.breach(f"{problem}, though with the same value")
         for reader, counts in self._reads_in_flight.items():
             if np.count_nonzero(busy := counts[offsets]):
                 byte = offsets[busy > 0][0]
                 raise EmulationError(f"shared byte {byte} is overwritten before its {reader} was awaited")
-        for conflict in self._log.unordered_reads(offsets, warp.clock):
-            unwritten = self._marks[offsets.flat[conflict.position]] == UNWRITTEN
-            _report(
-                warp, offsets, "overwritten", conflict, "read it uninitialised" if unwritten else "read it"
-            )
+        if conflict := self._log.unordered_read(offsets, warp.clock):
+            raise EmulationError(self._describe(warp, offsets, "overwritten", conflict))
 
     def _check_proxy(self, warp: Accessor, offsets: np.ndarray) -> None:
         """Requires a proxy fence by the writer between an ordinary store and this async-proxy access."""
@@ -59,10 +61,11 @@ class SharedMemory:
                 continue
             latest = self._log.written_at[offsets][writers == agent].max()
             if not any(latest <= fence <= warp.clock[agent] for fence in writer.proxy_fences):
-                raise EmulationError(f"{writer} wrote this shared memory with no fence.proxy.async after")
+                warp.breach(f"{writer} wrote this shared memory with no fence.proxy.async after")
 
     def _fetch(self, warp: Accessor, offsets: np.ndarray) -> Data:
-        self._check_written(warp, offsets, "read")
+        if conflict := self._unordered_write(offsets, warp.clock):
+            raise EmulationError(self._describe(warp, offsets, "read", conflict))
         data = Data.marked(self._data[offsets], self._marks[offsets])
         return warp.trace(data, lambda first: f"shared byte {offsets.flat[first]}")
 
@@ -74,8 +77,20 @@ class SharedMemory:
         self._log.note_read(offsets, warp.agent, warp.time)
         return data
 
+    def use_mbarrier(self, warp: Accessor, offset: int) -> None:
+        """Checks that an mbarrier was initialised earlier. On a card, a relaxed barrier ensures that."""
+        offsets = np.arange(offset, offset + 8)
+        if conflict := self._unordered_write(offsets, warp.clock):
+            problem = self._describe(warp, offsets, "read", conflict)
+            if self._log.unordered_write(offsets, warp.in_practice()):
+                raise EmulationError(problem)
+            warp.breach(
+                f"{problem}, but for a relaxed one with no fence after this mbarrier's initialisation"
+            )
+        self._log.note_read(offsets, warp.agent, warp.time)
+
     def write(self, warp: Accessor, offsets: np.ndarray, data: Data) -> None:
-        self._check_writable(warp, offsets)
+        self._check_writable(warp, offsets, data)
         self._put(offsets, data)
         self._log.note_write(offsets, warp.agent, warp.time)
 

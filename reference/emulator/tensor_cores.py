@@ -16,6 +16,7 @@ from nvfp4.reference.adders import (
     sum_blocks,
     sum_products,
 )
+from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.formats import BLOCK, E2M1_VALUES, E4M3_VALUES, E8M0_VALUES
 from nvfp4.reference.rounding import round_result
 
@@ -58,6 +59,12 @@ def _result(sums: np.ndarray) -> np.ndarray:
 def multiply_halves(a: np.ndarray, b: np.ndarray, c: np.ndarray, *, kind: str, adder: Adder) -> np.ndarray:
     left, right = (_look_up(np.ascontiguousarray(side).view(np.uint16), kind) for side in (a, b))
     return _result(sum_products(left, right, _floats(c), adder))
+
+
+def negated(operand: Data, kind: str) -> Data:
+    """Flips the sign of every value of a PTX type. An e2m1 byte may hold one code or two."""
+    signs = {"e2m1": [0x88], "e4m3": [0x80]}.get(kind, [0, 0x80])
+    return Data(operand.bytes ^ np.resize(np.array(signs, np.uint8), operand.bytes.shape[-1]), operand.marks)
 
 
 def multiply_bytes(

@@ -1,7 +1,7 @@
 """Tiled TMA descriptors. The hardware's 128 bytes are opaque, so ours have a layout of their own."""
 
-import struct
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,7 +11,23 @@ from nvfp4.reference.emulator.global_memory import GlobalMemory
 
 _MAGIC = b"tmap"
 _MAX_RANK = 5
-_LAYOUT = struct.Struct("<4s3B?Q5Q5Q5H22x")
+# The fields and their codes are those of `tensormap.replace`.
+LAYOUT = np.dtype(
+    [
+        ("magic", "S4"),
+        ("global_address", "<u8"),
+        ("global_stride", "<u8", _MAX_RANK),
+        ("global_dim", "<u8", _MAX_RANK),
+        ("box_dim", "<u2", _MAX_RANK),
+        ("element_stride", "u1", _MAX_RANK),
+        *[(name, "u1") for name in ("rank", "elemtype", "swizzle_mode")],
+        *[(name, "u1") for name in ("interleave_layout", "swizzle_atomicity", "fill_mode")],
+        ("unused", "V15"),
+    ]
+)
+_ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4, 1, 1)  # by elemtype
+_PACKED, _PADDED = 13, 14
+_SWIZZLES = (0, 32, 64, 128)
 _PADDED_ROW = 128  # nibbles in a row of a padded box, and its bytes in shared memory
 
 
@@ -29,11 +45,20 @@ def with_gaps(packed: Data) -> Data:
     return Data(values.ravel(), marks.ravel())
 
 
+def replace_field(raw: np.ndarray, field: str, axis: int | None, value: int) -> np.ndarray:
+    """Returns the bytes of a map with one field changed, as a kernel does to build a map of its own."""
+    record = raw.copy().view(LAYOUT)
+    record[field][0 if axis is None else (0, axis)] = np.uint64(value)
+    record["magic"] = _MAGIC
+    return record.view(np.uint8)
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, checked against its rules.
 
-    `padded_nibbles` is the type `16U4_ALIGN16B`. The first size, box side and coordinate then count nibbles.
+    `padded_nibbles` is the type `16U4_ALIGN16B`, and `packed_nibbles` is `16U4_ALIGN8B`. With either, the
+    first size, box side and coordinate count nibbles.
     """
 
     pointer: int
@@ -43,11 +68,13 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int = 0
     padded_nibbles: bool = False
+    packed_nibbles: bool = False
 
     def __post_init__(self) -> None:
-        row = (self.box or (0,))[0] * self.item_bytes
+        row = (self.box or (0,))[0] * self.item_bytes / (2 if self.packed_nibbles else 1)
         rules = {
             "1 to 5 axes": len(self.sizes) == len(self.box) == len(self.byte_strides) + 1 <= _MAX_RANK,
+            "items of 1, 2, 4 or 8 bytes": self.item_bytes in _ITEM_BYTES,
             "sizes of 1 to 2**32": all(1 <= size <= 2**32 for size in self.sizes),
             "box sides of 1 to 256": all(1 <= side <= 256 for side in self.box),
             "an address, strides and a box row in multiples of 16 bytes": not any(
@@ -57,6 +84,10 @@ class TensorMap:
                 self.swizzle_bytes == 0 or (self.swizzle_bytes == row and row in (32, 64, 128))
             ),
         }
+        if self.packed_nibbles:
+            rules["items of 1 byte and no padding for packed nibbles"] = (
+                self.item_bytes == 1 and not self.padded_nibbles
+            )
         if self.padded_nibbles:
             rules |= {
                 "items of 1 byte for padded nibbles": self.item_bytes == 1,
@@ -71,20 +102,21 @@ class TensorMap:
                 raise EmulationError(f"illegal {self}: it needs {rule}")
 
     def __bytes__(self) -> bytes:
-        axes = [
-            value for part in (self.sizes, self.byte_strides, self.box) for value in (*part, *[0] * 5)[:5]
-        ]
-        form = len(self.sizes), self.item_bytes, self.swizzle_bytes, self.padded_nibbles
-        return _LAYOUT.pack(_MAGIC, *form, self.pointer, *axes)
+        record, rank = np.zeros((), LAYOUT), len(self.sizes)
+        record["magic"], record["rank"], record["global_address"] = _MAGIC, rank - 1, self.pointer
+        nibbles = _PADDED if self.padded_nibbles else _PACKED * self.packed_nibbles
+        record["elemtype"] = nibbles or _ITEM_BYTES.index(self.item_bytes)
+        record["swizzle_mode"], record["element_stride"] = _SWIZZLES.index(self.swizzle_bytes), 1
+        record["global_dim"][:rank], record["box_dim"][:rank] = self.sizes, self.box
+        record["global_stride"][: rank - 1] = self.byte_strides
+        return record.tobytes()
 
     @classmethod
     def load(cls, memory: GlobalMemory, address: int) -> "TensorMap":
-        raw = memory.read(address + np.arange(_LAYOUT.size)).tobytes()
-        magic, rank, item_bytes, swizzle_bytes, padded, pointer, *axes = _LAYOUT.unpack(raw)
-        if magic != _MAGIC or address % 64:
+        raw = memory.read(address + np.arange(LAYOUT.itemsize)).tobytes()
+        if address % 64 or not raw.startswith(_MAGIC):
             raise EmulationError(f"there is no tensor map, aligned to 64 bytes, at {address:#x}")
-        sizes, strides, box = tuple(axes[:rank]), tuple(axes[5 : 4 + rank]), tuple(axes[10 : 10 + rank])
-        return cls(pointer, item_bytes, sizes, strides, box, swizzle_bytes, padded)
+        return _decoded(raw)
 
     def box_addresses(self, corner: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the address of each byte of a box, in row-major order, and whether it is in the tensor."""
@@ -92,16 +124,29 @@ class TensorMap:
             raise EmulationError(f"{len(corner)} coordinates were given for {len(self.sizes)} axes")
         if self.padded_nibbles and corner[0] % _PADDED_ROW:
             raise EmulationError(f"misaligned: a box starts at nibble {corner[0]}, not on a multiple of 128")
-        if corner[0] * self.item_bytes % 16:
+        if corner[0] * self.item_bytes % (32 if self.packed_nibbles else 16):
             raise EmulationError(
                 f"misaligned: a box starts at element {corner[0]}, not on a multiple of 16 bytes"
             )
         addresses, inside = np.array([self.pointer]), np.array([True])
         axes = list(zip(corner, self.box, self.sizes, (self.item_bytes, *self.byte_strides), strict=True))
-        if self.padded_nibbles:
+        if self.padded_nibbles or self.packed_nibbles:
             axes[0] = corner[0] // 2, self.box[0] // 2, self.sizes[0] // 2, 1
         for start, side, size, stride in axes:
             index = start + np.arange(side)[:, None]
             addresses = (index * stride + addresses).ravel()
             inside = ((index >= 0) & (index < size) & inside).ravel()
         return (addresses[:, None] + np.arange(self.item_bytes)).ravel(), np.repeat(inside, self.item_bytes)
+
+
+@lru_cache(maxsize=64)
+def _decoded(raw: bytes) -> TensorMap:
+    record = np.frombuffer(raw, LAYOUT)[0]
+    rank, kind, mode = int(record["rank"]) + 1, int(record["elemtype"]), int(record["swizzle_mode"])
+    options = record["interleave_layout"] or record["swizzle_atomicity"] or record["fill_mode"]
+    if options or (record["element_stride"][:rank] != 1).any() or kind > _PADDED or mode >= len(_SWIZZLES):
+        raise EmulationError("only dense tiled tensor maps that fill with zeros are modelled")
+    sizes, box = (tuple(record[name][:rank].tolist()) for name in ("global_dim", "box_dim"))
+    strides = tuple(record["global_stride"][: rank - 1].tolist())
+    form = _SWIZZLES[mode], kind == _PADDED, kind == _PACKED
+    return TensorMap(int(record["global_address"]), _ITEM_BYTES[kind], sizes, strides, box, *form)

@@ -4,13 +4,14 @@ An operation takes effect as it is issued. That cannot be observed, since touchi
 before it is known to be complete is an error.
 """
 
-from typing import NamedTuple, NoReturn, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.ordering import AccessLog, Accessor, Conflict
+from nvfp4.reference.emulator.ordering import AccessLog, Accessor, Conflict, new_clock
 
 LANE_COUNT, COLUMN_COUNT = 128, 512
 TENSOR_AGENTS = 4  # the agents of one warp's `TensorQueue`
@@ -55,10 +56,15 @@ class TensorQueue:
     are issued. `loads` and `stores` count tcgen05.ld and tcgen05.st.
     """
 
-    def __init__(self, first_agent: int, agents: int) -> None:
+    def __init__(self, warp: int, everyone: slice, agents: int) -> None:
+        """`everyone` is the place of all the warps' queues among the `agents` of a clock."""
+        first_agent = everyone.start + TENSOR_AGENTS * warp
+        self.all_pipes, self.all_issues = (
+            slice(everyone.start + i, everyone.stop, TENSOR_AGENTS) for i in (0, 1)
+        )
         self.pipe, self.issue, self.loads, self.stores = range(first_agent, first_agent + TENSOR_AGENTS)
-        self.clock = np.zeros(agents, np.int32)  # what its next operation is ordered after
-        self.next_commit = np.zeros(agents, np.int32)  # what a commit would prove complete
+        self.clock = new_clock(agents)  # what its next operation is ordered after
+        self.next_commit = new_clock(agents)  # what a commit would prove complete
         self.counts = dict.fromkeys((self.pipe, self.loads, self.stores), 0)
         self.lane: int | None = None  # the thread whose operations await a commit
 
@@ -69,9 +75,7 @@ class TensorQueue:
         return Access(warp, agent, time, kind)
 
 
-def _report(
-    warp: TensorAccessor, region: Region, verb: str, conflict: Conflict, earlier: str, hint: str = ""
-) -> NoReturn:
+def _describe(warp: TensorAccessor, region: Region, verb: str, conflict: Conflict) -> str:
     agent, time = conflict.agent, conflict.time
     owner = warp.owner_of(agent)
     assert owner is not None
@@ -79,12 +83,32 @@ def _report(
     if max(warp.clock[agent], warp.observed[agent]) >= time:
         cause = "with no tcgen05.fence::after_thread_sync since the wait"
     elif name is None:
+        earlier = "writes" if conflict.wrote else "reads"
         cause = f"before the tcgen05.mma or cp of {owner} that {earlier} it was awaited"
     elif owner.tensor.clock[agent] < time:
         cause = f"before the tcgen05.{name} of {owner} was awaited by tcgen05.wait::{name}"
     else:
         cause = f"with no tcgen05.fence::before_thread_sync and barrier since the tcgen05.{name} of {owner}"
-    raise EmulationError(f"{region.describe(conflict.position)} is {verb} {cause}{hint}")
+    return f"{region.describe(conflict.position)} is {verb} {cause}"
+
+
+def _with_queue(queue: TensorQueue, clock: np.ndarray) -> np.ndarray:
+    """Returns the clock of an mma or cp on a card, which runs them all in the order of their issue."""
+    ordered = clock.copy()
+    ordered[queue.all_pipes] = np.maximum(clock[queue.all_pipes], clock[queue.all_issues])
+    return ordered
+
+
+def _report(
+    access: Access, region: Region, verb: str, conflict: Conflict, find: Callable[..., Conflict | None]
+) -> None:
+    """Raises if `find` has a conflict even on a card, and otherwise reports `conflict` as a breach."""
+    warp = access.warp
+    clock = warp.in_practice()
+    if race := find(region, _with_queue(warp.tensor, clock) if access.kind else clock):
+        raise EmulationError(_describe(warp, region, verb, race))
+    scale_reuse = access.kind == COPY and conflict.agent == access.agent and not conflict.wrote
+    warp.breach(_describe(warp, region, verb, conflict) + _SCALE_REUSE * scale_reuse)
 
 
 class TensorMemory:
@@ -118,10 +142,9 @@ class TensorMemory:
         """Checks that columns can be freed. A dealloc is synchronous, so needs no fence after a barrier."""
         region = Region.at(first, LANE_COUNT, count)
         clock = np.maximum.reduce([warp.clock, warp.observed, warp.tensor.clock])
-        if conflict := self._log.unordered_write(region, clock):
-            _report(warp, region, "freed", conflict, "writes")
-        for conflict in self._log.unordered_reads(region, clock):
-            _report(warp, region, "freed", conflict, "reads")
+        for find in (self._log.unordered_write, self._log.unordered_read):
+            if conflict := find(region, clock):
+                _report(Access(warp, warp.agent, warp.time), region, "freed", conflict, find)
 
     def free(self, first: int) -> None:
         region = Region.at(first, LANE_COUNT, self.allocations.pop(first))
@@ -157,7 +180,7 @@ class TensorMemory:
         elif access.kind == COPY and self._allow_scale_reuse:
             queued = (kinds == COPY) & (writers == queue.pipe)
         if conflict := self._log.unordered_write(region, queue.clock, queued):
-            _report(warp, region, verb, conflict, "writes")
+            _report(access, region, verb, conflict, self._log.unordered_write)
 
     def read(self, access: Access, region: Region, *, note: bool = True) -> Data:
         """Reads a region. An mma passes `note=False` for its accumulator, since it goes on to write it."""
@@ -170,10 +193,11 @@ class TensorMemory:
     def write(self, access: Access, region: Region, data: Data) -> None:
         warp = access.warp
         self._check_allocated(region)
-        for conflict in self._log.unordered_reads(region, warp.tensor.clock):
-            scale_reuse = access.kind == COPY and conflict.agent == access.agent
-            if not (scale_reuse and self._allow_scale_reuse):
-                _report(warp, region, "overwritten", conflict, "reads", _SCALE_REUSE if scale_reuse else "")
+        clock = warp.tensor.clock
+        if access.kind == COPY and self._allow_scale_reuse:
+            clock = np.where(np.arange(len(clock)) == access.agent, access.time, clock)
+        if conflict := self._log.unordered_read(region, clock):
+            _report(access, region, "overwritten", conflict, self._log.unordered_read)
         self._check_written(access, region, "overwritten")
         self._data[region], self._marks[region] = data.bytes, 0 if data.marks is None else data.marks
         self._kind[region] = access.kind

@@ -2,12 +2,15 @@
 
 from nvfp4.reference.emulator.instructions import (  # noqa: F401
     barriers,
+    calls,
     control,
     conversions,
     copies,
     floats,
     integers,
     lanes,
+    launch_control,
+    map_editing,
     mbarriers,
     memory,
     mma,

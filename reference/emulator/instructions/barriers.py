@@ -57,7 +57,7 @@ def cluster_arrive(warp: Warp, order: str) -> None:
         raise EmulationError("the warp arrives at the cluster barrier twice without waiting")
     if cluster.barrier is None or cluster.barrier.is_over():
         cluster.barrier = Round(cluster.warps, None)
-    cluster.barrier.arrive(warp, warp.fenced_clock if order == ".relaxed" else warp.release())
+    cluster.barrier.arrive(warp, warp.release(order == ".relaxed"))
     warp.cluster_round = cluster.barrier
     warp.cluster_arrivals += 1
 

@@ -15,12 +15,19 @@ def branch(warp: Warp, target: Any) -> int:
     return target
 
 
-@instruction("ret|exit")
+@instruction("brx.idx(.uni)?", flow=Flow.OWN)
+def switch(warp: Warp, index: Any, targets: list[Any]) -> int:
+    if (chosen := warp.uniform(index, "u32")) >= len(targets):
+        raise EmulationError(f"out of bounds: branch {chosen} of {len(targets)}")
+    return branch(warp, targets[chosen])
+
+
+@instruction("ret(.uni)?|exit")
 def leave(warp: Warp) -> int:
     return EXIT
 
 
-@instruction("trap")
+@instruction("trap|brkpt")
 def trap(warp: Warp) -> None:
     raise EmulationError("the kernel trapped")
 
@@ -30,7 +37,8 @@ def trap(warp: Warp) -> None:
 @instruction("prefetch(.param|.const)?.tensormap", needs=since(90))
 @instruction("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?", needs=since(90))
 @instruction("prefetch(.global)?.L[12](::evict_(last|normal))?")
+@instruction("fence.proxy.tensormap::generic.(release|acquire).(cta|cluster|gpu|sys)", needs=since(90))
 @instruction("nanosleep.u32")
-@instruction("createpolicy.fractional.L2::evict_(first|normal|last).b64", flow=Flow.OWN, needs=since(80))
+@instruction(r"createpolicy.fractional(.L2::evict_\w+)+.b64", flow=Flow.OWN, needs=since(80))
 def hint(warp: Warp, *operands: Any) -> None:
     """Does nothing, since register limits, caches and time are not modelled."""

@@ -8,12 +8,13 @@ from nvfp4.reference.emulator.instructions.floats import get_float, set_float
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import FP4_CONVERSIONS, since
-from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, encode_e2m1, encode_e4m3
+from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, E8M0_VALUES, encode_e2m1, encode_e4m3
 
 _INTEGER = "[us](?:8|16|32|64)"
 _FLOAT = "b?f16|f32|f64"
 _ROUNDINGS: dict[str, np.ufunc] = {"n": np.rint, "z": np.trunc, "m": np.floor, "p": np.ceil}
-_NARROW = {"e2m1": (4, E2M1_VALUES, encode_e2m1), "e4m3": (8, E4M3_VALUES, encode_e4m3)}
+_ENCODINGS = {"e2m1": (4, encode_e2m1), "e4m3": (8, encode_e4m3)}
+_DECODINGS = {"e2m1": (4, E2M1_VALUES), "e4m3": (8, E4M3_VALUES), "ue8m0": (8, E8M0_VALUES)}
 
 
 @instruction(f"cvt.<result={_INTEGER}>.<kind={_INTEGER}>", flow=Flow.BITS)
@@ -47,6 +48,7 @@ def round_to_whole(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) -> None:
 @instruction("cvt.rn.<result=f32>.<kind=f64>")
 @instruction("cvt.<result=f32|f64>.<kind=b?f16>")
 @instruction("cvt.<result=f64>.<kind=f32>")
+@instruction("cvt(.rn)?.<result=b?f16>.<kind=b?f16>", needs=since(90))
 def between_floats(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
     set_float(lanes, d, get_float(lanes, a, kind), result)
 
@@ -65,7 +67,7 @@ def narrow_pair(lanes: Lanes, d: Any, high: Any, low: Any, result: str) -> None:
 @instruction("cvt.rn.satfinite.<format=e4m3>x2.f32", flow=Flow.HALVES, needs=since(89))
 @instruction("cvt.rn.satfinite.<format=e2m1>x2.f32", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
 def encode_pair(lanes: Lanes, d: Any, high: Any, low: Any, format: str) -> None:
-    bits, _, encode = _NARROW[format]
+    bits, encode = _ENCODINGS[format]
     lanes.set(d, encode(lanes.get(high, "f32")).astype(np.uint16) << bits | encode(lanes.get(low, "f32")))
 
 
@@ -74,9 +76,19 @@ def encode_halves(lanes: Lanes, d: Any, a: Any) -> None:
     lanes.set(d, encode_e4m3(get_float(lanes, a, "f16x2")).view(np.uint16))
 
 
-@instruction("cvt.rn.f16x2.<format=e4m3>x2", flow=Flow.HALVES, needs=since(89))
-@instruction("cvt.rn.f16x2.<format=e2m1>x2", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
-def decode_pair(lanes: Lanes, d: Any, a: Any, format: str) -> None:
-    bits, values, _ = _NARROW[format]
+@instruction("cvt.rn.<result=f16x2>.<format=e4m3>x2", flow=Flow.HALVES, needs=since(89))
+@instruction("cvt.rn.<result=f16x2>.<format=e2m1>x2", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
+@instruction("cvt.rn.<result=bf16x2>.<format=e2m1|e4m3|ue8m0>x2", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
+def decode_pair(lanes: Lanes, d: Any, a: Any, result: str, format: str) -> None:
+    bits, values = _DECODINGS[format]
     both = lanes.bits(a, 2 * bits)
-    set_float(lanes, d, values[np.stack([both % (1 << bits), both >> bits], 1).ravel()], "f16x2")
+    set_float(lanes, d, values[np.stack([both % (1 << bits), both >> bits], 1).ravel()], result)
+
+
+@instruction("cvt.r<mode=[zp]><finite=(?:.satfinite)?>.ue8m0x2.f32", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
+def encode_exponents(lanes: Lanes, d: Any, high: Any, low: Any, mode: str, finite: str) -> None:
+    """Rounds magnitudes to powers of two. NaN gives 255, as does overflow unless the result is `finite`."""
+    x = np.abs([lanes.get(high, "f32"), lanes.get(low, "f32")])
+    codes = np.searchsorted(E8M0_VALUES[:255], x, "left" if mode == "p" else "right") - (mode == "z")
+    codes = np.where(np.isnan(x) | (np.isinf(x) & (not finite)), 255, codes.clip(0, 254 if finite else 255))
+    lanes.set(d, codes[0] << 8 | codes[1])

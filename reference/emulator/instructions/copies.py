@@ -125,11 +125,11 @@ def _check_padded_load(target: Target, space: str) -> None:
 
 
 def _land(cta: Cta, offsets: np.ndarray, barrier: Mbarrier, nbytes: int) -> None:
-    cta.shared.end_async_write(offsets, barrier.phase + 1)
+    cta.shared.end_async_write(offsets, barrier.time + 1)
     barrier.credit(nbytes)
 
 
-def _send(
+def send(
     warp: Warp,
     cta: Cta,
     offsets: np.ndarray,
@@ -178,24 +178,17 @@ def load_bytes(
     space: str,
     multicast: str,
 ) -> None:
-    lanes = warp.active
-    for lane in np.flatnonzero(lanes):  # Each lane starts a copy of its own.
-        warp.active = np.arange(32) == lane
+    for _ in warp.each_lane():
         cta, start = _shared_start(warp, target, space, 16)
         addresses = _linear(warp, source, size)
         offsets = start + np.arange(len(addresses))
         mask = options[0] if multicast else None
-        _send(warp, cta, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
-    warp.active = lanes
+        send(warp, cta, offsets, read_global(warp, addresses), len(offsets), signal, space, mask, False)
 
 
 @instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}{_HINT}", needs=since(90))
 @instruction(
     f"cp.async.bulk.tensor.<rank=[1-5]>d.{_LOAD}{_MULTICAST}.cta_group::<cta_group=[12]>{_HINT}",
-    needs=TCGEN05,
-)
-@instruction(
-    f"cp.async.bulk.tensor.<rank=[1-5]>d.cta_group::<cta_group=[12]>.{_LOAD}{_MULTICAST}{_HINT}",
     needs=TCGEN05,
 )
 def load_box(
@@ -210,16 +203,16 @@ def load_box(
     cta_group: str = "1",
 ) -> None:
     """Starts a TMA load of one box. The part of the box that lies beyond the tensor arrives as zeros."""
-    warp.only_lane()
-    cta, start = _shared_start(warp, target, space, 128)
-    addresses, inside, tensor = _box(warp, source, rank)
-    data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
-    if tensor.padded_nibbles:
-        _check_padded_load(warp.launch.target, space)
-        data = with_gaps(data)
-    offsets = swizzle(start + np.arange(len(data.bytes)), tensor.swizzle_bytes)
-    mask = options[0] if multicast else None
-    _send(warp, cta, offsets, data, len(inside), signal, space, mask, cta_group == "2")
+    for _ in warp.each_lane():
+        cta, start = _shared_start(warp, target, space, 128)
+        addresses, inside, tensor = _box(warp, source, rank)
+        data = read_global(warp, addresses[inside]).placed(inside.shape, inside)
+        if tensor.padded_nibbles:
+            _check_padded_load(warp.launch.target, space)
+            data = with_gaps(data)
+        offsets = swizzle(start + np.arange(len(data.bytes)), tensor.swizzle_bytes)
+        mask = options[0] if multicast else None
+        send(warp, cta, offsets, data, len(inside), signal, space, mask, cta_group == "2")
 
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
@@ -229,21 +222,21 @@ def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
 
 @instruction(f"cp.async.bulk.{_STORE}", needs=since(90))
 def store_bytes(warp: Warp, target: Address, source: Address, size: Any, policy: Any = None) -> None:
-    warp.only_lane()
-    _, start = _shared_start(warp, source, "shared::cta", 16)
-    addresses = _linear(warp, target, size)
-    write_global(warp, addresses, _read_for_store(warp, start + np.arange(len(addresses))))
+    for _ in warp.each_lane():
+        start = _shared_start(warp, source, "shared::cta", 16)[1]
+        addresses = _linear(warp, target, size)
+        write_global(warp, addresses, _read_for_store(warp, start + np.arange(len(addresses))))
 
 
 @instruction(f"cp.async.bulk.tensor.<rank=[1-5]>d.{_STORE}", needs=since(90))
 def store_box(warp: Warp, target: Address, source: Address, policy: Any = None, *, rank: str) -> None:
-    warp.only_lane()
-    _, start = _shared_start(warp, source, "shared::cta", 128)
-    addresses, inside, tensor = _box(warp, target, rank)
-    if tensor.padded_nibbles:
-        raise EmulationError("a tensor map of padded nibbles can only be loaded from")
-    data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), tensor.swizzle_bytes))
-    write_global(warp, addresses[inside], data[inside])
+    for _ in warp.each_lane():
+        start = _shared_start(warp, source, "shared::cta", 128)[1]
+        addresses, inside, tensor = _box(warp, target, rank)
+        if tensor.padded_nibbles:
+            raise EmulationError("a tensor map of padded nibbles can only be loaded from")
+        data = _read_for_store(warp, swizzle(start + np.arange(len(inside)), tensor.swizzle_bytes))
+        write_global(warp, addresses[inside], data[inside])
 
 
 @instruction("cp.async.bulk.commit_group", needs=since(90))

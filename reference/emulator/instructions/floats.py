@@ -20,6 +20,7 @@ from nvfp4.reference.rounding import fma, round_result
 _SCALAR, _PAIR = "<kind=b?f16|f32|f64>", "<kind=b?f16x2>"
 _ANY = "<kind=b?f16(?:x2)?|f32|f64>"
 _FLUSH = "<flush=(?:.ftz)?>"
+_RELATION = "<op=(?:eq|ne|lt|le|gt|ge)u?|nan|num>"
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -51,6 +52,7 @@ _LAYOUTS = {
     "f16": _Layout(16, np.float16, np.uint16),
     "f16x2": _Layout(32, np.float16, np.uint32),
     "f32": _Layout(32, np.float32, np.uint32),
+    "f32x2": _Layout(64, np.float32, np.uint64),
     "f64": _Layout(64, np.float64, np.uint64),
 }
 
@@ -85,11 +87,13 @@ def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
 
 
 def _flushed(x: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.zeros_like(x), x), x)
 
 
 @instruction("<op=add|sub|mul>.rn.<kind=f16x2>", flow=Flow.HALVES)
 @instruction("<op=add|sub|mul>.rn.<kind=bf16x2>", flow=Flow.HALVES, needs=since(90))
+@instruction("<op=add|sub|mul>.rn.<kind=f32x2>", flow=Flow.HALVES, needs=since(100))
+@instruction("<op=add|sub|mul>.<kind=f32x2>", flow=Flow.HALVES, needs=since(100), approximate=True)
 @instruction("<op=add|sub|mul>.rn.<kind=f16|f32|f64>")
 @instruction("<op=add|sub|mul>.rn.<kind=bf16>", needs=since(90))
 @instruction("<op=div|rcp|sqrt>.rn.<kind=f32|f64>")
@@ -100,12 +104,20 @@ def arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, kind: str) -> None
     set_float(lanes, d, _FUNCTIONS[op](*(get_float(lanes, operand, kind) for operand in operands)), kind)
 
 
-@instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){_FLUSH}.f32", approximate=True)
-@instruction("<op=add|sub|mul|div|rcp|sqrt>(.rn)?<flush=.ftz>.f32", approximate=True)
-def approximation(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str) -> None:
-    values = [lanes.get(operand, "f32") for operand in operands]
+@instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){_FLUSH}.{_ANY}", approximate=True)
+@instruction("<op=add|sub|mul|div|rcp|sqrt>(.rn)?<flush=.ftz>.<kind=f32(?:x2)?>", approximate=True)
+def approximation(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str, kind: str) -> None:
+    values = [get_float(lanes, operand, kind) for operand in operands]
     result = _FUNCTIONS[op](*((_flushed(x) if flush else x).astype(np.float64) for x in values))
-    set_float(lanes, d, _flushed(result) if flush else result, "f32")
+    set_float(lanes, d, _flushed(result) if flush else result, kind)
+
+
+@instruction("<op=add|sub|fma>.rn.f32.<kind=b?f16>", needs=since(100))
+@instruction("<op=add|sub>.f32.<kind=b?f16>", needs=since(100), approximate=True)
+def mixed(lanes: Lanes, d: Any, *operands: Any, op: str, kind: str) -> None:
+    """Runs arithmetic in which only the last operand and the result have 32 bits."""
+    values = [*(get_float(lanes, operand, kind) for operand in operands[:-1]), lanes.get(operands[-1], "f32")]
+    set_float(lanes, d, (fma if op == "fma" else _FUNCTIONS[op])(*values), "f32")
 
 
 @instruction("fma.r<mode=[zmp]>.f32")
@@ -126,11 +138,12 @@ def saturating(lanes: Lanes, d: Any, *operands: Any, op: str) -> None:
     set_float(lanes, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
 
 
-@instruction("fma.rn.f32")
-@instruction("fma.rn<flush=.ftz>.f32", approximate=True)
-def fused(lanes: Lanes, d: Any, *operands: Any, flush: str = "") -> None:
-    values = [lanes.get(operand, "f32") for operand in operands]
-    set_float(lanes, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), "f32")
+@instruction("fma.rn.<kind=f32>")
+@instruction("fma.rn.<kind=f32x2>", flow=Flow.HALVES, needs=since(100))
+@instruction("fma.rn<flush=.ftz>.<kind=f32(?:x2)?>", approximate=True)
+def fused(lanes: Lanes, d: Any, *operands: Any, kind: str, flush: str = "") -> None:
+    values = [get_float(lanes, operand, kind) for operand in operands]
+    set_float(lanes, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), kind)
 
 
 @instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
@@ -165,8 +178,9 @@ def _sign_bits(kind: str) -> int:
 
 
 @instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
-def sign(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
-    x = lanes.bits(a, _LAYOUTS[kind].width)
+@instruction("<op=abs|neg><flush=.ftz>.<kind=f32>")
+def sign(lanes: Lanes, d: Any, a: Any, op: str, kind: str, flush: str = "") -> None:
+    x = _flushed(lanes.get(a, kind)).view(np.uint32) if flush else lanes.bits(a, _LAYOUTS[kind].width)
     signs = lanes.bits(_sign_bits(kind), _LAYOUTS[kind].width)
     lanes.set(d, x & ~signs if op == "abs" else x ^ signs)
 
@@ -176,19 +190,43 @@ def copy_sign(lanes: Lanes, d: Any, a: Any, b: Any, kind: str) -> None:
     lanes.set(d, np.copysign(lanes.get(b, kind), lanes.get(a, kind)))
 
 
+def extreme_of(values: np.ndarray, op: str, nan: str) -> np.ndarray:
+    """Returns the "min" or "max" along the first axis. -0 is less than +0, and NaN counts only if `nan`."""
+    flipped = values if op == "max" else -values
+    largest = (np.maximum if nan else np.fmax).reduce(flipped)
+    largest = np.where(
+        largest == 0, np.where(((flipped == 0) & ~np.signbit(flipped)).any(0), 0, -0.0), largest
+    )
+    return (largest if op == "max" else -largest).astype(values.dtype)
+
+
 @instruction(f"<op=min|max><nan=(?:.NaN)?>.{_ANY}")
-def extreme(lanes: Lanes, d: Any, a: Any, b: Any, op: str, nan: str, kind: str) -> None:
-    x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
-    x_is_less = (x < y) | ((x == y) & np.signbit(x))  # -0 is less than +0
-    chosen = np.where(np.isnan(y) | (~np.isnan(x) & (x_is_less == (op == "min"))), x, y)
-    set_float(lanes, d, np.where(np.isnan(x) | np.isnan(y), np.nan, chosen) if nan else chosen, kind)
+@instruction(f"<op=min|max>{_FLUSH}<nan=(?:.NaN)?><absolute=(?:.abs)?>.<kind=f32>")
+def extreme(
+    lanes: Lanes, d: Any, *operands: Any, op: str, nan: str, kind: str, flush: str = "", absolute: str = ""
+) -> None:
+    values = np.array([get_float(lanes, operand, kind) for operand in operands])
+    values = _flushed(values) if flush else values
+    set_float(lanes, d, extreme_of(np.abs(values) if absolute else values, op, nan), kind)
 
 
-@instruction(f"setp.<op=(?:eq|ne|lt|le|gt|ge)u?|nan|num>{COMBINED}.{_SCALAR}")
+@instruction(f"setp.{_RELATION}{COMBINED}.{_SCALAR}")
+@instruction(f"setp.{_RELATION}{COMBINED}<flush=.ftz>.<kind=f32>")
 def compare(
-    lanes: Lanes, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
+    lanes: Lanes,
+    p: Any,
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    op: str,
+    logic: str | None,
+    kind: str,
+    flush: str = "",
 ) -> None:
     x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
+    if flush:
+        x, y = _flushed(x), _flushed(y)
     unordered = np.isnan(x) | np.isnan(y)
     if op in ("nan", "num"):
         result = unordered == (op == "nan")

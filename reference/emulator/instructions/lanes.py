@@ -1,14 +1,16 @@
 """Exchanges between the lanes of a warp."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.instructions.floats import extreme_of, set_float
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Wait, Warp
 from nvfp4.reference.emulator.registers import LANES, Lanes
-from nvfp4.reference.emulator.targets import since
+from nvfp4.reference.emulator.targets import FLOAT_REDUX, since
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -30,6 +32,16 @@ def _members(lanes: Lanes, mask: Any) -> np.ndarray:
 def _check_members(lanes: Lanes, mask: Any) -> None:
     if (_members(lanes, mask) & lanes.living & ~lanes.active).any():
         raise EmulationError("a lane in the member mask skips this instruction")
+
+
+def _teams(warp: Warp, mask: Any) -> Iterator[np.ndarray]:
+    """Makes active, in turn, each set of lanes that gives the same member mask."""
+    lanes, whole, masks = warp.active, warp.whole, warp.bits(mask, 32)
+    for value in (distinct := np.unique(masks[lanes])):
+        warp.active, warp.whole = lanes & (masks == value), whole and len(distinct) == 1
+        _check_members(warp, mask)
+        yield warp.active
+    warp.active, warp.whole = lanes, whole
 
 
 def _as_mask(chosen: np.ndarray) -> np.ndarray:
@@ -57,8 +69,20 @@ def shuffle(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, members: Any, mode: st
     "redux.sync.<op=add|min|max|and|or|xor>.<kind=[bus]32>", members=True, flow=Flow.WARP, needs=since(80)
 )
 def reduce(warp: Warp, d: Any, a: Any, members: Any, op: str, kind: str) -> None:
-    _check_members(warp, members)
-    warp.set(d, np.full(32, _REDUCTIONS[op].reduce(warp.get(a, kind)[warp.active])))
+    for team in _teams(warp, members):
+        warp.set(d, np.full(32, _REDUCTIONS[op].reduce(warp.get(a, kind)[team])))
+
+
+@instruction(
+    "redux.sync.<op=min|max><absolute=(?:.abs)?><nan=(?:.NaN)?>.f32",
+    members=True,
+    flow=Flow.WARP,
+    needs=FLOAT_REDUX,
+)
+def reduce_floats(warp: Warp, d: Any, a: Any, members: Any, op: str, absolute: str, nan: str) -> None:
+    for team in _teams(warp, members):
+        values = warp.get(a, "f32")[team]
+        set_float(warp, d, np.full(32, extreme_of(np.abs(values) if absolute else values, op, nan)), "f32")
 
 
 @instruction("vote.sync.<mode=all|any|uni>.pred", members=True, flow=Flow.WARP)

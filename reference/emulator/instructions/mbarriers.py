@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.global_memory import byte_addresses
+from nvfp4.reference.emulator.global_memory import byte_addresses, check_alignment
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.instructions.spaces import (
     effective_address,
@@ -17,24 +17,28 @@ from nvfp4.reference.emulator.instructions.spaces import (
     uniform_address,
 )
 from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Cta, Wait, Warp
+from nvfp4.reference.emulator.ordering import new_clock
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import since
 
 _OWN = "(.shared(::cta)?)?.b64"
 _ANY = "(.<space=shared|shared::cta|shared::cluster>)?.b64"
 _SCOPE = "(.cta|.cluster)?"
+_WAIT = f"<parity=(?:.parity)?><order=(?:.acquire|.relaxed)?>{_SCOPE}{_OWN}"
 _LIMIT = 1 << 20  # An mbarrier's counts of arrivals and of outstanding bytes must stay below this.
 
 
 class Mbarrier:
-    """One mbarrier. In the vector clocks it is an agent whose time counts the phases that have ended."""
+    """The mbarrier at one address. It is an agent, whose time counts the phases that have ended there."""
 
-    def __init__(self, cta: Cta, address: int, count: int, agent: int) -> None:
-        self.cta, self.address, self.agent, self._count = cta, address, agent, count
-        self.phase = 0
-        self._arrivals = count
-        self._bytes = 0
-        self._gathering = np.zeros(cta.cluster.agents, np.int32)
+    def __init__(self, cta: Cta, address: int, agent: int) -> None:
+        self.cta, self.address, self.agent = cta, address, agent
+        self.time = 0
+
+    def start(self, count: int) -> None:
+        self.valid, self.phase, self._bytes = True, 0, 0
+        self._count = self._arrivals = count
+        self._gathering = new_clock(self.cta.cluster.agents)
         self.clock = self._gathering.copy()
 
     def __str__(self) -> str:
@@ -54,15 +58,17 @@ class Mbarrier:
         if abs(self._bytes) >= _LIMIT:
             raise EmulationError(f"the mbarrier at {self.address} cannot count {self._bytes} bytes")
         if self._arrivals == self._bytes == 0:
-            self.phase, self._arrivals = self.phase + 1, self._count
-            self._gathering[self.agent] = self.phase
+            self.phase, self.time, self._arrivals = self.phase + 1, self.time + 1, self._count
+            self._gathering[self.agent] = self.time
             self.clock = self._gathering.copy()
+            self.cta.cluster.time_outs = 0
 
 
 def mbarrier_at(warp: Warp, cta: Cta, offset: int) -> Mbarrier:
     """Returns the mbarrier at this offset. Its initialisation must be ordered before the warp's access."""
-    cta.shared.read(warp, byte_addresses(np.array([offset]), 8))
-    if offset not in cta.mbarriers:
+    check_alignment(np.array([offset]), 8)
+    cta.shared.use_mbarrier(warp, offset)
+    if offset not in cta.mbarriers or not cta.mbarriers[offset].valid:
         raise EmulationError(f"there is no mbarrier at {offset} in CTA {cta.position}: it is uninitialised")
     return cta.mbarriers[offset]
 
@@ -84,20 +90,21 @@ def initialise(warp: Warp, target: Address, count: Any) -> None:
     offsets = own_offsets(warp, target)
     cta.shared.write(warp, byte_addresses(offsets, 8), Data(np.zeros(8, np.uint8)))
     for offset, arrivals in zip(offsets.tolist(), warp.get(count, "u32")[warp.active].tolist(), strict=True):
-        if offset in cta.mbarriers or cta.mbarriers_made == MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
-            raise EmulationError(
-                f"an mbarrier is initialised once, with a positive count, up to {MAX_MBARRIERS}"
-            )
-        agent = cta.cluster.tensor_agents.stop + cta.rank * MAX_MBARRIERS + cta.mbarriers_made
-        cta.mbarriers[offset] = Mbarrier(cta, offset, arrivals, agent)
-        cta.mbarriers_made += 1
+        if offset not in cta.mbarriers:
+            agent = cta.cluster.tensor_agents.stop + cta.rank * MAX_MBARRIERS + len(cta.mbarriers)
+            cta.mbarriers[offset] = Mbarrier(cta, offset, agent)
+        elif cta.mbarriers[offset].valid:
+            warp.breach("an mbarrier is initialised once, unless mbarrier.inval comes between")
+        if len(cta.mbarriers) > MAX_MBARRIERS or not 1 <= arrivals < _LIMIT:
+            raise EmulationError(f"an mbarrier needs a positive count, and a CTA may have {MAX_MBARRIERS}")
+        cta.mbarriers[offset].start(arrivals)
 
 
 @instruction(f"mbarrier.inval{_OWN}", needs=since(80))
 def invalidate(warp: Warp, target: Address) -> None:
     for barrier, _ in _each_lane(warp, target, 0, "shared"):
         warp.cta.shared.write(warp, barrier.address + np.arange(8), Data(np.zeros(8, np.uint8)))
-        warp.cta.mbarriers.pop(barrier.address, None)
+        barrier.valid = False
 
 
 @instruction(
@@ -115,7 +122,7 @@ def arrive(
             raise EmulationError("an arrival on another CTA's mbarrier must discard its state")
         if order != ".relaxed":
             note_visit(warp, barrier.cta)
-    clock = warp.fenced_clock if order == ".relaxed" else warp.release()
+    clock = warp.release(order == ".relaxed")
     for lane, (barrier, number) in zip(np.flatnonzero(warp.active), arrivals, strict=True):
         phases[lane] = barrier.phase
         barrier.arrive(clock, *((number, 1) if expects else (0, number)))
@@ -128,21 +135,30 @@ def expect(warp: Warp, target: Address, nbytes: Any, space: str | None) -> None:
         barrier.credit(-number)
 
 
-@instruction(
-    f"mbarrier.try_wait<parity=(?:.parity)?><order=(?:.acquire|.relaxed)?>{_SCOPE}{_OWN}", needs=since(90)
-)
+@instruction(f"mbarrier.try_wait{_WAIT}", needs=since(90))
+@instruction(f"mbarrier.test_wait{_WAIT}", needs=since(80))
 def try_wait(
     warp: Warp, done: Any, target: Address, phase: Any, time_limit: Any = None, *, parity: str, order: str
 ) -> Wait:
-    """Always blocks, as the ISA allows, which turns an endless retry loop into a reported deadlock."""
+    """Blocks, as a slow thread might, and returns false only when the whole launch would otherwise stall.
+
+    So a retry loop costs nothing, while a kernel that only peeks at a barrier still moves on.
+    """
     barrier = find_mbarrier(warp, uniform_address(warp, target), "shared")
     wanted = warp.uniform(phase, "u32") if parity else warp.uniform(phase, "u64") % 2
     if wanted > 1:
-        raise EmulationError(f"a parity is 0 or 1, not {wanted}")
+        warp.breach(f"a parity is 0 or 1, not {wanted}")
     warp.set(done, np.ones(32, bool))
+    lanes = warp.active
 
     def then() -> None:
         clock = warp.observed if order == ".relaxed" else warp.clock
         np.maximum(clock, barrier.clock, out=clock)
 
-    return Wait(lambda: f"parity {wanted} of {barrier},", lambda: barrier.phase % 2 != wanted, then)
+    def time_out() -> None:
+        warp.active, warp.whole = lanes, False
+        warp.set(done, np.zeros(32, bool))
+
+    return Wait(
+        lambda: f"parity {wanted} of {barrier},", lambda: (barrier.phase - wanted) % 2 == 1, then, time_out
+    )

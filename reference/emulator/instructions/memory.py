@@ -21,20 +21,22 @@ from nvfp4.reference.emulator.instructions.spaces import (
     write_global,
 )
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.parser import Address, as_vector
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 
 _SPACE = "(.<space=global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
-_TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64>"
-_MATRICES = "sync.aligned.(m8n8.x[124]|x[124].m8n8)<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
-_PADDED_MATRICES = "sync.aligned.(m8n16.x[124]|x[124].m8n16)(.shared(::cta)?)?.b8x16.b4x16_p64"
+_TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64|128>"
+_MATRICES = "sync.aligned.m8n8.x[124]<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
+_PADDED_MATRICES = "sync.aligned.m8n16.x[124](.shared(::cta)?)?.b8x16.b4x16_p64"
 _ADDRESS_LANES = {matrices: np.arange(32) < 8 * matrices for matrices in (1, 2, 4)}
-_RELAXED = "(.relaxed)?(.(cta|cluster|gpu|sys))?"
-_ATOMIC = f"{_RELAXED}{_SPACE}{_RELAXED}.<op=add|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
+# Global memory is always in order here. In shared memory these qualifiers order nothing; barriers do.
+_ORDER = "(.(volatile|weak|relaxed|acquire|release|acq_rel))?(.(cta|cluster|gpu|sys))?"
+_ATOMIC = f"{_ORDER}{_SPACE}.<op=add|inc|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
 _COMBINE: dict[str, Callable[..., Any]] = {
     "add": np.add,
+    "inc": lambda old, limit: (old + 1) * (old < limit),
     "min": np.minimum,
     "max": np.maximum,
     "and": np.bitwise_and,
@@ -43,10 +45,6 @@ _COMBINE: dict[str, Callable[..., Any]] = {
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
-
-
-def _vector(operand: Any) -> list[Any]:
-    return operand if isinstance(operand, list) else [operand]
 
 
 def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) -> Data:
@@ -65,7 +63,7 @@ def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) ->
 
 @instruction(f"ld.(param(::entry)?|const){_TYPE}", flow=Flow.OWN)
 def load_constant(lanes: Lanes, d: Any, source: Address, sign: str, width: str) -> None:
-    registers, dtype = _vector(d), DTYPES[f"{'s' if sign == 's' else 'u'}{width}"]
+    registers, dtype = as_vector(d), DTYPES[f"{'s' if sign == 's' else 'u'}{min(int(width), 64)}"]
     lanes.require_defined(source.base, "decides an address")
     addresses = (lanes.get(source.base, "s64") + source.offset) * lanes.active
     nbytes = dtype.itemsize * len(registers)
@@ -77,12 +75,12 @@ def load_constant(lanes: Lanes, d: Any, source: Address, sign: str, width: str) 
         lanes.set(register, items[index:].take(addresses // dtype.itemsize))
 
 
-@instruction(f"ld(.volatile|.weak)?{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+@instruction(f"ld{_ORDER}{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
 def load(
     warp: Warp, d: Any, source: Address, policy: Any = None, *, space: str | None, sign: str, width: str
 ) -> None:
-    registers = _vector(d)
-    item = int(width) // 8
+    registers = as_vector(d)
+    item = min(int(width), 64) // 8
     nbytes = item * len(registers)
     if is_shared(warp, source, space):
         data = _read_shared(warp, source, nbytes, space)
@@ -93,11 +91,13 @@ def load(
     warp.scatter(registers, data.rearranged(lambda array: array.reshape(32, -1, item)), sign)
 
 
-@instruction(f"st(.volatile|.weak)?{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+@instruction(f"st{_ORDER}{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
 def store(
     warp: Warp, target: Address, a: Any, policy: Any = None, *, space: str | None, sign: str, width: str
 ) -> None:
-    data = warp.gather(_vector(a), int(width)).rearranged(lambda array: array.reshape(32, -1)[warp.active])
+    data = warp.gather(as_vector(a), min(int(width), 64)).rearranged(
+        lambda array: array.reshape(32, -1)[warp.active]
+    )
     nbytes = data.bytes.shape[1]
     if not is_shared(warp, target, space):
         write_global(warp, byte_addresses(generic_address(warp, target, space), nbytes), data)
@@ -126,13 +126,15 @@ def _matrix_offsets(warp: Warp, rows: Address, matrices: int, trans: str) -> np.
 
 @instruction(f"ldmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(75))
 def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
-    warp.scatter(_vector(d), warp.cta.shared.read(warp, _matrix_offsets(warp, rows, len(_vector(d)), trans)))
+    warp.scatter(
+        as_vector(d), warp.cta.shared.read(warp, _matrix_offsets(warp, rows, len(as_vector(d)), trans))
+    )
 
 
 @instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=PADDED_LDMATRIX)
 def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
     """Loads each code into bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
-    registers = _vector(d)
+    registers = as_vector(d)
     offsets = _matrix_rows(warp, rows, len(registers))[padded_matrix_coordinates(len(registers))]
     warp.scatter(registers, warp.cta.shared.read(warp, offsets).nibbles())
     for register in registers:
@@ -142,15 +144,22 @@ def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
 
 @instruction(f"stmatrix.{_MATRICES}", convergent=True, flow=Flow.OWN, needs=since(90))
 def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
-    offsets = _matrix_offsets(warp, rows, len(_vector(a)), trans)
-    warp.cta.shared.write(warp, offsets, warp.gather(_vector(a), 32))
+    offsets = _matrix_offsets(warp, rows, len(as_vector(a)), trans)
+    warp.cta.shared.write(warp, offsets, warp.gather(as_vector(a), 32))
+
+
+@instruction("movmatrix.sync.aligned.m8n8.trans.b16", convergent=True, flow=Flow.OWN, needs=since(75))
+def transpose_matrix(warp: Warp, d: Any, a: Any) -> None:
+    warp.require_all_lanes()
+    matrix = warp.gather([a], 32).placed((8, 16), matrix_coordinates(1, False))
+    warp.scatter([d], matrix[matrix_coordinates(1, True)])
 
 
 @instruction(f"atom{_ATOMIC}", flow=Flow.OWN)
 def atomic(
     warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
 ) -> None:
-    """Runs an atomic for each active lane in turn. It is relaxed, so it orders no other access."""
+    """Runs an atomic for each active lane in turn. It orders no other access to shared memory."""
     dtype = DTYPES[kind]
     shared = warp.cta.shared if is_shared(warp, target, space) else None
     for operand in operands:

@@ -8,6 +8,7 @@ from nvfp4.reference.adders import ADDER_16BIT, ADDER_16BIT_AMPERE
 from nvfp4.reference.emulator import fragments
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, Handler, instruction
+from nvfp4.reference.emulator.parser import as_vector
 from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import SCALED_MMA_SYNC, since
 from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled
@@ -67,7 +68,7 @@ def _scales(lanes: Lanes, word: Any, selectors: list[Any], side: str, count: int
     if byte not in range(0, 4, count) or thread >= (2 if side == "A" else 4):
         raise EmulationError(f"illegal scale selectors {{{byte}, {thread}}} for {side}")
     suppliers = fragments.a_scale_lanes(thread) if side == "A" else fragments.b_scale_lanes(thread)
-    words = _by_warp(lanes, word if isinstance(word, list) else [word]).take(suppliers, 1)
+    words = _by_warp(lanes, as_vector(word)).take(suppliers, 1)
     return words[..., None].view(np.uint8)[..., byte : byte + count]
 
 
@@ -127,11 +128,8 @@ def multiply_containers(
 
 
 def _register(handler: Handler, k: int, kind: str, types: str) -> None:
-    shape = f"m16n8k{k}.row.col"
-    for middle in (f"{shape}.kind::{kind}", f"kind::{kind}.{shape}"):  # ptxas takes either order.
-        instruction(
-            f"mma.sync.aligned.{middle}.{types}", convergent=True, flow=Flow.WORDS, needs=SCALED_MMA_SYNC
-        )(handler)
+    pattern = f"mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}.{types}"
+    instruction(pattern, convergent=True, flow=Flow.WORDS, needs=SCALED_MMA_SYNC)(handler)
 
 
 _register(multiply_blocks, 64, "mxf4nvf4.block_scale.scale_vec::4X", f"{_NIBBLES}.<scale_format=ue4m3>")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.parser import Register
 from nvfp4.reference.emulator.registers import UNSIGNED, Lanes
@@ -31,6 +32,14 @@ def move(lanes: Lanes, d: Any, a: Any, width: str) -> None:
         lanes.set_in_flight(d, lanes.latest(a), lanes.in_flight[a.name])
     else:
         lanes.set(d, lanes.bits(a, bits))
+
+
+@instruction("mov.b128", flow=Flow.BITS)
+def move_pair(lanes: Lanes, d: list[Any], a: list[Any]) -> None:
+    if len(d) != 2 or len(a) != 2:
+        raise EmulationError("a 128-bit value is modelled only as two halves")
+    for register, value in zip(d, [lanes.bits(half, 64) for half in a], strict=True):
+        lanes.set(register, value)
 
 
 @instruction("mov.pred")

@@ -1,7 +1,7 @@
 """Maps an opcode, with every one of its modifiers, to the function that runs it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -43,6 +43,11 @@ class Operation(NamedTuple):
 
 
 _PATTERNS: list[tuple[re.Pattern[str], Operation]] = []
+_ATOM = re.compile(
+    r"\(\?P<\w+>|\(\?:|(\(\?P=\w+\)|\[[^]]*\]|\\.|[^()|?*+])"
+)  # captures one character's match
+# The position of a type, a state space or a layout among its own kind says which operand it describes.
+_ORDERED = re.compile(r"([busf]\d\w*|[bt]f\d\w*|u?e\dm\d\w*|pred)|(global|shared.*)|(row|col)")
 
 
 def instruction(
@@ -57,7 +62,8 @@ def instruction(
     """Returns a decorator that registers a handler for the opcodes that match `pattern`.
 
     The pattern is a regular expression in which a dot is literal, and `<name=a|b>` captures the handler's
-    keyword argument `name`. `Operation` describes the other parameters.
+    keyword argument `name`. It gives the modifiers in one order, but matches them in any, as ptxas does.
+    `Operation` describes the other parameters.
     """
     regex = re.sub(r"<(\w+)=([^>]*)>", r"(?P<\1>\2)", pattern.replace(".", r"\."))
 
@@ -71,21 +77,58 @@ def instruction(
 
 
 @cache
-def _find(opcode: str) -> Operation | None:
+def _beginnings(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches every beginning of what `pattern` matches."""
+    return re.compile(_ATOM.sub(lambda atom: f"(?:{atom[1]}|$)" if atom[1] else atom[0], pattern.pattern))
+
+
+def _spellings(start: str, modifiers: list[str], beginnings: re.Pattern[str]) -> Iterator[str]:
+    """Yields the orders of an opcode's modifiers that keep its meaning, and that a pattern might match."""
+    if not beginnings.fullmatch(start):
+        return
+    if not modifiers:
+        yield start
+    passed = set()
+    for index, modifier in enumerate(modifiers):
+        kind = found.lastindex if (found := _ORDERED.fullmatch(modifier)) else modifier
+        if kind not in passed:
+            passed.add(kind)
+            yield from _spellings(
+                f"{start}.{modifier}", modifiers[:index] + modifiers[index + 1 :], beginnings
+            )
+
+
+def _candidates(opcode: str) -> Iterator[tuple[re.Match[str] | None, Operation]]:
     for pattern, operation in _PATTERNS:
-        if match := pattern.fullmatch(opcode):
+        yield pattern.fullmatch(opcode), operation
+    name, *modifiers = opcode.split(".")
+    for pattern, operation in _PATTERNS:
+        for spelling in _spellings(name, modifiers, _beginnings(pattern)):
+            yield pattern.fullmatch(spelling), operation
+
+
+@cache
+def _find(opcode: str) -> Operation | None:
+    for match, operation in _candidates(opcode):
+        if match:
             return operation._replace(run=partial(operation.run, **match.groupdict()))
     return None
 
 
-def look_up(instruction: Instruction, target: Target, approximate: bool) -> Operation:
-    operation = _find(instruction.opcode)
-    if operation is None:
-        raise EmulationError(f"{instruction.opcode} is not modelled ({instruction})")
-    if operation.approximate and not approximate:
-        raise EmulationError(
-            f"{instruction.opcode} is not modelled ({instruction}): the ISA leaves its bits open"
-        )
-    if operation.needs and not operation.needs(target):
-        raise EmulationError(f"{target} does not have {instruction.opcode} ({instruction})")
-    return operation
+def look_up(code: list[Instruction], target: Target, approximate: bool) -> list[Operation]:
+    """Returns each instruction's operation, or raises one error that names all the opcodes that have none."""
+    operations = []
+    problems: dict[str, Instruction] = {}
+    for line in code:
+        operation = _find(line.opcode)
+        if operation is None:
+            problems.setdefault(f"{line.opcode} is not modelled ({{}})", line)
+        elif operation.approximate and not approximate:
+            problems.setdefault(f"{line.opcode} is not modelled ({{}}): the ISA leaves its bits open", line)
+        elif operation.needs and not operation.needs(target):
+            problems.setdefault(f"{target} does not have {line.opcode} ({{}})", line)
+        else:
+            operations.append(operation)
+    if problems:
+        raise EmulationError("\n".join(problem.format(line) for problem, line in problems.items()))
+    return operations

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.emulator.data import Data
+from nvfp4.reference.emulator.data import Data, concatenate
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import Coordinates, tensor_memory_coordinates
 from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import own_offsets, uniform_address
 from nvfp4.reference.emulator.machine import Cta, Wait, Warp
-from nvfp4.reference.emulator.parser import Address, Instruction
+from nvfp4.reference.emulator.parser import Address, Instruction, as_vector
 from nvfp4.reference.emulator.targets import TCGEN05
 from nvfp4.reference.emulator.tensor_memory import Region
 
 CTA_GROUP = "cta_group::<cta_group=[12]>"
-_SHAPE = "sync.aligned.<shape=32x32b|16x64b|16x128b|16x256b>.x<repeats=1|2|4|8|16|32|64|128>.b32"
+_SHAPE = "sync.aligned.<shape=32x32b|16x32bx2|16x64b|16x128b|16x256b>.x<repeats=1|2|4|8|16|32|64|128>.b32"
 
 
 def check_one_cta_group(code: list[Instruction]) -> None:
@@ -103,7 +103,8 @@ def allocate(warp: Warp, slot: Address, columns: Any, cta_group: str) -> Wait:
     def attempt() -> int | None:
         if not (places := own.free_places(count)):
             return None
-        first = warp.cta.cluster.rng.choice(places)
+        # A card gives a lone CTA the lowest columns, and some kernels count on it.
+        first = warp.cta.cluster.rng.choice(places) if warp.launch.breaches.strict else places[0]
         for memory in memories:
             memory.allocations[first] = count
         return first
@@ -140,6 +141,14 @@ def relinquish(warp: Warp) -> None:
     warp.cta.tensor_memory.relinquished = True
 
 
+def tensor_address(warp: Warp, operand: Address) -> int:
+    """Returns an address with no bits above its lane's.
+
+    CUTLASS leaves a scale's id in the top two bits, and counts the lanes of a pair's second CTA from 128.
+    """
+    return uniform_address(warp, operand) & ~(3 << 30 | warp.cta.rank % 2 << 23)
+
+
 def _reach(
     warp: Warp, operand: Address, shape: str, repeats: str, registers: int
 ) -> tuple[Region, Coordinates]:
@@ -148,7 +157,7 @@ def _reach(
     if cells[0].shape[1] != registers or registers > 128:
         raise EmulationError(f"illegal shape: {shape}.x{repeats} with {registers} registers")
     lanes, columns = (int(axis.max()) + 1 for axis in cells)
-    region = Region.at(uniform_address(warp, operand), lanes, columns)
+    region = Region.at(tensor_address(warp, operand), lanes, columns)
     first = 32 * (warp.index % 4)
     if region.lanes.start not in range(first, first + 32, lanes):
         raise EmulationError(
@@ -158,21 +167,37 @@ def _reach(
     return region, cells
 
 
+def _read(warp: Warp, source: Address, shape: str, repeats: str, registers: int) -> Data:
+    region, cells = _reach(warp, source, shape, repeats, registers)
+    return warp.cta.tensor_memory.read(warp.tensor.begin(warp, warp.tensor.loads), region)[cells]
+
+
+def _write(warp: Warp, target: Address, shape: str, repeats: str, data: Data) -> None:
+    region, cells = _reach(warp, target, shape, repeats, data.bytes.shape[1])
+    data = data.placed((*(side.stop - side.start for side in region), 4), cells)
+    warp.cta.tensor_memory.write(warp.tensor.begin(warp, warp.tensor.stores), region, data)
+
+
+def _halves(address: Address, split: tuple[int, ...]) -> list[Address]:
+    """Returns the address of the whole warp or, for the shape 16x32bx2, of each half of it."""
+    return [address._replace(offset=address.offset + offset) for offset in (0, *split)]
+
+
 @instruction(f"tcgen05.ld.{_SHAPE}", convergent=True, flow=Flow.OWN, needs=TCGEN05)
-def load(warp: Warp, d: Any, source: Address, shape: str, repeats: str) -> None:
+def load(warp: Warp, d: Any, source: Address, *split: int, shape: str, repeats: str) -> None:
     """Loads registers, usable at once (PTX ISA 9.7.16.6.4.5). The memory stays busy until `wait::ld`."""
-    registers = d if isinstance(d, list) else [d]
-    region, cells = _reach(warp, source, shape, repeats, len(registers))
-    access = warp.tensor.begin(warp, warp.tensor.loads)
-    warp.scatter(registers, warp.cta.tensor_memory.read(access, region)[cells])
+    registers = as_vector(d)
+    parts = [_read(warp, at, shape, repeats, len(registers)) for at in _halves(source, split)]
+    warp.scatter(registers, concatenate(parts))
 
 
 @instruction(f"tcgen05.st.{_SHAPE}", convergent=True, flow=Flow.OWN, needs=TCGEN05)
-def store(warp: Warp, target: Address, a: Any, shape: str, repeats: str) -> None:
-    operands = a if isinstance(a, list) else [a]
-    region, cells = _reach(warp, target, shape, repeats, len(operands))
-    data = warp.gather(operands, 32).placed((*(side.stop - side.start for side in region), 4), cells)
-    warp.cta.tensor_memory.write(warp.tensor.begin(warp, warp.tensor.stores), region, data)
+def store(warp: Warp, target: Address, *operands: Any, shape: str, repeats: str) -> None:
+    data, places = warp.gather(as_vector(operands[-1]), 32), _halves(target, operands[:-1])
+    for half, at in enumerate(places):
+        # With no distance between the halves, a warp stores the same values twice.
+        if not half or at != target:
+            _write(warp, at, shape, repeats, data[16 * half :][: 32 // len(places)])
 
 
 @instruction("tcgen05.wait::<what=ld|st>.sync.aligned", convergent=True, needs=TCGEN05)

@@ -1,28 +1,60 @@
-"""The tcgen05 instructions that one thread issues: cp, the mma on FP4 and FP8, and commit."""
+"""The tcgen05 instructions that one thread issues: cp, mma and commit."""
 
+import itertools
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4.reference.adders import ADDER_16BIT
 from nvfp4.reference.arrays import ceil_div
-from nvfp4.reference.emulator.data import Data, trace_product
+from nvfp4.reference.emulator.data import Data, concatenate, trace_product
 from nvfp4.reference.emulator.descriptors import InstructionDescriptor, operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import scale_cells
 from nvfp4.reference.emulator.instructions.mbarriers import find_mbarrier, mbarrier_at
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.instructions.spaces import cta_of_rank, uniform_address
-from nvfp4.reference.emulator.instructions.tcgen05_memory import CTA_GROUP, cta_group_members, fence_before
+from nvfp4.reference.emulator.instructions.tcgen05_memory import (
+    CTA_GROUP,
+    cta_group_members,
+    fence_before,
+    tensor_address,
+)
 from nvfp4.reference.emulator.machine import Cta, Signal, Warp
 from nvfp4.reference.emulator.parser import Address
 from nvfp4.reference.emulator.targets import TCGEN05, Target
-from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_scaled
+from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled, negated
 from nvfp4.reference.emulator.tensor_memory import COPY, LANE_COUNT, Access, Region
 
 _MMA = f"tcgen05.mma.{CTA_GROUP}.kind::"
 _COLLECTOR = "(.collector::a::(fill|use|lastuse|discard))?"  # a cache of A, which the hardware may ignore
 _PADDED_DATA = np.flatnonzero(np.arange(32) % 16 < 8)  # the bytes of a row that hold e2m1 when K = 32
+
+
+class _Piece(NamedTuple):
+    """A rectangle of a CTA's share of D, which has a row in each of some consecutive lanes."""
+
+    lane: int
+    lanes: int
+    row: int
+    column: int
+    columns: int
+
+    def within(self, first: Region) -> Region:
+        """Returns where the piece lies, given where the first piece does."""
+        start = first.lanes.start + self.lane
+        return Region(slice(start, start + self.lanes), first.columns)
+
+
+def _pieces(m: int, n: int, cta_group: int) -> list[_Piece]:
+    """Returns the layout of D in tensor memory (PTX ISA 9.7.16.10.5)."""
+    if m == LANE_COUNT * cta_group:
+        return [_Piece(0, LANE_COUNT, 0, 0, n)]
+    if cta_group == 1:
+        return [_Piece(32 * quarter, 16, 16 * quarter, 0, n) for quarter in range(4)]
+    return [_Piece(64 * half, 64, 0, half * n // 2, n // 2) for half in range(2)]
 
 
 def _has_scale_vec(target: Target) -> bool:
@@ -47,33 +79,30 @@ def _issue(warp: Warp, cta_group: str, kind: int) -> tuple[Access, list[Cta]]:
     return warp.tensor.begin(warp, warp.tensor.pipe, kind), ctas
 
 
-def _region(warp: Warp, operand: Address, columns: int, what: str, unit: int = 4) -> Region:
+def _region(warp: Warp, operand: Address, columns: int, what: str, unit: int = 4, lanes: int = 128) -> Region:
     """Returns the columns at an address. The ISA gives no alignment; `unit` is that of published kernels."""
-    address = uniform_address(warp, operand)
-    if address >> 16 or address % unit:
+    address = tensor_address(warp, operand)
+    if address >> 16 not in ((0, 16) if lanes == 16 else (0,)) or address % unit:
         raise EmulationError(
             f"misaligned: {what} at {address:#x} must start in lane 0, at a multiple of {unit} columns"
         )
-    return Region.at(address, LANE_COUNT, columns)
+    return Region.at(address, lanes, columns)
 
 
 def _read_shared(access: Access, ctas: list[Cta], offsets: np.ndarray) -> list[Data]:
     return [cta.shared.read_as(access.warp, offsets, access.agent, access.time) for cta in ctas]
 
 
-def _concatenate(parts: list[Data]) -> Data:
-    marks = [np.zeros(part.bytes.shape, np.int32) if part.marks is None else part.marks for part in parts]
-    return Data.marked(np.concatenate([part.bytes for part in parts]), np.concatenate(marks))
-
-
-@instruction(f"tcgen05.cp.{CTA_GROUP}.32x128b.warpx4", needs=TCGEN05)
-def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str) -> None:
-    """Copies the same 32 rows of 16 bytes from shared memory to each quarter of tensor memory's lanes."""
+@instruction(f"tcgen05.cp.{CTA_GROUP}.<rows=32>x<bits=128>b.warpx4", needs=TCGEN05)
+@instruction(f"tcgen05.cp.{CTA_GROUP}.<rows=128>x<bits=128|256>b", needs=TCGEN05)
+def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str, rows: str, bits: str) -> None:
+    """Copies rows from shared memory to tensor memory's lanes. 32 rows go to each quarter alike."""
     access, ctas = _issue(warp, cta_group, COPY)
-    region = _region(warp, target, 4, "a copy")
-    offsets = operand_addresses(warp.uniform(descriptor, "u64"), 32, 16, tcgen05=True)
-    for cta, rows in zip(ctas, _read_shared(access, ctas, offsets), strict=True):
-        data = rows.rearranged(lambda array: np.tile(array.reshape(32, 4, 4), (4, 1, 1)))
+    height, columns = int(rows), int(bits) // 32
+    region = _region(warp, target, columns, "a copy")
+    offsets = operand_addresses(warp.uniform(descriptor, "u64"), height, 4 * columns, tcgen05=True)
+    offsets = np.tile(offsets.reshape(height, columns, 4), (LANE_COUNT // height, 1, 1))
+    for cta, data in zip(ctas, _read_shared(access, ctas, offsets), strict=True):
         cta.tensor_memory.write(access, region, data)
 
 
@@ -85,9 +114,7 @@ def _scales(
     Which copy the hardware reads is not documented, so all the copies in `ctas` must agree.
     """
     region = _region(warp, operand, ceil_div(rows, 32), f"{side}'s scales", 4 if side == "A" else 2)
-    copies = _concatenate(
-        [cta.tensor_memory.read(access, region)[*scale_cells(rows), chosen] for cta in ctas]
-    )
+    copies = concatenate([cta.tensor_memory.read(access, region)[*scale_cells(rows), chosen] for cta in ctas])
     for values in (copies.filled(0), copies.filled(0xFF)):
         if (unequal := values != values[0]).any():
             copy, row, _ = np.argwhere(unequal)[0]
@@ -100,16 +127,35 @@ def _scales(
 
 
 def _operand(
-    warp: Warp, access: Access, ctas: list[Cta], descriptor: Any, rows: int, padded: bool
+    warp: Warp, access: Access, ctas: list[Cta], descriptor: Any, fields: InstructionDescriptor, side: int
 ) -> list[Data]:
-    """Reads an operand from each CTA's shared memory, as 32 bytes a row.
+    """Reads each CTA's share of A (side 0) or B (side 1) from shared memory, as 32 bytes a row.
 
-    If it is `padded`, the padding is not read, and the codes are unpacked to one a byte.
+    The padding of e2m1 in byte containers is not read, and its codes are unpacked to one a byte.
     """
-    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True)
-    if padded:
+    rows, item = fields[side] // len(ctas), 32 // fields.k * fields.transposed[side]
+    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True, transposed_item=item)
+    if fields.k == 32 and fields.types[side] == "e2m1":
         return [part.nibbles() for part in _read_shared(access, ctas, offsets[:, _PADDED_DATA])]
     return _read_shared(access, ctas, offsets)
+
+
+def _a_in_tensor_memory(
+    warp: Warp, access: Access, cta: Cta, a: Address, fields: InstructionDescriptor, piece: _Piece
+) -> Data:
+    """Reads the rows of A that lie in the same lanes as a piece of D."""
+    if fields.transposed[0] or (fields.k == 32 and fields.types[0] == "e2m1"):
+        raise EmulationError("A in tensor memory is modelled only if it is K-major and not padded")
+    region = piece.within(_region(warp, a, 8, "A", lanes=piece.lanes))
+    return cta.tensor_memory.read(access, region).rearranged(lambda array: array.reshape(-1, 32))
+
+
+def _product(fields: InstructionDescriptor) -> Callable[..., np.ndarray]:
+    if fields.k == 16:
+        return partial(multiply_halves, kind=fields.types[0], adder=ADDER_16BIT)
+    if fields.k == 32:
+        return partial(multiply_bytes, types=fields.types)
+    return partial(multiply_scaled, scale_format=str(fields.scale_format))
 
 
 def _multiply(
@@ -126,31 +172,35 @@ def _multiply(
 ) -> None:
     """Runs one `tcgen05.mma`.
 
-    In a pair, each CTA holds 128 rows of A, of A's scales and of D, half of B, and all of B's scales.
+    In a pair, each CTA holds half the rows of A, of A's scales and of D, half of B, and all of B's scales.
     """
-    if isinstance(a, Address):
-        raise EmulationError("only A in shared memory is modelled")
     fields = InstructionDescriptor.decode(warp.uniform(descriptor, "u32"), kind, block_size, int(cta_group))
-    region = _region(warp, d, fields.n, "the accumulator")
-    access, ctas = _issue(warp, cta_group, fields.k // 32 << 25 | fields.n << 16 | region.columns.start)
-    if fields.k == 32:
-        product = partial(multiply_bytes, types=fields.types)
-    else:
-        product = partial(multiply_scaled, scale_format=str(fields.scale_format))
-    a_padded, b_padded = (fields.k == 32 and name == "e2m1" for name in fields.types)
+    pieces = _pieces(fields.m, fields.n, int(cta_group))
+    first = _region(warp, d, pieces[0].columns, "the accumulator", lanes=pieces[0].lanes)
+    access, ctas = _issue(warp, cta_group, fields.k // 16 << 25 | fields.n << 16 | first.columns.start)
     count = fields.k // block_size if scales else 0
-    a_bytes, b_bytes = (slice(first, first + count) for first in (fields.a_scale_byte, fields.b_scale_byte))
-    right = _concatenate(_operand(warp, access, ctas, b, fields.n // len(ctas), b_padded))
+    a_bytes, b_bytes = (slice(start, start + count) for start in (fields.a_scale_byte, fields.b_scale_byte))
+    right = concatenate(_operand(warp, access, ctas, b, fields, 1))
     right_scales = [_scales(warp, access, ctas, scales[1], fields.n, b_bytes, "B")] if scales else []
-    for cta, left in zip(ctas, _operand(warp, access, ctas, a, LANE_COUNT, a_padded), strict=True):
+    lefts = [] if isinstance(a, Address) else _operand(warp, access, ctas, a, fields, 0)
+    for (rank, cta), piece in itertools.product(enumerate(ctas), pieces):
+        if lefts:
+            left = lefts[rank][piece.row : piece.row + piece.lanes]
+        else:
+            left = _a_in_tensor_memory(warp, access, cta, a, fields, piece)
         left_scales = [_scales(warp, access, [cta], scales[0], LANE_COUNT, a_bytes, "A")] if scales else []
-        if fields.negated:
-            left = Data(left.bytes ^ (0x80 if fields.types[0] == "e4m3" else 0x88), left.marks)
-        acc = Data(np.zeros((LANE_COUNT, fields.n, 4), np.uint8))
+        acc = Data(np.zeros((piece.lanes, piece.columns, 4), np.uint8))
         if warp.uniform(accumulate, "pred"):
-            acc = cta.tensor_memory.read(access, region, note=False)
-        result = trace_product(product, [left, right, acc, *left_scales, *right_scales])
-        cta.tensor_memory.write(access, region, result)
+            acc = cta.tensor_memory.read(access, piece.within(first), note=False)
+        left = negated(left, fields.types[0]) if fields.negated else left
+        operands = [
+            left,
+            right[piece.column : piece.column + piece.columns],
+            acc,
+            *left_scales,
+            *right_scales,
+        ]
+        cta.tensor_memory.write(access, piece.within(first), trace_product(_product(fields), operands))
 
 
 @instruction(f"{_MMA}<kind=mxf4nvf4>.block_scale.<size=block16|block32>{_COLLECTOR}", needs=TCGEN05)
@@ -175,9 +225,9 @@ def multiply_blocks(
     _multiply(warp, d, a, b, descriptor, [a_scales, b_scales], accumulate, cta_group, kind, block_size)
 
 
-@instruction(f"{_MMA}f8f6f4{_COLLECTOR}", needs=TCGEN05)
+@instruction(f"{_MMA}<kind=f8f6f4|f16>{_COLLECTOR}", needs=TCGEN05)
 def multiply_unscaled(
-    warp: Warp, d: Address, a: Any, b: Any, descriptor: Any, *rest: Any, cta_group: str
+    warp: Warp, d: Address, a: Any, b: Any, descriptor: Any, *rest: Any, cta_group: str, kind: str
 ) -> None:
     """Multiplies with no scales. `rest` is an optional mask of D's lanes to skip, then the predicate."""
     *masks, accumulate = rest
@@ -186,7 +236,7 @@ def multiply_unscaled(
             raise EmulationError(f"the mask of disabled lanes needs {4 * int(cta_group)} words")
         if any(warp.uniform(word, "u32") for word in mask):
             raise EmulationError("disabled output lanes are not modelled")
-    _multiply(warp, d, a, b, descriptor, [], accumulate, cta_group, "f8f6f4", 0)
+    _multiply(warp, d, a, b, descriptor, [], accumulate, cta_group, kind, 0)
 
 
 @instruction(

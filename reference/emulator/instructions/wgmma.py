@@ -1,4 +1,4 @@
-"""`wgmma` on 16-bit types, with A in registers and B K-major in shared memory. A warp computes 16 rows."""
+"""`wgmma` on 16-bit types, with A in registers or in shared memory. A warp computes 16 rows."""
 
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.targets import WGMMA
-from nvfp4.reference.emulator.tensor_cores import multiply_halves
+from nvfp4.reference.emulator.tensor_cores import multiply_halves, negated
 
 
-def _read(warp: Warp, offsets: np.ndarray) -> Data:
+def _read(warp: Warp, descriptor: Any, rows: int, transposed: int, own: slice = slice(None)) -> Data:
+    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, transposed_item=2 * transposed)[own]
     warp.wgmmas.open.append(offsets)
     return warp.cta.shared.begin_async_read(warp, offsets, "wgmma")
 
@@ -30,18 +31,25 @@ def _read(warp: Warp, offsets: np.ndarray) -> Data:
 def multiply(
     warp: Warp, d: list[Any], a: Any, descriptor: Any, accumulate: Any, *options: int, columns: str, kind: str
 ) -> None:
-    if not isinstance(a, list) or options != (1, 1, 0):
-        raise EmulationError("only A in registers, with no negation or transposition, is modelled")
+    """`options` are the signs of A and B, then whether A, if it is in shared memory, and B are MN-major."""
     warp.require_all_lanes()
-    if stale := warp.unfenced.intersection(register.name for register in d + a):
-        raise EmulationError(f"{min(stale).split('#')[0]} was written with no wgmma.fence after")
-    n = int(columns)
-    left = warp.gather(a, 32).placed((16, 32), a_coordinates())
+    in_registers = isinstance(a, list)
+    if len(options) != 4 - in_registers or set(options[:2]) - {1, -1} or set(options[2:]) - {0, 1}:
+        raise EmulationError(f"illegal signs and transpositions {options}")
+    if stale := warp.unfenced.intersection(register.name for register in (d + a if in_registers else d)):
+        warp.breach(f"{min(stale).split('#')[0]} was written with no wgmma.fence after")
+    n, first_row = int(columns), 16 * (warp.index % 4)
+    if in_registers:
+        left = warp.gather(a, 32).placed((16, 32), a_coordinates())
+    else:
+        left = _read(warp, a, 64, options[2], slice(first_row, first_row + 16))
+    if options[0] != options[1]:
+        left = negated(left, kind)
     acc = Data(np.zeros((16, n, 4), np.uint8))
     if warp.uniform(accumulate, "pred"):
         old = np.stack([warp.latest(register) for register in d], 1)[..., None].view(np.uint8)
         acc = Data(old, warp.marks(d, 32)).placed((16, n, 4), d_coordinates(n))
-    right = _read(warp, operand_addresses(warp.uniform(descriptor, "u64"), n))
+    right = _read(warp, descriptor, n, options[-1])
 
     product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
     result = trace_product(product, [left, right, acc])[d_coordinates(n)]

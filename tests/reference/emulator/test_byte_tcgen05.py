@@ -100,7 +100,6 @@ def test_a_mask_of_disabled_lanes_must_be_empty():
         *((SCALED, 1 << bit, "illegal.*reserved") for bit in (0, 1, 3, 6, 31)),
         (PLAIN, 1 << 4, "not modelled.*f16 accumulator"),
         (PLAIN, 1 << 5, "illegal.*f32, for D"),
-        (PLAIN, 3 << 26, "not modelled.*M = 64"),
         (PLAIN, 3 << 27, "illegal.*M = 128 for cta_group::1, not 256"),
         (PLAIN, 1 << 18, "illegal.*not 0"),
         (SCALED, 3 << 26, "illegal.*M = 128 for cta_group::1, not 64"),
@@ -111,7 +110,6 @@ def test_a_mask_of_disabled_lanes_must_be_empty():
         (SCALED, 1 << 8, "illegal.*types"),
         (SCALED, 1 << 11, "illegal.*types"),
         (SCALED, 1 << 15, "illegal.*K-major"),
-        (SCALED, 1 << 16, "not modelled.*MN-major"),
     ],
 )
 def test_faults_in_the_instruction_descriptor(kind, bits, message):

@@ -135,7 +135,7 @@ def test_bad_tiled_arrays(fields, message):
 
 
 def test_the_public_names():
-    assert emulator.__all__ == ["EmulationError", "TiledArray", "launch"]
+    assert emulator.__all__ == ["EmulationError", "EmulationWarning", "TiledArray", "launch"]
 
 
 CUDA = """

@@ -123,15 +123,14 @@ def copied(copies, image):
 
 
 def test_instruction_descriptors(descriptors):
-    entries = [entry for entry in descriptors["instruction"] if entry["kind"] != "f16"]
-    assert {entry["kind"] for entry in entries} == {"mxf4nvf4", "mxf8f6f4", "f8f6f4"}
+    entries = descriptors["instruction"]
+    assert {entry["kind"] for entry in entries} == {"mxf4nvf4", "mxf8f6f4", "f8f6f4", "f16"}
     for entry in entries:
         kind, block = entry["kind"], {"ue4m3": 16, "ue8m0": 32, None: 0}[entry["scale"]]
-        shape = entry["M"], entry["N"], 64 if kind == "mxf4nvf4" else 32, (entry["a"], entry["b"])
-        expected = *shape, entry["scale"], entry["sfa_id"], entry["sfb_id"], False
-        assert (
-            InstructionDescriptor.decode(int(entry["value"], 16), kind, block, entry["M"] // 128) == expected
-        )
+        shape = entry["M"], entry["N"], {"mxf4nvf4": 64, "f16": 16}.get(kind, 32), (entry["a"], entry["b"])
+        expected = *shape, entry["scale"], entry["sfa_id"], entry["sfb_id"], False, (False, False)
+        cta_group = max(entry["M"] // 128, 1)
+        assert InstructionDescriptor.decode(int(entry["value"], 16), kind, block, cta_group) == expected
 
 
 def test_targets_are_those_that_ptxas_accepted(golden):

@@ -1,0 +1,29 @@
+"""Reads a module's `.file` and `.loc` directives, which say where each instruction was compiled from."""
+
+import re
+
+_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', re.MULTILINE)
+_PLACE = r"(\d+)\s+(\d+)\s+(\d+)"
+_LOC = re.compile(rf"\s*\.loc\s+{_PLACE}(?:.*inlined_at\s+{_PLACE})?")
+
+
+def source_lines(module: str, entry_line: int) -> list[str]:
+    """Returns "file:line" for each line number of a module, or "" where that is not known.
+
+    Code inlined from another file than the kernel's gets the line that called it, which its author knows.
+    """
+    files = dict(_FILE.findall(module))
+    known: dict[tuple[str, ...], str] = {}
+    sources, source, own_file = [""], "", None
+    for number, text in enumerate(module.split("\n")):
+        if number >= entry_line and (found := _LOC.match(text)):
+            place, caller = found.groups()[:3], found.groups()[3:]
+            file, line, _ = place
+            own_file = own_file or file
+            if file != own_file and caller in known:
+                source = known[caller]
+            elif line != "0" and (file == own_file or not source):
+                source = f"{files.get(file)}:{line}"
+            known[place] = source
+        sources.append(source)
+    return sources
