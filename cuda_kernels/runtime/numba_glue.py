@@ -133,7 +133,7 @@ def static_fold(count: int, body: DeviceFunction) -> DeviceFunction:
 
 
 @contextmanager
-def _workarounds(capability: tuple[Any, ...]) -> Iterator[None]:
+def without_gpu(capability: tuple[Any, ...]) -> Iterator[None]:
     # numba-cuda registers an overload of np.row_stack, which NumPy 2.5 removed. And typing a device
     # function asks the driver for the current GPU, even when the target is given.
     lend_row_stack = "row_stack" not in vars(np)
@@ -171,7 +171,7 @@ def _record_type(arguments: type) -> Any:
 
 
 def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any, ...]) -> str:
-    with _workarounds(capability):
+    with without_gpu(capability):
         ptx, _ = cuda.compile(
             kernel,
             (_record_type(spec.arguments),),

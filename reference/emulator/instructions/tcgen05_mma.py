@@ -133,7 +133,7 @@ def _operand(
 
     The padding of e2m1 in byte containers is not read, and its codes are unpacked to one a byte.
     """
-    rows, item = fields[side] // len(ctas), 32 // fields.k * fields.transposed[side]
+    rows, item = (fields.m, fields.n)[side] // len(ctas), 32 // fields.k * fields.transposed[side]
     offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True, transposed_item=item)
     if fields.k == 32 and fields.types[side] == "e2m1":
         return [part.nibbles() for part in _read_shared(access, ctas, offsets[:, _PADDED_DATA])]

@@ -1,0 +1,125 @@
+"""Triton's own launches inside `emulate`, against the oracle."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4 import reference
+from nvfp4.testing import assert_bit_exact, emulate
+
+triton, torch = pytest.importorskip("triton"), pytest.importorskip("torch")
+
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
+
+from tests.nvfp4.checking import triton_kernels as kernels  # noqa: E402
+
+pytestmark = [
+    pytest.mark.emulated,
+    pytest.mark.filterwarnings("ignore::nvfp4.reference.emulator.EmulationWarning"),
+]
+
+ADDERS = {"sm_80": "ampere", "sm_90": "hopper", "sm_100": "blackwell", "sm_120": "blackwell"}
+BLOCKS = {"nvfp4": 16, "mxfp4": 32}
+
+
+def cases(quick, *axes):
+    """Every combination of the axes. All but the `quick` ones are in the slow tier."""
+    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.slow) for case in product(*axes)]
+
+
+def quantized(rng, rows, k, format):
+    """Returns a tensor whose global scale is 1, with its codes and its scales for torch."""
+    q = nvfp4.quantize(
+        rng.standard_normal((rows, k)), format=format, **({"global_scale": 1.0} if format == "nvfp4" else {})
+    )
+    scales = torch.from_numpy(q.scales.view(np.uint8))
+    return q, torch.from_numpy(q.codes), scales.view(torch.float8_e4m3fn) if format == "nvfp4" else scales
+
+
+def halves(rng, *shape):
+    return torch.from_numpy(rng.standard_normal(shape)).bfloat16()
+
+
+@pytest.mark.parametrize(("card", "format"), cases([("sm_100", "mxfp4")], ["sm_100", "sm_120"], BLOCKS))
+def test_dot_scaled_with_pointers(rng, card, format):
+    (a, *left), (b, *right) = quantized(rng, 128, 512, format), quantized(rng, 128, 512, format)
+    out = torch.empty(128, 128)
+    with emulate(card):
+        kernels.scaled[1, 1](*left, *right, out, 128, 512, BLOCKS[format], BN=128, BK=128)
+    assert_bit_exact(out, reference.matmul(a, b, summation="blackwell"))
+
+
+def descriptors(codes, scales, block):
+    rows, blocks = scales.shape
+    tiled = (
+        scales.view(rows // 128, 4, 32, blocks // 4, 4).transpose(1, 3).reshape(1, rows // 128, -1, 2, 256)
+    )
+    return (
+        TensorDescriptor.from_tensor(codes, [128, 64]),
+        TensorDescriptor.from_tensor(tiled, [1, 1, 128 // block // 4, 2, 256]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "format"), cases([("sm_100", "nvfp4"), ("sm_120", "nvfp4")], ["sm_100", "sm_120"], BLOCKS)
+)
+def test_dot_scaled_with_tma(rng, card, format):
+    (a, *left), (b, *right) = quantized(rng, 256, 512, format), quantized(rng, 128, 512, format)
+    out, block = torch.empty(256, 128), BLOCKS[format]
+    operands = *descriptors(*left, block), *descriptors(*right, block)
+    with emulate(card):
+        kernels.scaled_tma[2, 1](*operands, TensorDescriptor.from_tensor(out, [128, 128]), 512, block, BK=128)
+    assert_bit_exact(out, reference.matmul(a, b, summation="blackwell"))
+
+
+@pytest.mark.parametrize(
+    ("card", "tile_rows", "majors"),
+    cases([("sm_90", 64, "kn"), ("sm_100", 64, "mk")], ADDERS, [64, 128], ["kk", "kn", "mk"]),
+)
+def test_a_ragged_bf16_matmul(rng, card, tile_rows, majors):
+    m, n, k = 144, 48, 208
+    a = halves(rng, m, k) if majors[0] == "k" else halves(rng, k, m).T
+    b = halves(rng, n, k) if majors[1] == "k" else halves(rng, k, n).T
+    out = torch.empty(m, n)
+    with emulate(card):
+        grid = (triton.cdiv(m, tile_rows), 1)
+        kernels.matmul[grid](a, b, out, m, n, k, *a.stride(), *b.stride(), tile_rows, 64, 64)
+    assert_bit_exact(out, reference.matmul(a, b, summation=ADDERS[card]))
+
+
+@pytest.mark.parametrize(("card", "specialize"), cases([("sm_100", True)], ADDERS, [False, True]))
+def test_a_persistent_matmul_that_makes_its_own_maps(rng, card, specialize):
+    a, b, out = halves(rng, 200, 128), halves(rng, 96, 128), torch.empty(200, 96)
+    with emulate(card):
+        kernels.persistent[(2,)](a, b, out, 200, 96, 128, 128, 64, specialize, num_stages=2)
+    assert_bit_exact(out, reference.matmul(a, b, summation=ADDERS[card]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sm_90", "sm_100"])
+def test_a_cluster(rng, card):
+    a, b, out = halves(rng, 256, 128), halves(rng, 128, 128), torch.empty(256, 128)
+    with emulate(card):
+        kernels.persistent[(1,)](a, b, out, 256, 128, 128, 256, 128, False, num_ctas=2)
+    assert_bit_exact(out, reference.matmul(a, b, summation=ADDERS[card]))
+
+
+@pytest.mark.parametrize("card", cases([("sm_100",)], ADDERS))
+def test_a_product_that_feeds_another(rng, card):
+    a, b, c, out = halves(rng, 128, 64), halves(rng, 64, 64), halves(rng, 64, 64), torch.empty(128, 64)
+    with emulate(card):
+        kernels.chained[(1,)](a, b, c, out)
+    first = reference.matmul(a, b, summation=ADDERS[card])
+    assert_bit_exact(out, reference.matmul(first, c, summation=ADDERS[card]))
+
+
+@pytest.mark.parametrize("card", cases([("sm_80",), ("sm_100",)], ADDERS))
+def test_softmax(rng, card):
+    x = rng.standard_normal((5, 781), np.float32)
+    out = torch.empty(x.shape)
+    with emulate(card):
+        kernels.softmax[(5,)](torch.from_numpy(x), out, 781, BLOCK=1024)
+    powers = np.exp(x.astype(np.float64))
+    np.testing.assert_allclose(out, powers / powers.sum(1, keepdims=True), rtol=2e-6)
