@@ -7,6 +7,7 @@ from nvfp4.reference.emulator.errors import EmulationError, EmulationWarning
 from nvfp4.reference.emulator.parser import Instruction
 
 _MOST_LINES = 8
+_DETAILS = re.compile(r"\d+|\b(read|overwritten|freed|ld|st)\b")  # Breaches of one kind differ only in these.
 
 
 class Breaches:
@@ -17,7 +18,7 @@ class Breaches:
     def add(self, problem: str, warp: object, instruction: Instruction) -> None:
         if self.strict:
             raise EmulationError(problem)
-        reports = self._kinds.setdefault(re.sub(r"\d+", "", problem), {})
+        reports = self._kinds.setdefault(_DETAILS.sub("", problem), {})
         if instruction.line not in reports:
             reports[instruction.line] = f"{problem} ({warp}, {instruction})"
 
