@@ -50,7 +50,9 @@ def _argument(raw: bytes, alignment: int, tensors: list[torch.Tensor]) -> Any:
     if alignment >= 64:
         return _tensor_map(raw, tensors)
     words = [raw[start : start + 8] for start in range(0, len(raw), 8)]
-    pointed = [_memory_at(int.from_bytes(word, "little"), tensors) if alignment == 8 else None for word in words]
+    pointed = [
+        _memory_at(int.from_bytes(word, "little"), tensors) if alignment == 8 else None for word in words
+    ]
     return tuple(word if memory is None else memory for word, memory in zip(words, pointed, strict=True))
 
 
@@ -67,7 +69,9 @@ def run(program: Any, *args: Any, tensors: list[torch.Tensor], target: str, **op
         attributes = _ATTRIBUTE.iter_unpack(ctypes.string_at(first, count * _ATTRIBUTE.size))
         cluster = next((shape for name, *shape in attributes if name == _CLUSTER_ATTRIBUTE), None)
         raws = [ctypes.string_at(values[i], parameter.nbytes) for i, parameter in enumerate(parameters)]
-        launches.append((raws, dict(grid=sides[:3], block=sides[3:], cluster=cluster, shared_bytes=shared_bytes)))
+        launches.append(
+            (raws, dict(grid=sides[:3], block=sides[3:], cluster=cluster, shared_bytes=shared_bytes))
+        )
         return 0
 
     # The other CUDA functions only load the kernel, so they must be linked but are never called.
@@ -79,7 +83,9 @@ def run(program: Any, *args: Any, tensors: list[torch.Tensor], target: str, **op
     engine.lookup(compiled.function_name)(packed)
     assert launches and not status.value, "the program launched no kernel"
     for raws, shapes in launches:
-        arguments = [_argument(raw, each.alignment, tensors) for raw, each in zip(raws, parameters, strict=True)]
+        arguments = [
+            _argument(raw, each.alignment, tensors) for raw, each in zip(raws, parameters, strict=True)
+        ]
         launch(ptx, arguments, **shapes, **options)
 
 

@@ -7,7 +7,9 @@ from nvfp4.reference.emulator.errors import EmulationError, EmulationWarning
 from nvfp4.reference.emulator.parser import Instruction
 
 _MOST_LINES = 8
-_DETAILS = re.compile(r"\d+|\b(read|overwritten|freed|ld|st)\b")  # Breaches of one kind differ only in these.
+_DETAILS = re.compile(
+    r"\d+|\b(reads?|writes|overwritten|freed|ld|st)\b"
+)  # Breaches of one kind differ only in these.
 
 
 class Breaches:

@@ -246,12 +246,12 @@ class Warp(Lanes):
     def acquire(self, clock: np.ndarray) -> None:
         np.maximum(self.clock, clock, out=self.clock)
 
-    def each_lane(self) -> Iterator[None]:
+    def each_lane(self) -> Iterator[int]:
         """Makes each active lane the only one in turn, for an operation that each thread starts."""
         lanes = self.active
-        for lane in np.flatnonzero(lanes):
+        for lane in np.flatnonzero(lanes).tolist():
             self.active = lane == LANES
-            yield
+            yield lane
         self.active = lanes
 
     def only_lane(self) -> int:

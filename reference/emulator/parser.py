@@ -109,6 +109,7 @@ _VARIABLE = r"(?:\s+\.align\s+(\d+))?\s+\.([a-z](\d+))\s+(?:\.\w+\s+(?:\d+\s+)?)
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|(?P<text>[^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([^\s{\[]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_REGISTERS = re.compile(r"\.reg\s*(?:\.v([24])\s*)?\.(?:pred|[a-z]+(8|16|32|64|128)(x2)?)\s+(.*)", re.DOTALL)
 _CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([%\w$]+)\s*(?:,\s*\(([^)]*)\))?.*")
 _CALL_PARAMETER = re.compile(r"(?:ld|st)\.param(\.\w+ .*)\[([\w$]+)(?:\+0)?\](.*)")
 
@@ -124,17 +125,19 @@ def _variables(space: str, text: str) -> list[Variable]:
 
 
 def _declare(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
-    parts = re.fullmatch(r"\.reg\s*\.(?:pred|[a-z]+(8|16|32|64|128)(x2)?)\s+(.*)", text, re.DOTALL)
+    parts = _REGISTERS.fullmatch(text)
     if parts is None:
         raise EmulationError(f"the declaration `{text}` is not modelled")
-    bits = int(parts[1] or 1) * (2 if parts[2] else 1)
-    names = parts[3]
-    for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
+    length, bits = int(parts[1] or 0), int(parts[2] or 1) * (2 if parts[3] else 1)
+    if bits == 128:  # NumPy has no integer of that width, so the register is a vector of two.
+        length, bits = 2, 64
+    for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", parts[4]):
         for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
-            if bits == 128:  # NumPy has no integer of that width, so the register is a vector of two.
-                scope[name] = [Register(f"{name}#{suffix}{half}", 64) for half in "lh"]
-            else:
-                scope[name] = Register(f"{name}#{suffix}", bits)
+            elements = {
+                f"{name}.{axis}": Register(f"{name}.{axis}#{suffix}", bits) for axis in "xyzw"[:length]
+            }
+            scope[name] = list(elements.values()) or Register(f"{name}#{suffix}", bits)
+            scope.update(elements)
 
 
 def _operand(text: str, scope: ChainMap[str, Any]) -> Any:

@@ -126,6 +126,10 @@ class SharedMemory:
         self._put(offsets, data)
         self._log.note_write(offsets, agent, IN_FLIGHT)
 
+    def hand_over(self, offsets: np.ndarray, agent: int, time: int) -> None:
+        """Ends a `cp.async`, whose bytes become visible to the warps that see an mbarrier reach `time`."""
+        self._log.note_write(offsets, agent, time)
+
     def end_async_write(self, offsets: np.ndarray, time: int) -> None:
         """Ends a copy. Its bytes become visible to the warps that see its agent reach `time`."""
         self._log.written_at[offsets] = time

@@ -107,7 +107,7 @@ def _report(
     clock = warp.in_practice()
     if race := find(region, _with_queue(warp.tensor, clock) if access.kind else clock):
         raise EmulationError(_describe(warp, region, verb, race))
-    scale_reuse = access.kind == COPY and conflict.agent == access.agent and not conflict.wrote
+    scale_reuse = access.kind == COPY and conflict.agent == access.agent
     warp.breach(_describe(warp, region, verb, conflict) + _SCALE_REUSE * scale_reuse)
 
 

@@ -53,7 +53,6 @@ def multiply(monkeypatch, card, operands, dtype, tile, cluster, **options):
     return out
 
 
-
 @pytest.mark.parametrize(
     ("card", "format", "tile", "cluster", "options"),
     [
@@ -75,14 +74,20 @@ def test_block_scaled_gemms(monkeypatch, rng, card, format, tile, cluster, optio
     for q in (a, b):
         tiles = q.shape[0] // 128, K // block // 4, 32, 4, 4
         operands.append((torch.tensor(nvfp4.swizzle_scales(q.scales.view(np.uint8))), scale_type, tiles))
-    out = multiply(monkeypatch, card, operands, cutlass.Float4E2M1FN, tile, cluster, sf_vec_size=block, **options)
+    out = multiply(
+        monkeypatch, card, operands, cutlass.Float4E2M1FN, tile, cluster, sf_vec_size=block, **options
+    )
     assert_bit_exact(out, reference.matmul(a, b, summation="blackwell"))
-
 
 
 @pytest.mark.parametrize(
     ("card", "tile", "cluster"),
-    [(90, (128, 128), (2, 1)), (100, (64, 128), (1, 1)), (100, (128, 128), (2, 1)), (100, (256, 128), (2, 1))],
+    [
+        (90, (128, 128), (2, 1)),
+        (100, (64, 128), (1, 1)),
+        (100, (128, 128), (2, 1)),
+        (100, (256, 128), (2, 1)),
+    ],
     ids=str,
 )
 def test_bf16_gemms(monkeypatch, rng, card, tile, cluster):

@@ -1,5 +1,6 @@
 """CTA and cluster barriers, and fences."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from nvfp4.reference.emulator.machine import Wait, Warp
 from nvfp4.reference.emulator.targets import since
 
 _SCOPE = "(cta|cluster|gpu|sys)"
+_TALLIES: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
 
 
 class Round:
@@ -17,11 +19,12 @@ class Round:
 
     def __init__(self, warps: list[Warp], threads: int | None) -> None:
         self._warps, self.threads = warps, threads
-        self._arrived: set[Warp] = set()
+        self._arrived: list[Warp] = []  # As on a card, a warp that arrives twice counts twice.
+        self.votes: list[bool] = []
         self.clock = np.zeros_like(warps[0].clock)
 
     def arrive(self, warp: Warp, clock: np.ndarray) -> None:
-        self._arrived.add(warp)
+        self._arrived.append(warp)
         np.maximum(self.clock, clock, out=self.clock)
 
     def is_over(self) -> bool:
@@ -30,8 +33,7 @@ class Round:
         return all(warp in self._arrived or not warp.paths for warp in self._warps)
 
 
-@instruction("bar(rier)?(.cta)?.<op=sync|arrive>(.aligned)?", convergent=True, flow=Flow.OWN)
-def cta_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
+def _arrive(warp: Warp, number: Any, count: Any) -> tuple[Round, Wait]:
     cta = warp.cta
     index = warp.uniform(number, "u32")
     threads = None if count is None else warp.uniform(count, "u32")
@@ -43,9 +45,29 @@ def cta_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait 
         )
     current = cta.barriers[index]
     current.arrive(warp, warp.release())
-    if op == "arrive":
-        return None
-    return Wait(lambda: f"barrier {index}", current.is_over, lambda: warp.acquire(current.clock))
+    return current, Wait(lambda: f"barrier {index}", current.is_over, lambda: warp.acquire(current.clock))
+
+
+@instruction("bar(rier)?(.cta)?.<op=sync|arrive>(.aligned)?", convergent=True, flow=Flow.OWN)
+def cta_barrier(warp: Warp, number: Any, count: Any = None, *, op: str) -> Wait | None:
+    _, wait = _arrive(warp, number, count)
+    return wait if op == "sync" else None
+
+
+@instruction("bar(rier)?(.cta)?.red.<op=popc|and|or>(.aligned)?.(u32|pred)", convergent=True, flow=Flow.OWN)
+def voting_barrier(warp: Warp, d: Any, number: Any, *operands: Any, op: str) -> Wait:
+    """`operands` is the predicate, after the number of threads if that is given."""
+    warp.require_defined(operands[-1], "is counted by a barrier")
+    current, wait = _arrive(warp, number, operands[0] if len(operands) == 2 else None)
+    current.votes += warp.bits(operands[-1], 1)[warp.active].tolist()
+    lanes = warp.active
+
+    def then() -> None:
+        wait.then()
+        warp.active, warp.whole = lanes, False
+        warp.set(d, np.full(32, _TALLIES[op](current.votes)))
+
+    return wait._replace(then=then)
 
 
 @instruction(

@@ -9,7 +9,7 @@ from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.mbarriers import Mbarrier, find_mbarrier, mbarrier_at
-from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import (
     cta_of_rank,
     effective_address,
@@ -20,7 +20,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     write_global,
 )
 from nvfp4.reference.emulator.machine import Cta, Signal, Warp
-from nvfp4.reference.emulator.parser import Address, Register
+from nvfp4.reference.emulator.parser import Address, Register, as_vector
 from nvfp4.reference.emulator.targets import TCGEN05, Target, since
 from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle, with_gaps
 
@@ -80,6 +80,20 @@ def wait_for_copies(warp: Warp, may_remain: int) -> None:
                 if count
                 else (lanes, commit_groups, offsets)
             )
+
+
+@instruction("cp.async.mbarrier.arrive<counted=(?:.noinc)?>(.shared(::cta)?)?.b64", needs=since(80))
+def arrive_after_copies(warp: Warp, signal: Address, counted: str) -> None:
+    """Hands each lane's copies over to an mbarrier, whose present phase then covers them."""
+    barrier = find_mbarrier(warp, uniform_address(warp, signal), "shared")
+    pending, warp.copies = warp.copies, []
+    for lanes, commit_groups, offsets in pending:
+        handed = warp.active[lanes]
+        warp.cta.shared.hand_over(offsets[handed], barrier.agent, barrier.time + 1)
+        if not handed.all():
+            warp.copies.append((lanes[~handed], commit_groups[~handed], offsets[~handed]))
+    if counted:
+        barrier.arrive(np.zeros_like(warp.clock), 0, int(np.count_nonzero(warp.active)))
 
 
 @instruction("cp.async.wait_all", needs=since(80))
@@ -213,6 +227,30 @@ def load_box(
         offsets = swizzle(start + np.arange(len(data.bytes)), tensor.swizzle_bytes)
         mask = options[0] if multicast else None
         send(warp, cta, offsets, data, len(inside), signal, space, mask, cta_group == "2")
+
+
+@instruction("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes", needs=since(90))
+def share_bytes(warp: Warp, target: Address, source: Address, size: Any, signal: Address) -> None:
+    for _ in warp.each_lane():
+        places = np.arange(_aligned(warp.uniform(size, "u32"), 16, "a bulk copy's size"))
+        barrier = find_mbarrier(warp, uniform_address(warp, signal), "shared::cluster")
+        offsets = _shared_start(warp, source, "shared::cta", 16)[1] + places
+        data = warp.cta.shared.read_as(warp, offsets, barrier.agent, barrier.time + 1)
+        cta, start = _shared_start(warp, target, "shared::cluster", 16)
+        send(warp, cta, start + places, data, len(places), signal, "shared::cluster", None, False)
+
+
+@instruction(
+    "st.async(.weak)?(.shared::cluster)?.mbarrier::complete_tx::bytes(.v[24])?.[busf]<width=32|64>",
+    flow=Flow.OWN,
+    needs=since(90),
+)
+def store_and_signal(warp: Warp, target: Address, a: Any, signal: Address, width: str) -> None:
+    values = warp.gather(as_vector(a), int(width))
+    for lane in warp.each_lane():
+        data = values[lane].rearranged(np.ravel)
+        cta, start = _shared_start(warp, target, "shared::cluster", nbytes := len(data.bytes))
+        send(warp, cta, start + np.arange(nbytes), data, nbytes, signal, "shared::cluster", None, False)
 
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:

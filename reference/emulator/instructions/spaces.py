@@ -121,8 +121,7 @@ def convert_shared(lanes: Lanes, d: Any, a: Any, narrows: str) -> None:
 
 
 @instruction("mapa(.shared::cluster)?.u<width=32|64>", needs=since(90))
-def map_to_cta(warp: Warp, d: Any, address: Any, rank: Any, width: str) -> None:
-    ranks = warp.bits(rank, 32).astype(np.uint64)
-    if (highest := ranks[warp.active].max()) >= len(warp.cta.cluster.ctas):
-        raise EmulationError(f"the cluster has no CTA of rank {highest}")
-    warp.set(d, warp.bits(address, int(width)) & ~np.uint64(0xFF << RANK_SHIFT) | ranks << RANK_SHIFT)
+def map_to_cta(lanes: Lanes, d: Any, address: Any, rank: Any, width: str) -> None:
+    """Takes any rank, since kernels map in every lane and then use the address only in some."""
+    ranks = lanes.bits(rank, 8).astype(np.uint64)
+    lanes.set(d, lanes.bits(address, int(width)) & ~np.uint64(0xFF << RANK_SHIFT) | ranks << RANK_SHIFT)

@@ -1,11 +1,13 @@
 """Launches a few lines of hand-written PTX."""
 
 import struct
+import warnings
 
 import numpy as np
 import pytest
 
-from nvfp4.reference.emulator import EmulationError
+from nvfp4.reference.emulator import EmulationError, EmulationWarning
+from nvfp4.reference.emulator.breaches import Breaches
 from nvfp4.reference.emulator.global_memory import GlobalMemory
 from nvfp4.reference.emulator.kernel import Kernel
 from nvfp4.reference.emulator.tensor_maps import TensorMap
@@ -38,6 +40,7 @@ def run(
     target="sm_90a",
     shared_bytes=2048,
     approximate=False,
+    strict=True,
     **options,
 ):
     """`base` points to `words`, by default 0 to 127, and `mine` to word tid. `tensor` maps the first 128 of
@@ -46,7 +49,9 @@ def run(
     data = memory.upload(np.arange(128, dtype=np.uint32) if words is None else words)
     arguments = [struct.pack("<Q", data.pointer), bytes(TensorMap(data.pointer, 4, (128,), (), (4,)))]
     grid, kernel = (cluster, 1, 1), Kernel(module(body, target), approximate=approximate)
-    kernel.launch(memory, arguments, grid, threads, cluster=grid, shared_bytes=shared_bytes, **options)
+    options |= {"cluster": grid, "shared_bytes": shared_bytes, "breaches": Breaches(strict)}
+    kernel.launch(memory, arguments, options.pop("grid", grid), threads, **options)
+    options["breaches"].warn(stacklevel=1)
     return data.data.view(np.uint32)
 
 
@@ -64,8 +69,11 @@ def run_on_registers(body, inputs, outputs, **options):
 
 
 def assert_fault(body, old, new, message, *, seeds=4, **options):
-    """Replacing `old` by `new` is reported under every schedule."""
+    """Replacing `old` by `new` is reported under every schedule, and the lenient level at least warns."""
     assert old in body
     for seed in range(seeds):
         with pytest.raises(EmulationError, match=message):
             run(body.replace(old, new), seed=seed, **options)
+    with warnings.catch_warnings(), pytest.raises((EmulationError, EmulationWarning)):
+        warnings.simplefilter("error", EmulationWarning)
+        run(body.replace(old, new), strict=False, **options)

@@ -86,3 +86,8 @@ def test_the_correct_forms_run(seed):
 )
 def test_faults_are_reported_under_every_schedule(body, old, new, message):
     assert_fault(body, old, new, message, seeds=5, **SHAPES[body])
+
+
+@pytest.mark.parametrize(("signs", "expected"), [("-1, 1", 97), ("1, -1", 97), ("-1, -1", 33)])
+def test_wgmma_s_signs(signs, expected):
+    assert run(MULTIPLY.replace("0, 1, 1, 0;", f"0, {signs}, 0;"), threads=128)[0] == expected

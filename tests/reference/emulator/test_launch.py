@@ -56,6 +56,60 @@ def test_views_keep_their_place_and_their_bounds():
         scale([both[8:], both[4:8], 1, 5])
 
 
+STRUCT = """.version 8.7
+.target sm_100a
+.address_size 64
+.visible .entry k(.param .align ALIGN .b8 all[SIZE])
+{
+.shared .align 128 .b8 box[32]; .shared .align 8 .b64 full;
+.reg .pred p; .reg .b16 h; .reg .b32 small, start; .reg .b64 to, tensor, v;
+mov.b32 start, all; cvt.u64.u32 tensor, start; cvta.param.u64 tensor, tensor;
+ld.param.u8 small, [all]; ld.param.u64 to, [all+8]; ld.param.u32 start, [all+20];
+mbarrier.init.shared.b64 [full], 1; mbarrier.arrive.expect_tx.shared.b64 _, [full], 32;
+cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [box], [tensor+ALIGN, {start, small}], [full];
+mbarrier.try_wait.parity.shared.b64 p, [full], 0; ld.shared.b64 v, [box+16]; st.global.b64 [to], v;
+}"""
+CODES = np.arange(256, dtype=np.uint8).reshape(4, 64)
+
+
+def run_struct(fields, alignment=64):
+    ptx = STRUCT.replace("ALIGN", str(alignment)).replace("SIZE", str(alignment + 128))
+    launch(ptx, [fields], grid=1, block=1)
+
+
+@pytest.mark.parametrize("alignment", [64, 128])
+def test_a_struct_with_a_pointer_and_a_map_of_packed_nibbles(alignment):
+    out, tensor = np.zeros(8, np.uint8), TiledArray(CODES, (2, 32), packed_nibbles=True)
+    run_struct((np.uint8(1), out, (b"x", np.int32(64)), tensor), alignment)
+    assert np.array_equal(out, CODES[2, 32:40])
+    with pytest.raises(EmulationError, match="misaligned: a box starts at element 16"):
+        run_struct((np.uint8(1), out, (b"x", np.int32(16)), tensor), alignment)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ((np.uint8(1), (None, 3)), "field 1 of field 1 of argument 0 is 3, whose size"),
+        (([1],), "field 0 of argument 0 is a list"),
+        ((np.uint8(1), None), "argument 0 has 64 bytes, but the kernel takes 192"),
+    ],
+)
+def test_a_struct_that_does_not_fit(fields, message):
+    with pytest.raises(TypeError, match=message):
+        run_struct(fields)
+
+
+def test_torch_tensors_on_the_cpu():
+    torch = pytest.importorskip("torch")
+    out, codes = torch.zeros(3, 4, dtype=torch.bfloat16, requires_grad=True), torch.tensor(CODES)
+    tensor = TiledArray(codes.view(torch.float8_e4m3fn)[1:, 16:], (2, 16))
+    run_struct((np.uint8(0), out[1], (b"x", np.int32(16)), tensor))
+    assert out.detach().view(torch.uint8).tolist() == [[0] * 8, CODES[2, 32:40].tolist(), [0] * 8]
+    codes.resize_(1000)  # Its storage is still its own.
+    with pytest.raises(TypeError, match="is on meta"):
+        scale([torch.empty(8, device="meta"), X, 1, 1])
+
+
 def test_null_empty_and_read_only_arrays():
     scale([None, X[:0], 1, -1])
     with pytest.raises(EmulationError, match="no allocation holds 0x0"):

@@ -164,3 +164,9 @@ def test_scaled_products_of_mma_sim(golden, name, dtype):
         c = np.tile(vectors["c"][cases], (16, 1))
         found = multiply_scaled(operand("a", np.tile(cases, 2)), operand("b", cases), c)
         assert np.array_equal(found.diagonal(), vectors["d"][cases])
+
+
+def test_movmatrix_transposes():
+    matrix = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    found = run_on_registers("movmatrix.sync.aligned.m8n8.trans.b16 r0, r0;", matrix, [0])
+    assert np.array_equal(found.view(np.uint16).reshape(8, 8), matrix.T)

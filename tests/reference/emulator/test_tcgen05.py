@@ -182,6 +182,34 @@ def test_negating_one_operand():
     assert np.array_equal(ONE.product(body).view(np.float32), -ONE.expected.view(np.float32))
 
 
+def test_bits_that_a_card_ignores():
+    """A scale's id may be left in its address, and an unswizzled tile may have a base offset."""
+    body = ONE.body.replace("[r0+256], [r0+272]", "[r0+0x80000100], [r0+0x40000110]")
+    body = body.replace(f"{SCALE_DESCRIPTOR + SFA // 16:#x}", f"{SCALE_DESCRIPTOR + SFA // 16 | 5 << 49:#x}")
+    assert np.array_equal(ONE.product(body), ONE.expected)
+    lanes_from_128 = "mad.lo.u32 r1, rank, 0x800000, r1; mad.lo.u32 r2, rank, 128"
+    assert np.array_equal(
+        TWO.product(TWO.body.replace("mad.lo.u32 r2, rank, 128", lanes_from_128)), TWO.expected
+    )
+    assert_fault(
+        ONE.body, "and.b32 r1, tid, 96;", "and.b32 r1, tid, 96; add.u32 r1, r1, 128;", "lanes", **ONE.options
+    )
+
+
+@pytest.mark.parametrize("bits", [128, 256])
+def test_a_may_be_copied_to_tensor_memory_and_read_there(bits):
+    body, width = ONE.body, bits // 32
+    for step, mma in enumerate((MMA_0, MMA_1)):
+        descriptor, column = 0x4000404000000000 + 2 * step, 320 + 8 * step
+        copies = "".join(
+            f"tcgen05.cp.cta_group::1.128x{bits}b [r0+{column + start}], {descriptor + start // 4:#x};"
+            for start in range(0, 8, width)
+        )
+        assert f"{descriptor:#x}" in mma
+        body = body.replace(mma, copies + mma.replace(f"{descriptor:#x}", f"[r0+{column}]"))
+    assert np.array_equal(ONE.product(body), ONE.expected)
+
+
 def flipped(bits, message):
     return (
         f"{ONE.instruction:#x}",
