@@ -54,6 +54,8 @@ def _parameters(kind: Any, value: Any, name: str) -> list[Any]:
 
 def _kinds(kernel: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Returns the types that a kernel is compiled for: those that it declares, or else its arguments'."""
+    if len(args) != (count := kernel.py_func.__code__.co_argcount):
+        raise TypeError(f"{kernel.__name__} takes {count} arguments, but got {len(args)}")
     given = tuple(map(kernel.typeof_pyval, args))
     declared = vars(kernel).get("declared_types") or ([] if kernel._can_compile else kernel.signatures)
     if not declared:

@@ -11,7 +11,7 @@ import numpy as np
 from nvfp4.reference.arrays import ceil_div, is_torch
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import Buffer, GlobalMemory
-from nvfp4.reference.emulator.parser import Variable
+from nvfp4.reference.emulator.program import Variable
 from nvfp4.reference.emulator.tensor_maps import TensorMap
 
 _KINDS = "an array, a number, bytes, a TiledArray, a tuple or None"

@@ -4,7 +4,7 @@ import re
 import warnings
 
 from nvfp4.reference.emulator.errors import EmulationError, EmulationWarning
-from nvfp4.reference.emulator.parser import Instruction
+from nvfp4.reference.emulator.program import Instruction
 
 _MOST_LINES = 8
 _DETAILS = re.compile(

@@ -14,7 +14,7 @@ import numpy as np
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions import Operation
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Instruction, Register
+from nvfp4.reference.emulator.program import Instruction, Register
 from nvfp4.reference.emulator.registers import Lanes
 
 

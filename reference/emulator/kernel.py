@@ -13,7 +13,8 @@ from nvfp4.reference.emulator.global_memory import GlobalMemory
 from nvfp4.reference.emulator.instructions import look_up
 from nvfp4.reference.emulator.instructions.tcgen05_memory import check_one_cta_group
 from nvfp4.reference.emulator.machine import Cluster, Launch, Shape
-from nvfp4.reference.emulator.parser import Variable, parse
+from nvfp4.reference.emulator.parser import parse
+from nvfp4.reference.emulator.program import Variable
 from nvfp4.reference.emulator.scheduler import Scheduler
 
 _RESIDENT_WARPS = 64  # Clusters run at the same time until they have this many warps.

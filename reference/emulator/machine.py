@@ -17,7 +17,7 @@ from nvfp4.reference.emulator.data import UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.global_memory import GlobalMemory
 from nvfp4.reference.emulator.ordering import new_clock
-from nvfp4.reference.emulator.parser import Instruction, Register
+from nvfp4.reference.emulator.program import Instruction, Register
 from nvfp4.reference.emulator.registers import DTYPES, LANES, UNSIGNED, Lanes
 from nvfp4.reference.emulator.shared_memory import SharedMemory
 from nvfp4.reference.emulator.targets import Target
@@ -250,7 +250,7 @@ class Warp(Lanes):
         """Makes each active lane the only one in turn, for an operation that each thread starts."""
         lanes = self.active
         for lane in np.flatnonzero(lanes).tolist():
-            self.active = lane == LANES
+            self.active = np.equal(LANES, lane)
             yield lane
         self.active = lanes
 

@@ -3,105 +3,12 @@
 import re
 from collections import ChainMap
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.program import Address, Instruction, Negated, Program, Register, Variable
 from nvfp4.reference.emulator.source_lines import source_lines
 from nvfp4.reference.emulator.targets import Target
-
-
-class Register(NamedTuple):
-    name: str  # unique in the kernel
-    bits: int  # 1 for a predicate
-
-    def __str__(self) -> str:
-        return self.name.partition("#")[0]
-
-
-class Negated(NamedTuple):
-    predicate: Register
-
-
-class Address(NamedTuple):
-    base: Any
-    offset: int
-    coordinates: list[Any]  # the tensor coordinates of a TMA copy, or empty
-
-
-class Variable(NamedTuple):
-    """A parameter, or a variable in memory."""
-
-    name: str
-    nbytes: int  # 0 for the dynamic shared array
-    alignment: int
-    kind: str  # the type of an element, such as "u32", "f32" or "b8"
-
-
-def as_vector(operand: Any) -> list[Any]:
-    return operand if isinstance(operand, list) else [operand]
-
-
-def _registers(operand: Any) -> list[Register]:
-    if isinstance(operand, list | Negated):
-        return [register for part in operand for register in _registers(part)]
-    return [operand] if isinstance(operand, Register) else []
-
-
-@dataclass
-class Instruction:
-    """One parsed PTX instruction.
-
-    An operand is a Register, a Negated one, an int (a number, a float's bits, or the index that a label
-    points to), an Address, a list (a vector, or `a|b`), None for `_`, or a str (a special register or a
-    variable).
-    """
-
-    opcode: str
-    operands: list[Any]
-    guard: Register | None
-    negated: bool
-    line: int
-    text: str
-    source: str = ""  # the file and line that it was compiled from, if the PTX says
-
-    @cached_property
-    def results(self) -> list[Register]:
-        return _registers(self.operands[:1])
-
-    @cached_property
-    def sources(self) -> list[Register]:
-        """The registers in the operands after the first, except those inside an address."""
-        return _registers(self.operands[1:])
-
-    @cached_property
-    def result_names(self) -> set[str]:
-        return {register.name for register in self.results}
-
-    @cached_property
-    def reads(self) -> set[str]:
-        """The names of its guard, its sources and the registers in its addresses."""
-        addresses = [[at.base, at.coordinates] for at in self.operands if isinstance(at, Address)]
-        return {register.name for register in _registers([self.guard, self.sources, addresses])}
-
-    def __str__(self) -> str:
-        text = self.text if len(self.text) < 100 else self.text[:97] + "..."
-        return f"line {self.line}, `{text}`" + (self.source and f", from {self.source}")
-
-
-@dataclass
-class Program:
-    name: str
-    target: Target
-    parameters: list[Variable]
-    directives: dict[str, tuple[int, ...]]  # the entry's directives, such as maxntid
-    shared: list[Variable]
-    local: list[Variable] = field(default_factory=list)
-    globals: dict[Variable, bytes] = field(default_factory=dict)  # with their initial values
-    constants: dict[Variable, bytes] = field(default_factory=dict)
-    instructions: list[Instruction] = field(default_factory=list)
-
 
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)(?=\{)")
 _IGNORED = re.compile(r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\s[^\n]*", re.DOTALL | re.MULTILINE)
@@ -110,8 +17,9 @@ _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|(?P<text
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([^\s{\[]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _REGISTERS = re.compile(r"\.reg\s*(?:\.v([24])\s*)?\.(?:pred|[a-z]+(8|16|32|64|128)(x2)?)\s+(.*)", re.DOTALL)
-_CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([%\w$]+)\s*(?:,\s*\(([^)]*)\))?.*")
-_CALL_PARAMETER = re.compile(r"(?:ld|st)\.param(\.\w+ .*)\[([\w$]+)(?:\+0)?\](.*)")
+_FUNCTION = re.compile(r"\.func\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?[^{;]*(?=\{)")
+_CALL = re.compile(r"(?:@(!?)(\S+) )?call(?:\.uni)? ?(?:\(([^)]*)\) ?, ?)?([%\w$]+) ?(?:, ?\(([^)]*)\))?.*")
+_CALL_PARAMETER, _RETURN = "passed#", "return#"  # No name in PTX has a "#".
 
 
 def _variables(space: str, text: str) -> list[Variable]:
@@ -124,7 +32,7 @@ def _variables(space: str, text: str) -> list[Variable]:
     return found
 
 
-def _declare(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
+def _declare_registers(text: str, scope: ChainMap[str, Any], suffix: int) -> None:
     parts = _REGISTERS.fullmatch(text)
     if parts is None:
         raise EmulationError(f"the declaration `{text}` is not modelled")
@@ -162,23 +70,18 @@ def _operand(text: str, scope: ChainMap[str, Any]) -> Any:
     return None if text == "_" else scope.get(text, text)
 
 
-def _without_calls(text: str, scope: ChainMap[str, Any]) -> str:
-    """Rewrites a call as the instruction `call.name`, whose parameters are registers."""
-    if (access := _CALL_PARAMETER.fullmatch(text)) and f".param {access[2]}" in scope:
-        return "mov" + "".join(access.groups())
-    return _CALL.sub(lambda call: f"call.{call[2]} {call[1] or '_'}, {call[3] or ''}", text, count=1)
-
-
 def _instruction(text: str, scope: ChainMap[str, Any], line: int, source: str) -> Instruction:
-    parts = _INSTRUCTION.fullmatch(
-        _without_calls(text, scope) if "call" in text or ".param" in text else text
-    )
+    parts = _INSTRUCTION.fullmatch(text)
     assert parts
-    operands = [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
-    if parts[3].startswith("brx"):
+    opcode, operands = parts[3], [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
+    if opcode.startswith("brx"):
         operands[1] = [_operand(label, scope) for label in scope[f".branchtargets {parts[4].split()[-1]}"]]
+    elif opcode.startswith("ret") and _RETURN in scope:
+        opcode, operands = "bra", [scope[_RETURN]]
+    elif ".param" in opcode and _CALL_PARAMETER in str(operands):
+        opcode = re.sub(r"\.param(::func)?", ".local", opcode)
     guard = _operand(parts[2], scope) if parts[2] else None
-    return Instruction(parts[3], operands, guard, bool(parts[1]), line, text, source)
+    return Instruction(opcode, operands, guard, bool(parts[1]), line, text, source)
 
 
 def _find_entry(ptx: str, name: str | None) -> re.Match[str]:
@@ -231,33 +134,64 @@ def _header(ptx: str, entry: re.Match[str]) -> Program:
     return Program(entry[1], Target(int(target[1]), target[2]), parameters, directives, shared)
 
 
-def _statements(ptx: str, position: int, program: Program) -> Iterator[tuple[str, ChainMap[str, Any], int]]:
-    """Yields each instruction of the body at `position`, with its scope and line. It records declarations."""
-    scope: ChainMap[str, Any] = ChainMap()
-    line, count, label = 1 + ptx.count("\n", 0, position), 0, ""
-    while match := _STATEMENT.match(ptx, position):
-        start = line + ptx.count("\n", position, match.start(match.lastgroup or 0))
-        line, position, text = line + match[0].count("\n"), match.end(), match["text"]
-        if match["brace"]:
-            scope = scope.new_child() if match["brace"] == "{" else scope.parents
-            if len(scope.maps) == 1:
-                break
-        elif match["label"]:
-            scope[label := match["label"]] = count
-        elif text.startswith(".reg"):
-            _declare(text, scope, position)
-        elif text.startswith(".param"):
-            for name, *_ in _variables("param", text):
-                scope[name] = scope[f".param {name}"] = Register(f"{name}#{position}", 64)
+class _Reader:
+    """Collects a kernel's statements, with the bodies of the functions that it calls in their place."""
+
+    def __init__(self, ptx: str, program: Program) -> None:
+        self._ptx, self._program = ptx, program
+        self._functions = {match[2]: match for match in _FUNCTION.finditer(ptx)}
+        self.statements: list[tuple[str, ChainMap[str, Any], int]] = []  # with their scopes and lines
+
+    def read(self, position: int, scope: ChainMap[str, Any]) -> None:
+        ptx, label = self._ptx, ""
+        line = 1 + ptx.count("\n", 0, position)
+        while match := _STATEMENT.match(ptx, position):
+            start = line + ptx.count("\n", position, match.start(match.lastgroup or 0))
+            line, position, text = line + match[0].count("\n"), match.end(), match["text"]
+            if match["brace"]:
+                scope = scope.new_child() if match["brace"] == "{" else scope.parents
+                if len(scope.maps) == 1:
+                    break
+            elif match["label"]:
+                scope[label := match["label"]] = len(self.statements)
+            elif text.startswith("."):
+                self._declare(text, scope, position, label)
+            elif call := _CALL.fullmatch(text := " ".join(text.split())):
+                self._call(call, scope, start)
+            else:
+                self.statements.append((text, scope, start))
+        self.statements.append(("ret", scope, line))  # Running off the end of a body is a return.
+
+    def _declare(self, text: str, scope: ChainMap[str, Any], position: int, label: str) -> None:
+        program = self._program
+        if text.startswith(".reg"):
+            _declare_registers(text, scope, position)
         elif text.startswith(".branchtargets"):
             scope[f".branchtargets {label}"] = text.removeprefix(".branchtargets").split(",")
-        elif text.startswith((".shared", ".local")):
-            program.shared += _variables("shared", text)
-            program.local += _variables("local", text)
-        elif not text.startswith((".pragma", ".callprototype")):
-            count += 1
-            yield " ".join(text.split()), scope, start
-    yield "ret", scope, line  # Running off the end of a kernel is a return.
+        local = _variables("local", text)
+        for variable in _variables("param", text):  # A call's parameters are kept in local memory.
+            scope[variable.name] = f"{_CALL_PARAMETER}{position}"
+            local.append(variable._replace(name=scope[variable.name]))
+        program.local += [variable for variable in local if variable not in program.local]
+        program.shared += [
+            variable for variable in _variables("shared", text) if variable not in program.shared
+        ]
+
+    def _call(self, call: re.Match[str], scope: ChainMap[str, Any], line: int) -> None:
+        """Inlines a function. One that is recursive, or not in the module, is the instruction `call.name`."""
+        negated, guard, results, name, arguments = call.groups("")
+        function = self._functions.pop(name, None)
+        if function is None:
+            text = f"call.{name} {results or '_'}, {arguments}"
+            self.statements.append((f"@{negated}{guard} {text}" if guard else text, scope, line))
+            return
+        formal = [variable.name for variable in _variables("param", f"{function[1]} {function[3]}")]
+        actual = [_operand(word, scope) for word in re.findall(r"[%\w$]+", f"{results} {arguments}")]
+        inner = dict(zip(formal, actual, strict=True))
+        if guard:
+            self.statements.append((f"@{'' if negated else '!'}{guard} ret", scope.new_child(inner), line))
+        self.read(function.end(), ChainMap(inner))
+        inner[_RETURN], self._functions[name] = len(self.statements), function
 
 
 def parse(module: str, name: str | None = None) -> Program:
@@ -265,7 +199,9 @@ def parse(module: str, name: str | None = None) -> Program:
     ptx = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), module)
     entry = _find_entry(ptx, name)
     program = _header(ptx, entry)
-    statements = list(_statements(ptx, entry.end(), program))  # Forward labels are known only after this.
+    reader = _Reader(ptx, program)
+    reader.read(entry.end(), ChainMap())  # Forward labels are known only after this.
+    statements = reader.statements
     sources = source_lines(module, ptx.count("\n", 0, entry.end()))
     program.instructions = [_instruction(*found, sources[found[2]]) for found in statements]
     words = set(re.findall(r"[\w$]+", " ".join(text for text, _, _ in statements)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.parser import Negated, Register
+from nvfp4.reference.emulator.program import Negated, Register
 from nvfp4.reference.emulator.targets import Target
 
 LANES = np.arange(32)

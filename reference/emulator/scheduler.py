@@ -13,7 +13,7 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.gangs import Gang, Stretch, find_stretches
 from nvfp4.reference.emulator.instructions import Operation
 from nvfp4.reference.emulator.machine import Cluster, Path, Warp
-from nvfp4.reference.emulator.parser import Instruction
+from nvfp4.reference.emulator.program import Instruction
 from nvfp4.reference.emulator.registers import LANES
 from nvfp4.reference.emulator.uninitialised import run_traced
 

@@ -14,12 +14,15 @@ def source_lines(module: str, entry_line: int) -> list[str]:
     """
     files = dict(_FILE.findall(module))
     known: dict[tuple[str, ...], str] = {}
-    sources, source, own_file = [""], "", None
-    for number, text in enumerate(module.split("\n")):
-        if number >= entry_line and (found := _LOC.match(text)):
+    lines = module.split("\n")
+    own_file = next((found[1] for text in lines[entry_line:] if (found := _LOC.match(text))), None)
+    sources, source = [""], ""
+    for text in lines:
+        if ".func" in text or ".entry" in text:
+            source = ""
+        elif found := _LOC.match(text):
             place, caller = found.groups()[:3], found.groups()[3:]
             file, line, _ = place
-            own_file = own_file or file
             if file != own_file and caller in known:
                 source = known[caller]
             elif line != "0" and (file == own_file or not source):

@@ -9,7 +9,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.instructions.registry import Flow, Operation
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Address, Instruction, Register
+from nvfp4.reference.emulator.program import Address, Instruction, Register
 
 
 def _ones_where(chosen: np.ndarray, like: np.ndarray) -> np.ndarray:

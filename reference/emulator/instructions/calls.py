@@ -3,19 +3,28 @@
 import itertools
 import re
 import struct
-from typing import Any
 
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import instruction
+from nvfp4.reference.emulator.instructions.spaces import generic_address
 from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.program import Address
 
 _CONVERSION = re.compile(r"%([-+ #0-9.]*)(h*|l*)([diuxXoceEfFgGsp%])")
 
 
 def _byte_string(warp: Warp, address: int, count: int) -> bytes:
     return warp.launch.memory.read(address + np.arange(count)).tobytes()
+
+
+def _place(warp: Warp, parameter: str) -> np.ndarray:
+    return generic_address(warp, Address(parameter, 0, []), "local")
+
+
+def _value(warp: Warp, parameter: str, nbytes: int = 8) -> int:
+    return int.from_bytes(_byte_string(warp, int(_place(warp, parameter)[0]), nbytes), "little")
 
 
 def _text(warp: Warp, address: int) -> str:
@@ -42,16 +51,13 @@ def _formatted(warp: Warp, template: str, values: int) -> str:
 
 
 @instruction("call.vprintf")
-def print_formatted(warp: Warp, count: Any, template: Any, values: Any) -> None:
+def print_formatted(warp: Warp, count: str, template: str, values: str) -> None:
     for _ in warp.each_lane():
-        print(
-            _formatted(warp, _text(warp, warp.uniform(template, "u64")), warp.uniform(values, "u64")), end=""
-        )
-    warp.set(count, np.zeros(32, np.uint32))
+        print(_formatted(warp, _text(warp, _value(warp, template)), _value(warp, values)), end="")
+        warp.launch.memory.write(_place(warp, count) + np.arange(4), np.zeros(4, np.uint8))
 
 
 @instruction("call.__assertfail")
-def fail_assertion(warp: Warp, result: None, message: Any, file: Any, line: Any, *rest: Any) -> None:
-    for _ in warp.each_lane():
-        where = f"{_text(warp, warp.uniform(file, 'u64'))}:{warp.uniform(line, 'u32')}"
-        raise EmulationError(f"the assertion `{_text(warp, warp.uniform(message, 'u64'))}` at {where} failed")
+def fail_assertion(warp: Warp, result: None, message: str, file: str, line: str, *rest: str) -> None:
+    where = f"{_text(warp, _value(warp, file))}:{_value(warp, line, 4)}"
+    raise EmulationError(f"the assertion `{_text(warp, _value(warp, message))}` at {where} failed")

@@ -20,7 +20,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     write_global,
 )
 from nvfp4.reference.emulator.machine import Cta, Signal, Warp
-from nvfp4.reference.emulator.parser import Address, Register, as_vector
+from nvfp4.reference.emulator.program import Address, Register, as_vector
 from nvfp4.reference.emulator.targets import TCGEN05, Target, since
 from nvfp4.reference.emulator.tensor_maps import TensorMap, swizzle, with_gaps
 

@@ -8,10 +8,13 @@ import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
+from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.program import Register
 from nvfp4.reference.emulator.registers import WIDTHS, Lanes
 
 _NUMBER = "<kind=[us](?:16|32|64)>"
 _BITS = "<kind=pred|b(?:16|32|64)>"
+_CARRY = Register("carry#", 1)
 _BINARY: dict[str, np.ufunc] = {
     "add": np.add,
     "sub": np.subtract,
@@ -74,6 +77,24 @@ def multiply_high(lanes: Lanes, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str
     width = int(kind[1:])
     wide = object if width == 64 else np.int64 if kind[0] == "s" else np.uint64
     lanes.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + lanes.get(c, kind))
+
+
+@instruction(f"<op=add|sub|mad><carry_in=c>(.<half=lo|hi>)?<carry_out=(?:.cc)?>.{_NUMBER}")
+@instruction(f"<op=add|sub|mad><carry_in=>(.<half=lo|hi>)?<carry_out=.cc>.{_NUMBER}")
+def with_carry(
+    warp: Warp, d: Any, *operands: Any, op: str, carry_in: str, half: str | None, carry_out: str, kind: str
+) -> None:
+    """Runs a step of arithmetic on numbers wider than a register. A subtraction's carry is a borrow."""
+    width = WIDTHS[kind]
+    x, y = (warp.bits(operand, width).astype(object) for operand in (operands[0], operands[-1]))
+    if op == "mad":
+        a, b = (warp.get(operand, kind).astype(object) for operand in operands[:2])
+        x = (a * b >> (width if half == "hi" else 0)) % (1 << width)
+    y = y + warp.bits(_CARRY, 1) if carry_in else y
+    total = x - y if op == "sub" else x + y
+    warp.set(d, (total % (1 << width)).astype(np.uint64))
+    if carry_out:
+        warp.set(_CARRY, total >> width != 0)
 
 
 @instruction(f"<op=div|rem>.{_NUMBER}")

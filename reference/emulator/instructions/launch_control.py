@@ -10,7 +10,7 @@ from nvfp4.reference.emulator.instructions.copies import send
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.instructions.spaces import own_offsets
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Address, as_vector
+from nvfp4.reference.emulator.program import Address, as_vector
 from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import since
 

@@ -14,7 +14,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     write_global,
 )
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.program import Address
 from nvfp4.reference.emulator.targets import TENSORMAP_REPLACE, since
 from nvfp4.reference.emulator.tensor_maps import LAYOUT, replace_field
 

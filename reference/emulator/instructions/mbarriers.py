@@ -18,7 +18,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
 )
 from nvfp4.reference.emulator.machine import MAX_MBARRIERS, Cta, Wait, Warp
 from nvfp4.reference.emulator.ordering import new_clock
-from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.program import Address
 from nvfp4.reference.emulator.targets import since
 
 _OWN = "(.shared(::cta)?)?.b64"

@@ -21,7 +21,7 @@ from nvfp4.reference.emulator.instructions.spaces import (
     write_global,
 )
 from nvfp4.reference.emulator.machine import Warp
-from nvfp4.reference.emulator.parser import Address, as_vector
+from nvfp4.reference.emulator.program import Address, as_vector
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 

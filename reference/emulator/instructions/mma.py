@@ -8,7 +8,7 @@ from nvfp4.reference.adders import ADDER_16BIT, ADDER_16BIT_AMPERE
 from nvfp4.reference.emulator import fragments
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, Handler, instruction
-from nvfp4.reference.emulator.parser import as_vector
+from nvfp4.reference.emulator.program import as_vector
 from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import SCALED_MMA_SYNC, since
 from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled

@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.parser import Register
+from nvfp4.reference.emulator.program import Register
 from nvfp4.reference.emulator.registers import UNSIGNED, Lanes
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.uint32)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.parser import Instruction
+from nvfp4.reference.emulator.program import Instruction
 from nvfp4.reference.emulator.registers import Lanes
 from nvfp4.reference.emulator.targets import Requirement, Target
 

@@ -11,7 +11,7 @@ from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.machine import RANK_SHIFT, Cta, Warp
-from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.program import Address
 from nvfp4.reference.emulator.registers import LANES, Lanes
 from nvfp4.reference.emulator.targets import since
 

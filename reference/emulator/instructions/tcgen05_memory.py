@@ -14,7 +14,7 @@ from nvfp4.reference.emulator.global_memory import byte_addresses
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import own_offsets, uniform_address
 from nvfp4.reference.emulator.machine import Cta, Wait, Warp
-from nvfp4.reference.emulator.parser import Address, Instruction, as_vector
+from nvfp4.reference.emulator.program import Address, Instruction, as_vector
 from nvfp4.reference.emulator.targets import TCGEN05
 from nvfp4.reference.emulator.tensor_memory import Region
 

@@ -23,7 +23,7 @@ from nvfp4.reference.emulator.instructions.tcgen05_memory import (
     tensor_address,
 )
 from nvfp4.reference.emulator.machine import Cta, Signal, Warp
-from nvfp4.reference.emulator.parser import Address
+from nvfp4.reference.emulator.program import Address
 from nvfp4.reference.emulator.targets import TCGEN05, Target
 from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, multiply_scaled, negated
 from nvfp4.reference.emulator.tensor_memory import COPY, LANE_COUNT, Access, Region

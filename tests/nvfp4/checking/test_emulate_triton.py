@@ -1,12 +1,15 @@
 """Triton's own launches inside `emulate`, against the oracle."""
 
+import re
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nvfp4
 from nvfp4 import reference
+from nvfp4.reference.emulator import EmulationError, EmulationWarning
 from nvfp4.testing import assert_bit_exact, emulate
 
 triton, torch = pytest.importorskip("triton"), pytest.importorskip("torch")
@@ -123,3 +126,103 @@ def test_softmax(rng, card):
         kernels.softmax[(5,)](torch.from_numpy(x), out, 781, BLOCK=1024)
     powers = np.exp(x.astype(np.float64))
     np.testing.assert_allclose(out, powers / powers.sum(1, keepdims=True), rtol=2e-6)
+
+
+def nvfp4_launch(rng):
+    (_, *left), (_, *right) = quantized(rng, 128, 512, "nvfp4"), quantized(rng, 128, 512, "nvfp4")
+    out = TensorDescriptor.from_tensor(torch.empty(128, 128), [128, 128])
+    arguments = *descriptors(*left, 16), *descriptors(*right, 16), out, 512, 16
+    return lambda: kernels.scaled_tma[1, 1](*arguments, BK=128)
+
+
+def bf16_launch(rng):
+    a, b, out = halves(rng, 208, 64).T, halves(rng, 48, 208), torch.empty(64, 48)
+    return lambda: kernels.matmul[1, 1](a, b, out, 64, 48, 208, *a.stride(), *b.stride(), 64, 64, 64)
+
+
+WAIT = r"mbarrier\.try_wait\S+ (\w+),[^;]*;"
+
+
+@pytest.mark.parametrize(
+    ("card", "make", "pattern", "replacement", "message"),
+    [
+        ("sm_100", nvfp4_launch, WAIT, r"mov.pred \1, 1;", "before its copy was awaited"),
+        ("sm_100", nvfp4_launch, r"tcgen05\.wait::st\S+;", "", "awaited by tcgen05.wait::st"),
+        ("sm_100", nvfp4_launch, r"bar\.sync\s+0;", "", "no barrier|uninitialised"),
+        ("sm_100", nvfp4_launch, r"(expect_tx[^;]*, )\d+;", r"\g<1>32768;", "deadlock"),
+        ("sm_100", nvfp4_launch, r"(tcgen05\.mma\S+ \[ \S+ \+) 0", r"\1 512", "outside an allocation"),
+        ("sm_100", nvfp4_launch, r"@\S+ tcgen05\.dealloc[^;]*;", "", "leaked"),
+        (
+            "sm_100",
+            nvfp4_launch,
+            r"tcgen05\.commit\S+ ([^;]*);",
+            r"mbarrier.arrive.shared.b64 _, \1;",
+            "tcgen05",
+        ),
+        ("sm_120", nvfp4_launch, WAIT, r"mov.pred \1, 1;", "before its copy was awaited"),
+        ("sm_90", bf16_launch, r"cp\.async\.wait_group\s+\d+;", "", "before its copy was awaited"),
+        ("sm_90", bf16_launch, r"wgmma\.wait_group[^;]*;", "", "before its wgmma was awaited"),
+        ("sm_90", bf16_launch, r"@%p\d+ (st\.global)", r"\1", "out of bounds"),
+    ],
+    ids=lambda value: value[:16] if isinstance(value, str) else "",
+)
+def test_a_fault_planted_in_triton_s_ptx_is_an_error(
+    monkeypatch, rng, card, make, pattern, replacement, message
+):
+    launch = make(rng)
+    with emulate(card):
+        texts = launch().asm
+    faulty, count = re.subn(pattern, replacement, texts["ptx"])
+    assert count
+    monkeypatch.setitem(texts, "ptx", faulty)
+    for seed in range(2):
+        with emulate(card, seed=seed), pytest.raises(EmulationError, match=message):
+            launch()
+
+
+def test_triton_s_missing_fences_are_warnings_unless_strict(rng):
+    launch = nvfp4_launch(rng)
+    with emulate("sm_100"), pytest.warns(EmulationWarning) as caught:
+        launch()
+    messages = [str(warning.message) for warning in caught if warning.category is EmulationWarning]
+    assert sum("fence::after_thread_sync" in message for message in messages) == 1
+    assert all("triton_kernels.py:" in message for message in messages)
+    with emulate("sm_100", strict=True), pytest.raises(EmulationError, match=r"with no .*fence"):
+        launch()
+
+
+def test_a_bad_address_names_the_user_s_line():
+    with emulate("sm_80"), pytest.raises(EmulationError, match="out of bounds") as caught:
+        kernels.softmax[(2,)](torch.ones(2, 781), torch.empty(781), 781, BLOCK=1024)
+    file, line = re.search(r"from (.*):(\d+)\)", str(caught.value)).groups()
+    assert Path(file).read_text().splitlines()[int(line) - 1].strip().startswith("tl.store(out + places")
+
+
+def test_an_autotuner_tries_each_configuration_and_remembers_nothing():
+    tried = []
+    configs = [
+        triton.Config({"BLOCK": 1024}, num_warps=n, pre_hook=lambda _, n=n: tried.append(n)) for n in (4, 1)
+    ]
+    tuned, out = triton.autotune(configs, ["width"])(kernels.softmax), torch.empty(781)
+    with emulate("sm_80"):
+        tuned[(1,)](torch.ones(781), out, 781)
+        tuned[(0,)](torch.ones(781), out, 781)
+    assert tried == [4, 1, 4, 4] and not tuned.cache
+    np.testing.assert_allclose(out, 1 / 781, rtol=1e-6)
+
+
+def test_triton_is_left_as_it_was():
+    before = triton.runtime.driver._active, triton.compiler.CompiledKernel.run
+    with pytest.raises(KeyError), emulate("sm_100"):
+        with emulate("sm_90"):
+            assert triton.runtime.driver.active.get_current_target().arch == 90
+        assert triton.runtime.driver.active.get_current_target().arch == 100
+        raise KeyError
+    assert (triton.runtime.driver._active, triton.compiler.CompiledKernel.run) == before
+
+
+@pytest.mark.slow
+def test_a_kernel_too_big_for_the_card_gets_triton_s_own_error(rng):
+    a, out = halves(rng, 128, 256), torch.empty(128, 128)
+    with emulate("sm_120"), pytest.raises(triton.OutOfResources, match="101376"):
+        kernels.matmul[1, 1](a, a, out, 128, 128, 256, 256, 1, 256, 1, 128, 128, 128, num_stages=4)

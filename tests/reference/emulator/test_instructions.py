@@ -5,7 +5,7 @@ import pytest
 
 from nvfp4.reference.emulator import EmulationError
 from nvfp4.reference.emulator.tensor_maps import TensorMap
-from tests.reference.emulator.snippets import assert_fault, run
+from tests.reference.emulator.snippets import assert_fault, run, run_on_registers
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,16 @@ def test_approximate_instructions_run_only_on_request():
     body = "ex2.approx.ftz.f32 r0, 0fC3020000; add.f32 r0, r0, 0f00000001; st.global.b32 [mine], r0;"
     assert run(body, approximate=True)[0] == 1  # 2 ** -130 is flushed
     assert run(body.replace(".ftz", ""), approximate=True)[0] == 2**19 + 1
+
+
+def test_carries_join_registers_into_wider_numbers(rng):
+    words = rng.integers(0, 2**32, (4, 32), np.uint32)
+    body = """add.cc.u32 r4, r0, r2; addc.u32 r5, r1, r3; sub.cc.u32 r6, r0, r2; subc.u32 r7, r1, r3;
+    mad.lo.cc.u32 r8, r0, r1, r2; madc.hi.u32 r9, r0, r1, r3;"""
+    found = run_on_registers(body, words, range(4, 10)).astype(np.uint64)
+    a, b, c, d = words.astype(np.uint64)
+    x, y = b << 32 | a, d << 32 | c
+    assert np.array_equal(found[1::2] << 32 | found[::2], [x + y, x - y, a * b + y])
 
 
 def test_the_seed_changes_the_order_of_warps():

@@ -66,7 +66,8 @@ STRUCT = """.version 8.7
 mov.b32 start, all; cvt.u64.u32 tensor, start; cvta.param.u64 tensor, tensor;
 ld.param.u8 small, [all]; ld.param.u64 to, [all+8]; ld.param.u32 start, [all+20];
 mbarrier.init.shared.b64 [full], 1; mbarrier.arrive.expect_tx.shared.b64 _, [full], 32;
-cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [box], [tensor+ALIGN, {start, small}], [full];
+cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes
+[box], [tensor+ALIGN, {start, small}], [full];
 mbarrier.try_wait.parity.shared.b64 p, [full], 0; ld.shared.b64 v, [box+16]; st.global.b64 [to], v;
 }"""
 CODES = np.arange(256, dtype=np.uint8).reshape(4, 64)

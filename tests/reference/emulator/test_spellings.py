@@ -79,6 +79,27 @@ def test_an_indexed_branch():
         run(body, threads=96)
 
 
+FUNCTIONS = """.func (.param .align 4 .b8 both[8]) order(.param .b32 x, .param .b32 y)
+{
+.reg .pred p; .reg .b32 r0, r1; ld.param.b32 r0, [x]; ld.param.b32 r1, [y]; setp.lt.u32 p, r0, r1;
+@p bra kept; st.param.v2.b32 [both], {r1, r0}; ret;
+kept: st.param.v2.b32 [both], {r0, r1};
+}
+.func forever() { call forever; }
+.visible"""
+ORDER = """{{ .param .b32 a; .param .b32 b; .param .align 4 .b8 c[8]; st.param.b32 [a], {0};
+st.param.b32 [b], {1}; st.param.b32 [c+{2}], 99; {3} call (c), order, (a, b); ld.param.b32 r0, [c+{2}]; }}"""
+
+
+def test_calls_of_the_module_s_own_functions():
+    clamp = ORDER.format("tid", 5, 4, "") + ORDER.format("r0", 9, 0, "@!first") + "st.global.b32 [mine], r0;"
+    out = np.zeros(32, np.uint32)
+    launch(module(clamp, "sm_90").replace(".visible", FUNCTIONS), [out, bytes(128)], grid=1, block=32)
+    assert out.tolist() == [99, *np.arange(1, 32).clip(5, 9)]
+    with pytest.raises(EmulationError, match=r"call\.forever is not modelled"):
+        Kernel(module("call forever;", "sm_90").replace(".visible", FUNCTIONS))
+
+
 def text(name, value):
     return f".global .align 1 .b8 {name}[{len(value) + 1}] = {{{', '.join(map(str, value.encode()))}}};"
 
@@ -94,7 +115,8 @@ CALLS = f""".version 8.7
 .local .align 8 .b8 values[32]; .reg .b32 i; .reg .b64 at, to;
 .loc 1 7 0
 mov.u32 i, %tid.x; mov.u64 to, values; cvta.global.u64 at, word;
-st.local.b64 [to], at; st.local.b32 [to+8], i; st.local.f64 [to+16], 0d4004000000000000; st.local.b64 [to+24], 255;
+st.local.b64 [to], at; st.local.b32 [to+8], i; st.local.f64 [to+16], 0d4004000000000000;
+st.local.b64 [to+24], 255;
 cvta.local.u64 to, to; cvta.global.u64 at, form;
 {{ .param .b64 param0; .param .b64 param1; .param .b32 retval0;
 st.param.b64 [param0+0], at; st.param.b64 [param1], to;
@@ -114,6 +136,7 @@ def test_printf(capsys):
 
 
 def test_a_failed_assertion_names_the_line_that_called_the_library():
-    fail = "cvta.global.u64 at, word; call.uni __assertfail, (at, at, 5, at, 1);"
+    fail = """.param .b64 a; .param .b32 b; cvta.global.u64 at, word; st.param.b64 [a], at;
+    st.param.b32 [b], 5; call.uni __assertfail, (a, a, b, a, a);"""
     with pytest.raises(EmulationError, match=r"assertion `lane` at lane:5 failed .* from mine\.cu:9\)"):
         launch(CALLS.replace("LAST", fail), [], grid=1, block=1)
