@@ -1,6 +1,7 @@
 """Parses PTX text into instructions, with scoped names resolved. It knows syntax, not meaning."""
 
 import re
+import struct
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ _VARIABLE = r"(?:\s+\.align\s+(\d+))?\s+\.([a-z](\d+))\s+(?:\.\w+\s+(?:\d+\s+)?)
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):(?!:)|(?P<text>[^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([^\s{\[]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_DECIMAL = re.compile(r"-?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 _REGISTERS = re.compile(r"\.reg\s*(?:\.v([24])\s*)?\.(?:pred|[a-z]+(8|16|32|64|128)(x2)?)\s+(.*)", re.DOTALL)
 _FUNCTION = re.compile(r"\.func\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?[^{;]*(?=\{)")
 _CALL = re.compile(r"(?:@(!?)(\S+) )?call(?:\.uni)? ?(?:\(([^)]*)\) ?, ?)?([%\w$]+) ?(?:, ?\(([^)]*)\))?.*")
@@ -74,6 +76,10 @@ def _instruction(text: str, scope: ChainMap[str, Any], line: int, source: str) -
     parts = _INSTRUCTION.fullmatch(text)
     assert parts
     opcode, operands = parts[3], [_operand(operand, scope) for operand in _OPERAND.findall(parts[4])]
+    for index, operand in enumerate(operands):
+        if isinstance(operand, str) and _DECIMAL.fullmatch(operand):  # It takes the type of the sources.
+            raw = struct.pack("<d" if opcode.endswith("64") else "<f", float(operand))
+            operands[index] = int.from_bytes(raw, "little")
     if opcode.startswith("brx"):
         operands[1] = [_operand(label, scope) for label in scope[f".branchtargets {parts[4].split()[-1]}"]]
     elif opcode.startswith("ret") and _RETURN in scope:

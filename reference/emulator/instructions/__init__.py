@@ -1,6 +1,7 @@
 """The instruction set, one family to a module. Importing a module registers its instructions."""
 
 from nvfp4.reference.emulator.instructions import (  # noqa: F401
+    atomics,
     barriers,
     calls,
     control,

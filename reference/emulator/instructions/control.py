@@ -36,9 +36,9 @@ def trap(warp: Warp) -> None:
 @instruction("griddepcontrol.(wait|launch_dependents)", needs=since(90))  # Kernels never overlap here.
 @instruction("prefetch(.param|.const)?.tensormap", needs=since(90))
 @instruction("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?", needs=since(90))
-@instruction("prefetch(.global)?.L[12](::evict_(last|normal))?")
+@instruction("(prefetchu?|applypriority)(.global)?.L[12](::evict_(last|normal))?")
 @instruction("fence.proxy.tensormap::generic.(release|acquire).(cta|cluster|gpu|sys)", needs=since(90))
 @instruction("nanosleep.u32")
-@instruction(r"createpolicy.fractional(.L2::evict_\w+)+.b64", flow=Flow.OWN, needs=since(80))
+@instruction(r"createpolicy.(fractional|range)(.L2::evict_\w+)+.b64", flow=Flow.OWN, needs=since(80))
 def hint(warp: Warp, *operands: Any) -> None:
     """Does nothing, since register limits, caches and time are not modelled."""

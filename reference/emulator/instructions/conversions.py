@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from nvfp4.reference.emulator.instructions.floats import get_float, set_float
+from nvfp4.reference.emulator.instructions.floats import FLUSH, directed, flushed, get_float, set_float
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import FP4_CONVERSIONS, since
@@ -13,8 +14,16 @@ from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, E8M0_VALUES, encod
 _INTEGER = "[us](?:8|16|32|64)"
 _FLOAT = "b?f16|f32|f64"
 _ROUNDINGS: dict[str, np.ufunc] = {"n": np.rint, "z": np.trunc, "m": np.floor, "p": np.ceil}
+_LARGEST = {"f16": 65504, "bf16": float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)}
+_NARROWING = "r<mode=[nz]><relu=(?:.relu)?><finite=(?:.satfinite)?>"
 _ENCODINGS = {"e2m1": (4, encode_e2m1), "e4m3": (8, encode_e4m3)}
 _DECODINGS = {"e2m1": (4, E2M1_VALUES), "e4m3": (8, E4M3_VALUES), "ue8m0": (8, E8M0_VALUES)}
+
+
+def _source(lanes: Lanes, a: Any, kind: str, flush: str) -> np.ndarray:
+    """Returns a source's floats. `.ftz` flushes only those of 32 bits."""
+    x = get_float(lanes, a, kind)
+    return flushed(x) if flush and kind == "f32" else x
 
 
 @instruction(f"cvt.<result={_INTEGER}>.<kind={_INTEGER}>", flow=Flow.BITS)
@@ -28,10 +37,15 @@ def from_integer(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
     set_float(lanes, d, lanes.get(a, kind).astype(np.float32 if result == "f32" else np.float64), result)
 
 
-@instruction(f"cvt.r<mode=[nzmp]>i.<result={_INTEGER}>.<kind={_FLOAT}>")
-def to_integer(lanes: Lanes, d: Any, a: Any, mode: str, result: str, kind: str) -> None:
+@instruction("cvt.r<mode=[zmp]>.f32.<kind=[us](?:8|16|32)>")
+def from_integer_directed(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) -> None:
+    set_float(lanes, d, directed(lanes.get(a, kind).astype(np.float64), mode, "f32"), "f32")
+
+
+@instruction(f"cvt.r<mode=[nzmp]>i{FLUSH}(.sat)?.<result={_INTEGER}>.<kind={_FLOAT}>")
+def to_integer(lanes: Lanes, d: Any, a: Any, mode: str, flush: str, result: str, kind: str) -> None:
     """Converts with saturation. NaN gives 0, or just the top bit if either type has 64 bits."""
-    x = _ROUNDINGS[mode](get_float(lanes, a, kind).astype(np.float64))
+    x = _ROUNDINGS[mode](_source(lanes, a, kind, flush).astype(np.float64))
     dtype = DTYPES[result]
     limits = np.iinfo(dtype)
     whole = np.where(x >= limits.max, dtype.type(limits.max), np.clip(x, limits.min, None).astype(dtype))
@@ -39,29 +53,32 @@ def to_integer(lanes: Lanes, d: Any, a: Any, mode: str, result: str, kind: str) 
     lanes.set(d, np.where(np.isnan(x), for_nan, whole))
 
 
-@instruction(f"cvt.r<mode=[nzmp]>i.<kind={_FLOAT}>.(?P=kind)")
-def round_to_whole(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) -> None:
-    set_float(lanes, d, _ROUNDINGS[mode](get_float(lanes, a, kind)), kind)
+@instruction(f"cvt.r<mode=[nzmp]>i{FLUSH}.<kind={_FLOAT}>.(?P=kind)")
+def round_to_whole(lanes: Lanes, d: Any, a: Any, mode: str, flush: str, kind: str) -> None:
+    set_float(lanes, d, _ROUNDINGS[mode](_source(lanes, a, kind, flush)), kind)
 
 
-@instruction("cvt.rn.<result=b?f16>.<kind=f32|f64>")
-@instruction("cvt.rn.<result=f32>.<kind=f64>")
-@instruction("cvt.<result=f32|f64>.<kind=b?f16>")
-@instruction("cvt.<result=f64>.<kind=f32>")
+@instruction(f"cvt.rn{FLUSH}.<result=b?f16>.<kind=f32|f64>")
+@instruction(f"cvt.rn{FLUSH}.<result=f32>.<kind=f64>")
+@instruction(f"cvt{FLUSH}.<result=f32|f64>.<kind=b?f16|f32>")
 @instruction("cvt(.rn)?.<result=b?f16>.<kind=b?f16>", needs=since(90))
-def between_floats(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
-    set_float(lanes, d, get_float(lanes, a, kind), result)
+def between_floats(lanes: Lanes, d: Any, a: Any, result: str, kind: str, flush: str = "") -> None:
+    x = _source(lanes, a, kind, flush)
+    set_float(lanes, d, flushed(x.astype(np.float32)) if flush and result == "f32" else x, result)
 
 
-@instruction("cvt.sat.f32.f32")
-def saturate(lanes: Lanes, d: Any, a: Any) -> None:
-    x = lanes.get(a, "f32")
-    lanes.set(d, np.where(x > 0, np.minimum(x, 1), 0))
-
-
-@instruction("cvt.rn.<result=b?f16x2>.f32", flow=Flow.HALVES, needs=since(80))
-def narrow_pair(lanes: Lanes, d: Any, high: Any, low: Any, result: str) -> None:
-    set_float(lanes, d, np.stack([lanes.get(low, "f32"), lanes.get(high, "f32")], 1).ravel(), result)
+@instruction(f"cvt.{_NARROWING}.<result=b?f16>.f32")
+@instruction(f"cvt.{_NARROWING}.<result=b?f16x2>.f32", flow=Flow.HALVES, needs=since(80))
+def narrow(lanes: Lanes, d: Any, *sources: Any, mode: str, relu: str, finite: str, result: str) -> None:
+    x, scalar = (
+        np.stack([lanes.get(each, "f32") for each in sources[::-1]], 1).ravel(),
+        result.removesuffix("x2"),
+    )
+    if relu:
+        x = np.where(x <= 0, np.float32(0), x)
+    if finite:
+        x = x.clip(-_LARGEST[scalar], _LARGEST[scalar])
+    set_float(lanes, d, x if mode == "n" else directed(x.astype(np.float64), mode, scalar), result)
 
 
 @instruction("cvt.rn.satfinite.<format=e4m3>x2.f32", flow=Flow.HALVES, needs=since(89))
@@ -71,9 +88,13 @@ def encode_pair(lanes: Lanes, d: Any, high: Any, low: Any, format: str) -> None:
     lanes.set(d, encode(lanes.get(high, "f32")).astype(np.uint16) << bits | encode(lanes.get(low, "f32")))
 
 
-@instruction("cvt.rn.satfinite.e4m3x2.f16x2", flow=Flow.HALVES, needs=since(89))
-def encode_halves(lanes: Lanes, d: Any, a: Any) -> None:
-    lanes.set(d, encode_e4m3(get_float(lanes, a, "f16x2")).view(np.uint16))
+@instruction("cvt.rn.satfinite.<format=e4m3>x2.<kind=f16x2>", flow=Flow.HALVES, needs=since(89))
+@instruction("cvt.rn.satfinite.<format=e4m3>x2.<kind=bf16x2>", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
+@instruction("cvt.rn.satfinite.<format=e2m1>x2.<kind=b?f16x2>", flow=Flow.HALVES, needs=FP4_CONVERSIONS)
+def encode_halves(lanes: Lanes, d: Any, a: Any, format: str, kind: str) -> None:
+    bits, encode = _ENCODINGS[format]
+    codes = encode(get_float(lanes, a, kind)).astype(np.uint16)
+    lanes.set(d, codes[1::2] << bits | codes[::2])
 
 
 @instruction("cvt.rn.<result=f16x2>.<format=e4m3>x2", flow=Flow.HALVES, needs=since(89))

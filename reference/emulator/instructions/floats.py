@@ -19,7 +19,7 @@ from nvfp4.reference.rounding import fma, round_result
 
 _SCALAR, _PAIR = "<kind=b?f16|f32|f64>", "<kind=b?f16x2>"
 _ANY = "<kind=b?f16(?:x2)?|f32|f64>"
-_FLUSH = "<flush=(?:.ftz)?>"
+FLUSH = "<flush=(?:.ftz)?>"
 _RELATION = "<op=(?:eq|ne|lt|le|gt|ge)u?|nan|num>"
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -86,7 +86,7 @@ def _fused_to_odd(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     return total
 
 
-def _flushed(x: np.ndarray) -> np.ndarray:
+def flushed(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.zeros_like(x), x), x)
 
 
@@ -104,12 +104,12 @@ def arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, kind: str) -> None
     set_float(lanes, d, _FUNCTIONS[op](*(get_float(lanes, operand, kind) for operand in operands)), kind)
 
 
-@instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){_FLUSH}.{_ANY}", approximate=True)
+@instruction(f"<op=div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.(approx|full){FLUSH}.{_ANY}", approximate=True)
 @instruction("<op=add|sub|mul|div|rcp|sqrt>(.rn)?<flush=.ftz>.<kind=f32(?:x2)?>", approximate=True)
 def approximation(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str, kind: str) -> None:
     values = [get_float(lanes, operand, kind) for operand in operands]
-    result = _FUNCTIONS[op](*((_flushed(x) if flush else x).astype(np.float64) for x in values))
-    set_float(lanes, d, _flushed(result) if flush else result, kind)
+    result = _FUNCTIONS[op](*((flushed(x) if flush else x).astype(np.float64) for x in values))
+    set_float(lanes, d, flushed(result) if flush else result, kind)
 
 
 @instruction("<op=add|sub|fma>.rn.f32.<kind=b?f16>", needs=since(100))
@@ -120,21 +120,37 @@ def mixed(lanes: Lanes, d: Any, *operands: Any, op: str, kind: str) -> None:
     set_float(lanes, d, (fma if op == "fma" else _FUNCTIONS[op])(*values), "f32")
 
 
-@instruction("fma.r<mode=[zmp]>.f32")
-def fused_directed(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, mode: str) -> None:
-    x, y, z = (lanes.get(operand, "f32") for operand in (a, b, c))
-    # When rounding down, x - x must give -0, which the two negations produce.
-    total = -_fused_to_odd(-x, y, -z) if mode == "m" else _fused_to_odd(x, y, z)
-    nearest = total.astype(np.float32)
-    toward = {"z": 0, "m": -np.inf, "p": np.inf}[mode]
-    overshot = {"z": np.abs(nearest) > np.abs(total), "m": nearest > total, "p": nearest < total}[mode]
-    set_float(lanes, d, np.where(overshot, np.nextafter(nearest, np.float32(toward)), nearest), "f32")
+def directed(exact: np.ndarray, mode: str, kind: str) -> np.ndarray:
+    """Rounds float64 to the type `kind`: toward zero for the mode "z", down for "m", and up for "p"."""
+    dtype = _LAYOUTS[kind].dtype
+    nearest = exact.astype(dtype)
+    wide, toward = nearest.astype(np.float64), {"z": 0, "m": -np.inf, "p": np.inf}[mode]
+    overshot = {"z": np.abs(wide) > np.abs(exact), "m": wide > exact, "p": wide < exact}[mode]
+    return np.where(overshot, np.nextafter(nearest, dtype(toward)), nearest).astype(np.float64)
+
+
+@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]>.f32")
+@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]><flush=.ftz>.f32", approximate=True)
+def directed_arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, mode: str, flush: str = "") -> None:
+    x, y, *z = (flushed(lanes.get(each, "f32")) if flush else lanes.get(each, "f32") for each in operands)
+    if op in ("add", "sub"):
+        y, z = np.ones_like(x), [y if op == "add" else -y]
+    if op == "mul":
+        total = np.multiply(x, y, dtype=np.float64)
+    else:  # When rounding down, x - x must give -0, which the two negations produce.
+        total = -_fused_to_odd(-x, y, -z[0]) if mode == "m" else _fused_to_odd(x, y, z[0])
+    result = directed(total, mode, "f32")
+    set_float(lanes, d, flushed(result) if flush else result, "f32")
 
 
 @instruction("<op=add|sub|mul|fma>.rn.sat.f32")
-def saturating(lanes: Lanes, d: Any, *operands: Any, op: str) -> None:
+@instruction(f"<op=add|sub|mul|fma>(.rn)?{FLUSH}.sat.f32", approximate=True)
+@instruction(f"<op=cvt>{FLUSH}.sat.f32.f32")
+def saturating(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str = "") -> None:
     """Clamps the result to [+0, 1], and turns NaN into +0."""
-    result = (fma if op == "fma" else _FUNCTIONS[op])(*(lanes.get(operand, "f32") for operand in operands))
+    values = [flushed(lanes.get(each, "f32")) if flush else lanes.get(each, "f32") for each in operands]
+    result = values[0] if op == "cvt" else (fma if op == "fma" else _FUNCTIONS[op])(*values)
+    result = flushed(result) if flush else result
     set_float(lanes, d, np.where(result > 0, np.minimum(result, 1), np.float32(0)), "f32")
 
 
@@ -143,7 +159,7 @@ def saturating(lanes: Lanes, d: Any, *operands: Any, op: str) -> None:
 @instruction("fma.rn<flush=.ftz>.<kind=f32(?:x2)?>", approximate=True)
 def fused(lanes: Lanes, d: Any, *operands: Any, kind: str, flush: str = "") -> None:
     values = [get_float(lanes, operand, kind) for operand in operands]
-    set_float(lanes, d, _flushed(fma(*map(_flushed, values))) if flush else fma(*values), kind)
+    set_float(lanes, d, flushed(fma(*map(flushed, values))) if flush else fma(*values), kind)
 
 
 @instruction(f"fma.rn.{_PAIR}", flow=Flow.HALVES, needs=since(80))
@@ -180,7 +196,7 @@ def _sign_bits(kind: str) -> int:
 @instruction(f"<op=abs|neg>.{_ANY}", flow=Flow.BITS)
 @instruction("<op=abs|neg><flush=.ftz>.<kind=f32>")
 def sign(lanes: Lanes, d: Any, a: Any, op: str, kind: str, flush: str = "") -> None:
-    x = _flushed(lanes.get(a, kind)).view(np.uint32) if flush else lanes.bits(a, _LAYOUTS[kind].width)
+    x = flushed(lanes.get(a, kind)).view(np.uint32) if flush else lanes.bits(a, _LAYOUTS[kind].width)
     signs = lanes.bits(_sign_bits(kind), _LAYOUTS[kind].width)
     lanes.set(d, x & ~signs if op == "abs" else x ^ signs)
 
@@ -201,13 +217,27 @@ def extreme_of(values: np.ndarray, op: str, nan: str) -> np.ndarray:
 
 
 @instruction(f"<op=min|max><nan=(?:.NaN)?>.{_ANY}")
-@instruction(f"<op=min|max>{_FLUSH}<nan=(?:.NaN)?><absolute=(?:.abs)?>.<kind=f32>")
+@instruction(f"<op=min|max>{FLUSH}<nan=(?:.NaN)?><absolute=(?:.abs)?>.<kind=f32>")
 def extreme(
     lanes: Lanes, d: Any, *operands: Any, op: str, nan: str, kind: str, flush: str = "", absolute: str = ""
 ) -> None:
     values = np.array([get_float(lanes, operand, kind) for operand in operands])
-    values = _flushed(values) if flush else values
+    values = flushed(values) if flush else values
     set_float(lanes, d, extreme_of(np.abs(values) if absolute else values, op, nan), kind)
+
+
+@instruction("<op=min|max><nan=(?:.NaN)?>.xorsign.abs.<kind=b?f16(?:x2)?|f32>", needs=since(86))
+def extreme_magnitude(lanes: Lanes, d: Any, a: Any, b: Any, op: str, nan: str, kind: str) -> None:
+    values = np.array([get_float(lanes, a, kind), get_float(lanes, b, kind)])
+    size = extreme_of(np.abs(values), op, nan)
+    set_float(lanes, d, np.where(np.not_equal(*np.signbit(values)), -size, size), kind)
+
+
+@instruction("testp.<op=finite|infinite|number|notanumber>.<kind=f32|f64>")
+def classify(lanes: Lanes, p: Any, a: Any, op: str, kind: str) -> None:
+    x = lanes.get(a, kind)
+    classes = {"finite": np.isfinite(x), "infinite": np.isinf(x), "number": x == x, "notanumber": x != x}
+    lanes.set(p, classes[op])
 
 
 @instruction(f"setp.{_RELATION}{COMBINED}.{_SCALAR}")
@@ -226,7 +256,7 @@ def compare(
 ) -> None:
     x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
     if flush:
-        x, y = _flushed(x), _flushed(y)
+        x, y = flushed(x), flushed(y)
     unordered = np.isnan(x) | np.isnan(y)
     if op in ("nan", "num"):
         result = unordered == (op == "nan")

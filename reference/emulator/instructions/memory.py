@@ -1,6 +1,5 @@
-"""Loads, stores and atomics, and the matrix forms ldmatrix and stmatrix."""
+"""Loads and stores, and the matrix forms ldmatrix and stmatrix."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,26 +24,14 @@ from nvfp4.reference.emulator.program import Address, as_vector
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
 
-_SPACE = "(.<space=global|local|shared|shared::cta|shared::cluster>)?"
+SPACE = "(.<space=global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64|128>"
 _MATRICES = "sync.aligned.m8n8.x[124]<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
 _PADDED_MATRICES = "sync.aligned.m8n16.x[124](.shared(::cta)?)?.b8x16.b4x16_p64"
 _ADDRESS_LANES = {matrices: np.arange(32) < 8 * matrices for matrices in (1, 2, 4)}
 # Global memory is always in order here. In shared memory these qualifiers order nothing; barriers do.
-_ORDER = "(.(volatile|weak|relaxed|acquire|release|acq_rel))?(.(cta|cluster|gpu|sys))?"
-_ATOMIC = f"{_ORDER}{_SPACE}.<op=add|inc|min|max|and|or|xor|exch|cas>.<kind=[busf](?:32|64)>"
-_COMBINE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "inc": lambda old, limit: (old + 1) * (old < limit),
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
-}
+ORDER = "(.(volatile|weak|relaxed|acquire|release|acq_rel))?(.(cta|cluster|gpu|sys))?"
 
 
 def _read_shared(warp: Warp, source: Address, nbytes: int, space: str | None) -> Data:
@@ -75,7 +62,7 @@ def load_constant(lanes: Lanes, d: Any, source: Address, sign: str, width: str) 
         lanes.set(register, items[index:].take(addresses // dtype.itemsize))
 
 
-@instruction(f"ld{_ORDER}{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+@instruction(f"ld{ORDER}{SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
 def load(
     warp: Warp, d: Any, source: Address, policy: Any = None, *, space: str | None, sign: str, width: str
 ) -> None:
@@ -91,7 +78,7 @@ def load(
     warp.scatter(registers, data.rearranged(lambda array: array.reshape(32, -1, item)), sign)
 
 
-@instruction(f"st{_ORDER}{_SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
+@instruction(f"st{ORDER}{SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)
 def store(
     warp: Warp, target: Address, a: Any, policy: Any = None, *, space: str | None, sign: str, width: str
 ) -> None:
@@ -153,34 +140,3 @@ def transpose_matrix(warp: Warp, d: Any, a: Any) -> None:
     warp.require_all_lanes()
     matrix = warp.gather([a], 32).placed((8, 16), matrix_coordinates(1, False))
     warp.scatter([d], matrix[matrix_coordinates(1, True)])
-
-
-@instruction(f"atom{_ATOMIC}", flow=Flow.OWN)
-def atomic(
-    warp: Warp, d: Any, target: Address, *operands: Any, space: str | None, op: str, kind: str
-) -> None:
-    """Runs an atomic for each active lane in turn. It orders no other access to shared memory."""
-    dtype = DTYPES[kind]
-    shared = warp.cta.shared if is_shared(warp, target, space) else None
-    for operand in operands:
-        warp.require_defined(operand, "is an operand of an atomic")
-    if shared and space == "shared::cluster":
-        raise EmulationError("an atomic across the cluster is not modelled")
-    starts = own_offsets(warp, target) if shared else generic_address(warp, target, space)
-    values = [warp.get(operand, kind) for operand in operands]
-    found = np.zeros(32, dtype)
-    for lane, place in zip(np.flatnonzero(warp.active), byte_addresses(starts, dtype.itemsize), strict=True):
-        old = shared.read(warp, place) if shared else read_global(warp, place)
-        warp.refuse(old.origin, "is updated by an atomic")
-        found[lane : lane + 1] = old.bytes.view(dtype)
-        new = _COMBINE[op](*(array[lane : lane + 1] for array in (found, *values))).copy().view(np.uint8)
-        if shared:
-            shared.update(place, Data(new))
-        else:
-            write_global(warp, place, Data(new))
-    warp.set(d, found)
-
-
-@instruction(f"red{_ATOMIC}", flow=Flow.OWN)
-def reduce(warp: Warp, target: Address, a: Any, space: str | None, op: str, kind: str) -> None:
-    atomic(warp, None, target, a, space=space, op=op, kind=kind)

@@ -85,3 +85,67 @@ def test_each_team_of_lanes_reduces_for_itself():
     body = "and.b32 r1, tid, 24; shl.b32 r1, 255, r1; redux.sync.add.u32 r0, tid, r1;"
     expected = np.arange(32).reshape(4, 8).sum(1).repeat(8)
     assert np.array_equal(run_on_registers(body, np.zeros(32, np.uint32), [0])[0], expected)
+
+
+def floats_after(body, inputs, **options):
+    """Runs `body` with each column of `inputs` in a lane, and returns r0 of those lanes as float32."""
+    inputs = np.atleast_2d(np.float32(inputs))
+    rows = [np.resize(row, 32) for row in inputs]
+    found = run_on_registers(body, rows, [0], approximate=True, **BLACKWELL | options)
+    return found.view(np.float32)[0, : inputs.shape[1]]
+
+
+TINY, STEP, INF = 2.0**-130, 2.0**-23, np.inf
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "expected"),
+    [
+        (
+            "add.rz.f32 r0, r0, r1;",
+            [[1, -1, 3e38], [-1e-30, -0.9 * STEP, 3e38]],
+            [1 - STEP / 2, -1, 3.4028235e38],
+        ),
+        ("sub.rm.f32 r0, r0, r1;", [[1, 2], [1e-30, 2]], [1 - STEP / 2, -0.0]),
+        ("mul.rp.f32 r0, r0, r0;", [1 + STEP, 1e-30], [1 + 3 * STEP, 2.0**-149]),
+        ("fma.rm.ftz.f32 r0, r0, r1, r1;", [[-TINY, -1e-30], [1, 1]], [1, 1 - STEP / 2]),
+        ("add.ftz.sat.f32 r0, r0, r0;", [TINY, 0.25, 3, np.nan], [0, 0.5, 1, 0]),
+        ("cvt.rmi.ftz.f32.f32 r0, r0;", [-TINY, -0.5], [-0.0, -1]),
+        ("cvt.rpi.ftz.s32.f32 r0, r0; cvt.rn.f32.s32 r0, r0;", [TINY, 0.5], [0, 1]),
+        ("cvt.ftz.f64.f32 w0, r0; cvt.rn.f32.f64 r0, w0;", [TINY, 3], [0, 3]),
+        ("cvt.rzi.u32.f32 r0, r0; sub.u32 r0, r0, 1; cvt.rz.f32.u32 r0, r0;", [2**26], [2**26 - 4]),
+        ("cvt.rz.f16.f32 h, r0; cvt.f32.f16 r0, h;", [2 - STEP, -1e9, INF], [2 - 2**-10, -65504, INF]),
+        ("cvt.rz.bf16.f32 h, r0; cvt.f32.bf16 r0, h;", [2 - STEP, 3], [2 - 2**-7, 3]),
+        ("cvt.rn.relu.satfinite.f16.f32 h, r0; cvt.f32.f16 r0, h;", [-2, INF, 1.5], [0, 65504, 1.5]),
+        ("max.xorsign.abs.f32 r0, r0, r1;", [[-3, -3, np.nan], [2, -2, -1]], [-3, 3, -1]),
+        (
+            "fma.rn.f32 r0, r0, -.5, 1e2; cvt.f64.f32 w0, r0; add.rn.f64 w0, w0, 2.; cvt.rn.f32.f64 r0, w0;",
+            [3],
+            [100.5],
+        ),
+        ("testp.finite.f32 p, r0; selp.f32 r0, 1.0, 0.0, p;", [3, INF, np.nan], [1, 0, 0]),
+    ],
+    ids=lambda value: value.split()[0] if isinstance(value, str) else "",
+)
+def test_the_modifiers_that_fast_math_and_quantizers_use(body, inputs, expected):
+    assert floats_after(body, inputs).tobytes() == np.float32(expected).tobytes()
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_pairs_of_halves_to_e2m1(rng, kind, dtype):
+    x = (3 * rng.standard_normal((32, 2))).astype(dtype)
+    body = f"cvt.rn.satfinite.e2m1x2.{kind}x2 b0, r0; cvt.u32.u8 r0, b0;"
+    codes = x.astype(np.float32).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    assert np.array_equal(run_on_registers(body, x, [0], **BLACKWELL)[0], codes[:, 1] << 4 | codes[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("v2.f32", np.float32), ("noftz.v2.bf16x2", ml_dtypes.bfloat16)], ids=["f32", "bf16"]
+)
+def test_atomics_on_vectors(rng, kind, dtype):
+    """Every lane adds its two words to the first two of the third row, and keeps what it found there."""
+    x = rng.integers(-3, 4, (32, 8 // np.dtype(dtype).itemsize)).astype(dtype)
+    body = f"atom.global.add.{kind} {{r0, r1}}, [base+256], {{r0, r1}};"
+    found = run_on_registers(body, np.vstack([x.view(np.uint32).T, np.zeros((1, 32), np.uint32)]), [0, 1])
+    before = np.cumsum(x.astype(np.float32), 0) - x.astype(np.float32)
+    assert np.array_equal(np.ascontiguousarray(found.T).view(dtype).astype(np.float32), before)
