@@ -55,6 +55,13 @@ def check_the_example_kernel(names, capsys):
         names["test_my_kernel"](case)
 
 
+def check_the_emulator_s_reports(names, capsys):
+    address, quoted, race = capsys.readouterr().out.splitlines()
+    assert re.search(r"^out of bounds.* from .*page\.py:13\)", address)
+    assert quoted == "    tl.store(places, 2 * tl.load(places))"
+    assert re.search(r"shared byte.* from .*decode\.cu:\d+\)", race)
+
+
 def check_the_layout_commands(names, capsys):
     """The commands read the dumps that the page's Python wrote, and must print what the page shows."""
     commands = "".join(fences("docs/layouts.md", "console")).replace("\\\n", "").split("$ nvfp4 ")[1:]
@@ -70,7 +77,7 @@ WITH_EXAMPLES = [page for page in pages("README.md", "docs/*.md") if fences(page
 MARKS = {
     # The conformance suite gives NumPy rows of Inf.
     "docs/checking.md": pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning"),
-    "docs/emulator.md": needs_toolchain,
+    "docs/emulator.md": [needs_toolchain, needs("triton"), needs("torch")],
     "docs/layouts.md": needs("matplotlib"),
     "docs/torch.md": needs("transformers"),
 }
@@ -78,6 +85,7 @@ BEFORE = {"docs/checkpoints.md": convert_a_small_model}
 AFTER = {
     "docs/checking.md": check_the_example_kernel,
     "docs/checkpoints.md": check_the_checkpoint_s_result,
+    "docs/emulator.md": check_the_emulator_s_reports,
     "docs/layouts.md": check_the_layout_commands,
 }
 

@@ -143,6 +143,8 @@ def test_it_runs_and_its_outputs_are_current(path):
     )
     if reads_model and not other_model:
         fetch_model_or_skip()
+    for module in {"torch", "triton"} & set(re.findall(r"import (\w+)", committed[0].source)):
+        pytest.importorskip(module)
     fresh = execute(path) if importlib.util.find_spec("numba_cuda") else execute(path, NEEDS_TOOLCHAIN)
     for old, new in zip(committed, code_cells(fresh), strict=True):
         if reads_model and other_model:  # its numbers may differ

@@ -15,6 +15,7 @@ from nvfp4.reference.emulator.instructions import Operation
 from nvfp4.reference.emulator.machine import Cluster, Path, Warp
 from nvfp4.reference.emulator.program import Instruction
 from nvfp4.reference.emulator.registers import LANES
+from nvfp4.reference.emulator.source_lines import quoted
 from nvfp4.reference.emulator.uninitialised import run_traced
 
 _LONGEST_TURN = 400  # the most steps that warps take before others get a turn
@@ -126,7 +127,7 @@ class Scheduler:
                         path.wait.then()
                         path.wait = None
                 except EmulationError as error:
-                    raise EmulationError(warp.locate(error)) from None
+                    raise EmulationError(warp.locate(error) + quoted(warp.instruction.source)) from None
         if len(warp.paths) == 1:
             return None if warp.paths[0].wait else warp.paths[0]
         _merge(warp)
@@ -154,7 +155,7 @@ class Scheduler:
                 try:
                     self._step(warp, path)
                 except EmulationError as error:
-                    raise EmulationError(warp.locate(error)) from None
+                    raise EmulationError(warp.locate(error) + quoted(warp.instruction.source)) from None
 
     def _run_gang(self, stretch: Stretch, members: list[tuple[Warp, Path]]) -> list[tuple[Warp, Path]]:
         """Takes warps through a stretch together, and returns those that must step through it alone."""

@@ -1,5 +1,6 @@
 """Reads a module's `.file` and `.loc` directives, which say where each instruction was compiled from."""
 
+import linecache
 import re
 
 _FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', re.MULTILINE)
@@ -16,11 +17,13 @@ def source_lines(module: str, entry_line: int) -> list[str]:
     known: dict[tuple[str, ...], str] = {}
     lines = module.split("\n")
     own_file = next((found[1] for text in lines[entry_line:] if (found := _LOC.match(text))), None)
-    sources, source = [""], ""
+    sources, source, inline = [""], "", False
     for text in lines:
         if ".func" in text or ".entry" in text:
             source = ""
-        elif found := _LOC.match(text):
+        elif "inline asm" in text:  # LLVM numbers the lines of a snippet as if they followed its source line.
+            inline = "begin" in text
+        elif not inline and (found := _LOC.match(text)):
             place, caller = found.groups()[:3], found.groups()[3:]
             file, line, _ = place
             if file != own_file and caller in known:
@@ -30,3 +33,10 @@ def source_lines(module: str, entry_line: int) -> list[str]:
             known[place] = source
         sources.append(source)
     return sources
+
+
+def quoted(source: str) -> str:
+    """Returns the text at "file:line" on a line of its own, or "". In Jupyter the path alone says nothing."""
+    file, _, line = source.rpartition(":")
+    text = linecache.getline(file, int(line or 0)).strip()
+    return text and f"\n    {text}"
