@@ -10,7 +10,8 @@ from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.program import Register
-from nvfp4.reference.emulator.registers import WIDTHS, Lanes
+from nvfp4.reference.emulator.registers import DTYPES, WIDTHS, Lanes
+from nvfp4.reference.emulator.targets import since
 
 _NUMBER = "<kind=[us](?:16|32|64)>"
 _BITS = "<kind=pred|b(?:16|32|64)>"
@@ -52,6 +53,12 @@ def binary(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
 @instruction(f"<op=min|max>.{_NUMBER}")
 def extreme(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
     lanes.set(d, _BINARY[op](lanes.get(a, kind), lanes.get(b, kind)))
+
+
+@instruction("<op=add|min|max>.<kind=[us]16>x2", flow=Flow.HALVES, needs=since(90))
+def on_halves(lanes: Lanes, d: Any, a: Any, b: Any, op: str, kind: str) -> None:
+    x, y = (np.ascontiguousarray(lanes.bits(operand, 32)).view(DTYPES[kind]) for operand in (a, b))
+    lanes.set(d, _BINARY[op](x, y).view(np.uint32))
 
 
 @instruction(f"<op=not>.{_BITS}", flow=Flow.BITS)
