@@ -42,17 +42,15 @@ class Wait(NamedTuple):
 
 
 class CommitGroups:
-    """A warp's `wgmma` operations, or its bulk stores, in the groups that it commits and later awaits."""
+    """A warp's bulk stores, in the groups that it commits and later awaits."""
 
     def __init__(self) -> None:
         self.open: list[np.ndarray] = []  # the shared offsets that each uncommitted operation reads
-        self.commits = 0
         self._committed: deque[list[np.ndarray]] = deque()
 
     def commit(self) -> None:
         self._committed.append(self.open)
         self.open = []
-        self.commits += 1
 
     def end(self, may_remain: int) -> list[np.ndarray]:
         """Ends the older groups, as late as hardware could, and returns the offsets that they read."""
@@ -190,7 +188,8 @@ class Warp(Lanes):
         self.undefined: dict[str, Undefined] = {}
 
         self.unfenced: set[str] = set()  # registers written since the last wgmma.fence
-        self.wgmmas, self.stores = CommitGroups(), CommitGroups()
+        self.wgmma_commits = 0  # This is also the time of the agent `tensor.pipe`, on a card with wgmma.
+        self.stores = CommitGroups()
         # Each `cp.async` in flight has its lanes, their commit groups, and the shared offsets that it writes.
         self.copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.copy_commits = np.zeros(32, np.int64)  # each lane's count of `cp.async` commits

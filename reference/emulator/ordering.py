@@ -1,7 +1,7 @@
 """Finds races from what synchronisation lets each warp know, so no schedule can hide one.
 
 An *agent* is something that accesses memory in an order of its own: a warp, an mbarrier's copies, or one
-kind of a warp's tcgen05 operations. A vector clock holds, for every agent, the latest time that
+kind of a warp's tensor-core operations. A vector clock holds, for every agent, the latest time that
 synchronisation has ordered before its owner. An access is legal if the clock covers all that conflict with
 it. The lanes of a warp count as one agent.
 
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from nvfp4.reference.emulator.data import Data
+from nvfp4.reference.emulator.targets import Target
 
 NOBODY = -1
 IN_FLIGHT = np.iinfo(np.int32).max  # a time that no clock reaches
@@ -28,6 +29,8 @@ class Accessor(Protocol):
     """The part of a `Warp` that a memory needs in order to check that warp's accesses."""
 
     agent: int
+    cta: Any
+    target: Target
     clock: np.ndarray
     proxy_fences: list[int]
 

@@ -5,6 +5,7 @@ import numpy as np
 from nvfp4.reference.emulator.data import GARBAGE, UNWRITTEN, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.ordering import IN_FLIGHT, NOBODY, AccessLog, Accessor, Conflict
+from nvfp4.reference.emulator.targets import WGMMA
 
 
 class SharedMemory:
@@ -13,12 +14,14 @@ class SharedMemory:
     def __init__(self, nbytes: int) -> None:
         self._data, self._marks = np.full(nbytes, GARBAGE, np.uint8), np.full(nbytes, UNWRITTEN, np.int32)
         self._log = AccessLog((nbytes,))
-        self._reads_in_flight: dict[str, np.ndarray] = {}  # for each kind of reader, a count per byte
+        self._storing: np.ndarray | None = None  # how many bulk stores are reading each byte
 
     def _describe(self, warp: Accessor, offsets: np.ndarray, verb: str, conflict: Conflict) -> str:
         owner, byte = warp.owner_of(conflict.agent), offsets.flat[conflict.position]
         if owner is None or conflict.time == IN_FLIGHT:
             cause = "before its copy was awaited"
+        elif conflict.agent != owner.agent and WGMMA(warp.target):
+            cause = "before its wgmma was awaited"
         elif conflict.agent != owner.agent:
             cause = f"before the tcgen05 operation of {owner} that reads it was awaited"
         elif conflict.wrote:
@@ -46,10 +49,9 @@ class SharedMemory:
             if self._log.unordered_write(offsets[self._data[offsets] != stored.bytes], warp.clock):
                 raise EmulationError(problem)
             warp.breach(f"{problem}, though with the same value")
-        for reader, counts in self._reads_in_flight.items():
-            if np.count_nonzero(busy := counts[offsets]):
-                byte = offsets[busy > 0][0]
-                raise EmulationError(f"shared byte {byte} is overwritten before its {reader} was awaited")
+        if self._storing is not None and np.count_nonzero(busy := self._storing[offsets]):
+            byte = offsets[busy > 0][0]
+            raise EmulationError(f"shared byte {byte} is overwritten before its bulk store was awaited")
         if conflict := self._log.unordered_read(offsets, warp.clock):
             raise EmulationError(self._describe(warp, offsets, "overwritten", conflict))
 
@@ -65,7 +67,12 @@ class SharedMemory:
 
     def _fetch(self, warp: Accessor, offsets: np.ndarray) -> Data:
         if conflict := self._unordered_write(offsets, warp.clock):
-            raise EmulationError(self._describe(warp, offsets, "read", conflict))
+            problem, owner = self._describe(warp, offsets, "read", conflict), warp.owner_of(conflict.agent)
+            # A card keeps the accesses of one SM to its own shared memory in order, even with no fence.
+            local = owner is not None and owner.cta is warp.cta and warp.cta.shared is self
+            if not local or self._unordered_write(offsets, warp.in_practice()):
+                raise EmulationError(problem)
+            warp.breach(f"{problem}, but for a relaxed one with no fence")
         data = Data.marked(self._data[offsets], self._marks[offsets])
         return warp.trace(data, lambda first: f"shared byte {offsets.flat[first]}")
 
@@ -105,17 +112,18 @@ class SharedMemory:
         self._log.note_read(offsets, agent, time)
         return data
 
-    def begin_async_read(self, warp: Accessor, offsets: np.ndarray, reader: str) -> Data:
-        """Starts a read through the async proxy, for an operation that the warp itself will await."""
+    def begin_async_read(self, warp: Accessor, offsets: np.ndarray) -> Data:
+        """Starts the read of a bulk store, which the warp itself will await."""
         data = self._fetch(warp, offsets)
         self._check_proxy(warp, offsets)
-        if reader not in self._reads_in_flight:
-            self._reads_in_flight[reader] = np.zeros(len(self._data), np.int32)
-        self._reads_in_flight[reader][offsets] += 1
+        if self._storing is None:
+            self._storing = np.zeros(len(self._data), np.int32)
+        self._storing[offsets] += 1
         return data
 
-    def end_async_read(self, warp: Accessor, offsets: np.ndarray, reader: str) -> None:
-        self._reads_in_flight[reader][offsets] -= 1
+    def end_async_read(self, warp: Accessor, offsets: np.ndarray) -> None:
+        assert self._storing is not None
+        self._storing[offsets] -= 1
         self._log.note_read(offsets, warp.agent, warp.time)
 
     def begin_async_write(self, warp: Accessor, offsets: np.ndarray, data: Data, agent: int) -> None:

@@ -28,7 +28,6 @@ _HINT = "(.L2::cache_hint)?"
 _LOAD = "<space=shared::cta|shared::cluster>.global(.tile)?.mbarrier::complete_tx::bytes"
 _MULTICAST = "<multicast=(?:.multicast::cluster)?>"
 _STORE = f"global.shared::cta(.tile)?.bulk_group{_HINT}"
-_BULK_STORE = "bulk store"
 
 
 @instruction(
@@ -255,7 +254,7 @@ def store_and_signal(warp: Warp, target: Address, a: Any, signal: Address, width
 
 def _read_for_store(warp: Warp, offsets: np.ndarray) -> Data:
     warp.stores.open.append(offsets)
-    return warp.cta.shared.begin_async_read(warp, offsets, _BULK_STORE)
+    return warp.cta.shared.begin_async_read(warp, offsets)
 
 
 @instruction(f"cp.async.bulk.{_STORE}", needs=since(90))
@@ -285,4 +284,4 @@ def commit_stores(warp: Warp) -> None:
 @instruction("cp.async.bulk.wait_group(.read)?", needs=since(90))
 def wait_for_stores(warp: Warp, may_remain: int) -> None:
     for offsets in warp.stores.end(may_remain):
-        warp.cta.shared.end_async_read(warp, offsets, _BULK_STORE)
+        warp.cta.shared.end_async_read(warp, offsets)

@@ -135,6 +135,12 @@ def expect(warp: Warp, target: Address, nbytes: Any, space: str | None) -> None:
         barrier.credit(-number)
 
 
+@instruction(f"mbarrier.complete_tx(.relaxed)?{_SCOPE}{_ANY}", needs=since(90))
+def complete(warp: Warp, target: Address, nbytes: Any, space: str | None) -> None:
+    for barrier, number in _each_lane(warp, target, nbytes, space):
+        barrier.arrive(warp.release(relaxed=True), -number, count=0)
+
+
 @instruction(f"mbarrier.try_wait{_WAIT}", needs=since(90))
 @instruction(f"mbarrier.test_wait{_WAIT}", needs=since(80))
 def try_wait(

@@ -11,15 +11,14 @@ from nvfp4.reference.emulator.descriptors import operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
-from nvfp4.reference.emulator.machine import Warp
+from nvfp4.reference.emulator.machine import Wait, Warp
 from nvfp4.reference.emulator.targets import WGMMA
 from nvfp4.reference.emulator.tensor_cores import multiply_halves, negated
 
 
 def _read(warp: Warp, descriptor: Any, rows: int, transposed: int, own: slice = slice(None)) -> Data:
     offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, transposed_item=2 * transposed)[own]
-    warp.wgmmas.open.append(offsets)
-    return warp.cta.shared.begin_async_read(warp, offsets, "wgmma")
+    return warp.cta.shared.read_as(warp, offsets, warp.tensor.pipe, warp.wgmma_commits + 1)
 
 
 @instruction(
@@ -54,7 +53,7 @@ def multiply(
     product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
     result = trace_product(product, [left, right, acc])[d_coordinates(n)]
     for register, values in zip(d, result.bytes.view(np.uint32)[..., 0].T.copy(), strict=True):
-        warp.set_in_flight(register, values, warp.wgmmas.commits)
+        warp.set_in_flight(register, values, warp.wgmma_commits)
     warp.mark_vector(d, result)
 
 
@@ -65,12 +64,22 @@ def fence(warp: Warp) -> None:
 
 @instruction("wgmma.commit_group.sync.aligned", convergent=True, needs=WGMMA)
 def commit(warp: Warp) -> None:
-    warp.wgmmas.commit()
+    warp.wgmma_commits += 1
 
 
 @instruction("wgmma.wait_group.sync.aligned", convergent=True, needs=WGMMA)
-def wait(warp: Warp, may_remain: int) -> None:
-    for offsets in warp.wgmmas.end(may_remain):
-        warp.cta.shared.end_async_read(warp, offsets, "wgmma")
-    first_open = warp.wgmmas.commits - may_remain
-    warp.in_flight = {name: group for name, group in warp.in_flight.items() if group >= first_open}
+def wait(warp: Warp, may_remain: int) -> Wait:
+    """Awaits the whole warpgroup's operations, so one thread may then release their operands for all."""
+    ended, first = warp.wgmma_commits - may_remain, warp.index // 4 * 4
+    warpgroup = warp.cta.warps[first : first + 4]
+
+    def then() -> None:
+        for each in warpgroup:
+            warp.clock[each.tensor.pipe] = max(warp.clock[each.tensor.pipe], ended)
+        warp.in_flight = {name: group for name, group in warp.in_flight.items() if group >= ended}
+
+    return Wait(
+        lambda: "the wgmma of the rest of its warpgroup",
+        lambda: all(each.wgmma_commits >= ended for each in warpgroup),
+        then,
+    )

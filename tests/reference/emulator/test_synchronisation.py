@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nvfp4.reference.emulator import EmulationError
+from nvfp4.reference.emulator import EmulationError, EmulationWarning
 from tests.reference.emulator.snippets import assert_fault, run
 
 INIT = "@first mbarrier.init.shared.b64 [1024], {}; barrier.cluster.arrive; barrier.cluster.wait;"
@@ -88,3 +88,32 @@ def test_clusters_take_over_the_work_of_those_that_have_not_started():
     assert words[127] == 4 * 512  # Two of the six clusters fit at once.
     with pytest.raises(EmulationError, match="sm_90a does not have clusterlaunchcontrol"):
         run(STEAL)
+
+
+# Warp 1 hands a word to warp 0 as CUTLASS's tile scheduler does, by completing the bytes that warp 0 awaits.
+HAND_OVER = """@first mbarrier.init.shared.b64 [0], 1; bar.sync 0; setp.eq.u32 q, tid, 32;
+@q mbarrier.arrive.expect_tx.shared.b64 _, [0], 4; @q st.shared.b32 [16], 77; fence.acq_rel.cta;
+@q mbarrier.complete_tx.shared.b64 [0], 4;
+mbarrier.try_wait.parity.shared.b64 p, [0], 0; ld.shared.b32 r0, [16]; st.global.b32 [mine], r0;"""
+
+
+def test_complete_tx_is_relaxed():
+    assert run(HAND_OVER, threads=64)[0] == 77
+    assert_fault(HAND_OVER, "fence.acq_rel.cta;", "", "read with no barrier since warp 1", threads=64)
+    with pytest.warns(EmulationWarning, match="but for a relaxed one"):
+        assert run(HAND_OVER.replace("fence.acq_rel.cta;", ""), threads=64, strict=False)[0] == 77
+
+
+# One thread awaits the wgmma and overwrites its operand, with no barrier among the warpgroup's four warps.
+RELEASE = """shl.b32 r0, tid, 2; st.shared.b32 [r0], 0x40004000; fence.proxy.async; bar.sync 0;
+mov.b32 r1, 0x3F803F80; wgmma.fence.sync.aligned;
+wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {r4, r5, r6, r7}, {r1, r1, r1, r1}, 0x80000, 0, 1, 1, 0;
+wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+@first st.shared.b32 [0], 0; st.global.b32 [mine], r4;"""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_wait_for_wgmma_covers_its_warpgroup_and_no_other(seed):
+    assert (run(RELEASE, threads=128, seed=seed).view(np.float32) == 32).all()
+    with pytest.raises(EmulationError, match=r"before its wgmma was awaited|with no barrier since warp 0"):
+        run(RELEASE, threads=256, seed=seed, words=np.zeros(256, np.uint32), strict=False)
