@@ -11,12 +11,14 @@ from nvfp4.torch._functions import (
     quantize,
 )
 from nvfp4.torch._handles import pack
+from nvfp4.torch._linear import Linear
 from nvfp4.torch._load import load_model
 from nvfp4.torch._modules import MLP, MoE
 from nvfp4.torch._replace import Report, replace_mlps
 
 __all__ = [
     "MLP",
+    "Linear",
     "MoE",
     "Report",
     "dequantize",

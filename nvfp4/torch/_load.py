@@ -13,9 +13,9 @@ from torch import Tensor, nn
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
 from nvfp4._checkpoints import namings
-from nvfp4.torch._modules import as_tensor
 from nvfp4.torch._recognize import floats_of, is_stacked
 from nvfp4.torch._replace import Report, replace_mlps
+from nvfp4.torch._unit import as_tensor
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:

@@ -15,9 +15,10 @@ from nvfp4.torch import _stored
 
 
 class State(NamedTuple):
-    """The unpacked contents of an `MLP` or a `MoE`.
+    """The unpacked contents of a module.
 
-    The first three fields each have an item for gate, up and down. Everything but the weights is on the host.
+    The first three fields each have an item for every projection: the only one of a `Linear`, or a block's
+    gate, if it has one, up and down. Everything but the weights is on the host.
     """
 
     weights: tuple[QuantizedTensor, ...]
@@ -31,15 +32,17 @@ class State(NamedTuple):
         return shape[0] if len(shape) == 3 else None
 
 
-def _layer_names(experts: int | None) -> list[list[str]]:
+def _layer_names(state: State) -> list[list[str]]:
     """Returns, for each projection, the prefix of each expert's keys."""
-    starts = [""] if experts is None else [f"{expert}." for expert in range(experts)]
-    return [[f"{start}{projection}." for start in starts] for projection in namings.SEPARATE]
+    if len(state.weights) == 1:
+        return [[""]]
+    starts = [""] if state.experts is None else [f"{expert}." for expert in range(state.experts)]
+    return [[f"{start}{name}." for start in starts] for name in namings.SEPARATE[-len(state.weights) :]]
 
 
 def _layers(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:
     stacked = state.experts is not None
-    for starts, q, bias, scale in zip(_layer_names(state.experts), *state[:3], strict=True):
+    for starts, q, bias, scale in zip(_layer_names(state), *state[:3], strict=True):
         for expert, start in enumerate(starts):
             tensors = _stored.write_weight(q[expert] if stacked else q)
             if bias is not None:
@@ -74,7 +77,7 @@ def _merge_layer(own: dict[str, Tensor], given: dict[str, Tensor], q: QuantizedT
 
 
 def _input_scales(found: list[list[tuple[float, str] | None]], stacked: bool) -> tuple[tuple[Any, ...], str]:
-    if found[0] != found[1]:
+    if len(found) == 3 and found[0] != found[1]:
         raise ValueError("gate and up have different input scales, but share their input; give them the same")
     kinds = {scale[1] for scales in found for scale in scales if scale}
     if len(kinds) > 1 or any(any(scales) and not all(scales) for scales in found):
@@ -92,23 +95,23 @@ def merge(state: State, tensors: dict[str, Tensor]) -> Merged:
     own = dict(_layers(state))
     stacked = state.experts is not None
     given: dict[str, dict[str, Tensor]] = {start: {} for start in own}
+    depth = next(iter(own)).count(".")
     for key, tensor in tensors.items():
-        *path, name = key.split(".", 2 if stacked else 1)
+        *path, name = key.split(".", depth)
         given.get("".join(f"{part}." for part in path), {})[name] = tensor.detach().cpu()
 
     weights, biases, scales, keys = [], [], [], set()
-    for q, starts in zip(state.weights, _layer_names(state.experts), strict=True):
+    for q, starts in zip(state.weights, _layer_names(state), strict=True):
         parts, layers = [], []
         for start in starts:
             layer, kind = _merge_layer(own[start], given[start], q)
+            label = start[:-1] or "what is given"
             try:
                 parts.append(_stored.read_weight(layer, q.format, kind))
             except (ValueError, TypeError) as error:
-                raise ValueError(f"{start[:-1]} is not a {q.format} layer: {error}") from None
+                raise ValueError(f"{label} is not a {q.format} layer: {error}") from None
             if parts[-1].shape != q.shape[-2:]:
-                raise ValueError(
-                    f"{start[:-1]} has shape {parts[-1].shape}, but the module's is {q.shape[-2:]}"
-                )
+                raise ValueError(f"{label} has shape {parts[-1].shape}, but the module's is {q.shape[-2:]}")
             layers.append(layer)
             keys |= {start + name for name in layer}
         weights.append(nvfp4.stack(parts) if stacked else parts[0])

@@ -229,3 +229,36 @@ def test_the_gpu_holds_one_copy_of_the_weights():
     assert size <= allocated() < 1.1 * size
     module.cpu()
     assert allocated() < 0.01 * size
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("activation", ["geglu", "relu2"])
+def test_a_module_takes_the_other_activations(device, activation, stacked):
+    kind, function = (nt.MoE, nvfp4.moe) if stacked else (nt.MLP, nvfp4.mlp)
+    gated, (x, *routing) = activation == "geglu", inputs(device, stacked)
+
+    def build():
+        gate, up, down = weights(stacked)
+        bias = torch.randn(up.shape[:-1])
+        first = nvfp4.pack(*[gate] * gated, up, bias=(None, bias) if gated else bias, device=device)
+        expected = function(x, first, nvfp4.pack(down, device=device), *routing, activation=activation)
+        options = {"bias": (None, bias), "activation": activation, "device": device}
+        return kind(gate if gated else None, up, down, **options), expected
+
+    (module, expected), (other, _) = build(), build()
+    assert_same(module(x, *routing), expected)
+    assert any("gate_proj" in key for key in module.state_dict()) == gated
+    other.load_state_dict(module.state_dict())
+    assert_same(other(x, *routing), expected)
+
+
+def test_an_activation_refuses_weights_and_parameters_that_it_would_ignore():
+    gate, up, down = weights()
+    for error, words, build in (
+        (ValueError, "has no gate", lambda: nt.MLP(gate, up, down, activation="relu2")),
+        (TypeError, "gate is a NoneType", lambda: nt.MLP(None, up, down)),
+        (ValueError, "describe SwiGLU", lambda: nt.MLP(gate, up, down, activation="geglu", limit=7)),
+        (ValueError, "gelu", lambda: nt.MLP(gate, up, down, activation="gelu")),
+    ):
+        with pytest.raises(error, match=words):
+            build()
