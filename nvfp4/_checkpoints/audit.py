@@ -1,17 +1,29 @@
 """Lists everything that is wrong with a checkpoint, holding one layer at a time."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from nvfp4._checkpoints import values
+from nvfp4._api.swizzle import swizzled_shapes
+from nvfp4._checkpoints import conventions, values
+from nvfp4._checkpoints.arrangements import NAME_IT
 from nvfp4._checkpoints.faults import Fault, Lost
 from nvfp4._checkpoints.layers import Layer
 from nvfp4._checkpoints.model import Model, check_alike, check_chain
-from nvfp4._checkpoints.sources import Source
+from nvfp4._checkpoints.sources import Folder, Source
 from nvfp4.reference.tensor import QuantizedTensor
+
+_TRANSFORMERS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+def _is_nvfp4(layer: Layer) -> bool:
+    with suppress(Fault):  # The check of the weight reports it.
+        return layer.format == "nvfp4"
+    return False
 
 
 class Audit:
@@ -23,14 +35,16 @@ class Audit:
         formats: the format of each layer that could be read, or "float" if it is not quantized.
     """
 
-    def __init__(self, source: Source, progress: Callable[[Any], Iterable[Layer]] = iter) -> None:
+    def __init__(
+        self, source: Source, convention: str | None = None, progress: Callable[[Any], Iterable[Layer]] = iter
+    ) -> None:
         self.errors: list[Fault] = []
         self.notes: list[Fault] = []
         self.formats: dict[str, str] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._globals: dict[tuple[str, str | None], np.ndarray] = {}
         with self._noting():
-            self._model = Model(source, tolerant=True)
+            self._model = Model(source, convention, tolerant=True)
             self._check_all(progress)
 
     @contextmanager
@@ -53,6 +67,7 @@ class Audit:
         for block in model.blocks():
             self._check_block(model.projections(block) or [])
         self._check_index()
+        self._note_files()
         # A layer that a broken file took with it is named once, not for each of its tensors.
         unique: dict[Any, Fault] = {}
         for fault in self.errors:
@@ -70,6 +85,29 @@ class Audit:
                 if shard not in store.faults and fault.detail not in named:
                     self.errors.append(fault)
 
+    def _note_files(self) -> None:
+        """Notes the files that were not read, and those that could be ComfyUI's without its mark."""
+        model = self._model
+        source = model.store.source
+        # The hub's listing would need the network, even for a model that is cached.
+        for name in source.unread(model.store.files) if isinstance(source, Folder) else []:
+            detail = "it is not among the model's files, so it was not read; name it to audit it"
+            self.notes.append(Fault("unread", detail, source.describe(name)))
+        unmarked = {layer.file() for layer in model.layers.values() if self._could_be_comfy(layer)}
+        for file in sorted(unmarked):
+            detail = f"nothing says who wrote it, so it was read as ModelOpt's; if it is ComfyUI's, {NAME_IT}"
+            self.notes.append(Fault("unmarked", detail, file))
+
+    def _could_be_comfy(self, layer: Layer) -> bool:
+        if layer.scheme.format or layer.convention != conventions.MODELOPT:
+            return False
+        if self.formats.get(layer.name) != "nvfp4" or layer.marks.is_stated(layer):
+            return False
+        scales = layer.entry(str(layer.convention.scales))
+        return not _TRANSFORMERS_FILE.fullmatch(scales.path.name) and scales.shape in swizzled_shapes(
+            scales.shape
+        )
+
     def _check_weight(self, layer: Layer) -> None:
         weight = layer.unscaled()
         self._shapes[layer.name] = weight.shape
@@ -78,8 +116,7 @@ class Audit:
             flaws = *values.unusable_scales(weight), *values.erasing_scales(weight)
             self.errors += layer.faults(flaws, layer.convention.scales)
         else:
-            stacked = layer.convention.weight == ""
-            self.errors += layer.faults(values.float_flaws(weight, stacked, "weights"), None)
+            self.errors += layer.faults(values.float_flaws(weight, layer.convention.stacked, "weights"), None)
 
     def _check_bias(self, layer: Layer) -> None:
         bias = layer.bias()
@@ -94,10 +131,9 @@ class Audit:
     def _check_globals(self, layer: Layer) -> None:
         convention = layer.convention
         wanted = []
-        with self._noting():
-            if layer.format == "nvfp4":
-                calibrated = layer.scheme.calibrated or layer.has(convention.input_global)
-                wanted = [convention.weight_global, convention.input_global][: 1 + calibrated]
+        if _is_nvfp4(layer):
+            calibrated = layer.scheme.calibrated or layer.has(convention.input_global)
+            wanted = [convention.weight_global, convention.input_global][: 1 + calibrated]
         for suffix in filter(None, wanted):
             with self._noting():
                 scale = layer.unchecked_scale(suffix)
@@ -111,7 +147,8 @@ class Audit:
             members, absent = self._model.roll_call(name)
             self.errors += absent
             groups.append(members)
-        self._check_optional([layer for members in groups for layer in members], "input_global")
+        for together in groups if self._model.scheme.partly_calibrated else [chain(*groups)]:
+            self._check_optional(list(filter(_is_nvfp4, together)), "input_global")
         shapes = {}
         for name, members in zip(names, groups, strict=True):
             self._check_optional(members, "bias")

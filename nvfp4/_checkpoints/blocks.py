@@ -10,7 +10,8 @@ from nvfp4._checkpoints import projections
 from nvfp4._checkpoints.faults import Fault
 from nvfp4._checkpoints.files import AGAIN
 from nvfp4._checkpoints.gating import gating, settings_for
-from nvfp4._checkpoints.model import Model, check_chain
+from nvfp4._checkpoints.layers import FOUR_BIT
+from nvfp4._checkpoints.model import Model, check_chain, is_fused
 from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.tensor import QuantizedTensor
@@ -18,22 +19,24 @@ from nvfp4.reference.tensor import QuantizedTensor
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A SwiGLU block's weights and options on the host, as `Checkpoint.block` reads them.
+    """A feed-forward block's weights and options on the host, as `Checkpoint.block` reads them.
 
     The attributes have the names of the arguments of `nvfp4.pack` and `nvfp4.mlp`.
 
     Attributes:
-        gate, up: the weights of the first GEMM: [N, K], or [E, N, K] for experts.
+        gate, up: the weights of the first GEMM: [N, K], or [E, N, K] for experts. `gate` is None if the
+            activation has no gate.
         down: the weight of the second GEMM: [K, N], or [E, K, N] for experts.
         bias: None, or `(gate_bias, up_bias)`, either of which may be None.
         down_bias: the bias of the down projection, [K] or [E, K], or None.
         x_global_scale, hidden_global_scale: the calibrated global scales of x and of the hidden values, as
             float32 scalars or [E]. They are None if the checkpoint was not calibrated.
         global_kind: "multiply" or "divide", which says how decoding applies those two scales.
-        limit, alpha, beta: the parameters of the activation.
+        limit, alpha, beta: the parameters of SwiGLU.
+        activation: "swiglu", "geglu" or "relu2".
     """
 
-    gate: QuantizedTensor
+    gate: QuantizedTensor | None
     up: QuantizedTensor
     down: QuantizedTensor
     bias: tuple[np.ndarray | None, np.ndarray | None] | None
@@ -44,6 +47,7 @@ class Block:
     limit: float | None
     alpha: float
     beta: float
+    activation: str = "swiglu"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +63,13 @@ class PackedBlock:
 
 
 def _quantized(model: Model, name: str) -> QuantizedTensor:
+    for layer in model.members(name):
+        if layer.format not in FOUR_BIT:
+            found = "not quantized" if layer.format is None else f"{layer.format.upper()}, not 4-bit"
+            detail = f"the layer is {found}; run `nvfp4 convert`, or pass it through nvfp4.quantize and pack"
+            raise Fault("unsupported", detail, model.label, layer.name)
     weight = projections.read_weight(model, name)
-    if not isinstance(weight, QuantizedTensor):
-        detail = "the layer is not quantized; run `nvfp4 convert`, or pass it through nvfp4.quantize and pack"
-        raise Fault("unsupported", detail, model.label, name)
+    assert isinstance(weight, QuantizedTensor)
     return weight
 
 
@@ -78,8 +85,10 @@ def _input_scales(model: Model, names: list[str]) -> dict[str, Any]:
     """Returns the fields of `Block` that describe its calibrated input scales."""
     scales = [projections.read_input_scale(model, name) for name in names]
     present = [scale for scale in scales if scale is not None]
-    kind = model.members(names[0])[0].convention.global_kind
-    if not present:
+    layers = [model.members(name)[0] for name in names]
+    kind = layers[0].convention.global_kind
+    by_design = model.scheme.partly_calibrated or any(layer.format != "nvfp4" for layer in layers)
+    if not present or (by_design and len(present) < len(names)):
         return {"x_global_scale": None, "hidden_global_scale": None, "global_kind": kind}
     for name, scale in zip(names, scales, strict=True):
         if scale is None:
@@ -95,12 +104,16 @@ def read_block(model: Model, block: str, names: list[str]) -> Block:
     """Reads the block named `block`, whose projections are `names`, and splits a fused gate and up."""
     first = names[0]
     stacked = first not in model.layers or first.rpartition(".")[0].endswith("experts")
-    options = gating(settings_for(model.config, block), model.family(first), stacked, model.label, block)
+    gated = len(names) == 3 or is_fused(names)
+    settings = settings_for(model.config, block)
+    options = gating(settings, model.family(first), stacked, gated, model.label, block)
     weights = [_quantized(model, name) for name in names]
     check_chain({name: weight.shape for name, weight in zip(names, weights, strict=True)}, model.label)
     *biases, down_bias = (_bias(model, name, weight) for name, weight in zip(names, weights, strict=True))
     pair: list[Any] = weights[:-1]
-    if len(pair) == 1:
+    if not gated:
+        pair, biases = [None, *pair], [None, *biases]
+    elif len(pair) == 1:
         pair = [projections.half_of_weight(model, first, pair[0], which) for which in (0, 1)]
         fused = biases[0]
         biases = [None if fused is None else projections.half_of_bias(model, first, fused, i) for i in (0, 1)]
@@ -110,7 +123,9 @@ def read_block(model: Model, block: str, names: list[str]) -> Block:
 
 def pack_block(block: Block, activation_format: str | None, **place: Any) -> PackedBlock:
     options: dict[str, Any] = {"limit": block.limit, "alpha": block.alpha, "beta": block.beta}
-    check_activations(None, (block.gate.format, block.down.format), activation_format)
+    if block.activation != "swiglu":
+        options = {"activation": block.activation}
+    check_activations(None, (block.up.format, block.down.format), activation_format)
     if activation_format is not None:
         options["activation_format"] = activation_format
     if activation_format == "nvfp4" and block.x_global_scale is not None:
@@ -120,8 +135,8 @@ def pack_block(block: Block, activation_format: str | None, **place: Any) -> Pac
             "global_kind": block.global_kind,
             "recipe": "modelopt" if block.global_kind == "multiply" else "compressed_tensors",
         }
-    return PackedBlock(
-        pack(block.gate, block.up, bias=block.bias, **place),
-        pack(block.down, bias=block.down_bias, **place),
-        options,
-    )
+    if block.gate is None:
+        first = pack(block.up, bias=None if block.bias is None else block.bias[1], **place)
+    else:
+        first = pack(block.gate, block.up, bias=block.bias, **place)
+    return PackedBlock(first, pack(block.down, bias=block.down_bias, **place), options)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from nvfp4._checkpoints import namings, projections
+from nvfp4._checkpoints.arrangements import ARRANGEMENTS
 from nvfp4._checkpoints.blocks import Block, PackedBlock, pack_block, read_block
 from nvfp4._checkpoints.layers import Weight
 from nvfp4._checkpoints.model import Model, join
 from nvfp4._checkpoints.sources import locate
+from nvfp4.reference.tensor import check_choice
 
 _HALVES = (namings.GATE, namings.UP)
 
@@ -30,8 +32,9 @@ def _hint(name: object, known: Iterable[str], otherwise: str) -> str:
 class Checkpoint(Mapping[str, Any]):
     """A read-only mapping from a model's layer names to their weights, made by `nvfp4.open_checkpoint`.
 
-    `ckpt[name]` reads a QuantizedTensor, or a float NumPy array if the layer is not quantized, as [N, K] or
-    [E, N, K]. Nothing is cached and no file stays open.
+    `ckpt[name]` reads a QuantizedTensor if the layer is in 4 bits, and otherwise a float NumPy array, as
+    [N, K] or [E, N, K]. FP8 and MXFP8 layers are decoded to float32. Nothing is cached, and no file stays
+    open.
 
     Iteration gives each stored layer once. Two other kinds of name can be looked up: `experts.up_proj` for
     the stack of every `experts.<e>.up_proj`, and `gate_proj` or `up_proj` for half of a `gate_up_proj`.
@@ -52,7 +55,7 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def blocks(self) -> list[str]:
-        """The names of the gated feed-forward blocks, in the model's order."""
+        """The names of the feed-forward blocks, in the model's order."""
         return self._model.blocks()
 
     def _resolve(self, name: object) -> tuple[str, int | None] | None:
@@ -104,7 +107,7 @@ class Checkpoint(Mapping[str, Any]):
         return projections.half_of_bias(self._model, projection, bias, half)
 
     def input_scale(self, name: str) -> tuple[Any, str] | None:
-        """Returns `(global_scale, global_kind)` for a layer's input, or None if it was not calibrated.
+        """Returns `(global_scale, global_kind)` for an NVFP4 layer's input, or None if it was not calibrated.
 
         The scale is a float32 number, or [E] where each expert has its own.
         """
@@ -115,14 +118,14 @@ class Checkpoint(Mapping[str, Any]):
         return scale[()], self._model.members(projection)[0].convention.global_kind
 
     def block(self, name: str) -> Block:
-        """Reads the three weights of a block such as "model.layers.0.mlp", or those of its routed experts.
+        """Reads the weights of a block such as "model.layers.0.mlp", or those of its routed experts.
 
-        Raises ValueError if one of them is not quantized, or the activation is not SwiGLU.
+        Raises ValueError if one of them is not in 4 bits, or if `nvfp4.mlp` lacks the activation.
         """
         names = self._model.projections(name) if isinstance(name, str) else None
         if names is None:
             hint = _hint(name, self.blocks, "checkpoint.blocks gives the names")
-            raise KeyError(f"{self._model.label} has no gated block {name!r}; {hint}")
+            raise KeyError(f"{self._model.label} has no feed-forward block {name!r}; {hint}")
         return read_block(self._model, name, names)
 
     def pack(
@@ -149,7 +152,9 @@ class Checkpoint(Mapping[str, Any]):
             raise ValueError(f"{self._model.label}: {name}: {error}") from None
 
 
-def open_checkpoint(path: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: str | os.PathLike[str], *, revision: str | None = None, convention: str | None = None
+) -> Checkpoint:
     """Opens a model's safetensors files as a mapping from layer names to weights.
 
     Only the config and the headers are read until a layer is asked for.
@@ -157,5 +162,9 @@ def open_checkpoint(path: str | os.PathLike[str], *, revision: str | None = None
     Args:
         path: a folder, one safetensors file, or a Hugging Face name, whose shards are downloaded as needed.
         revision: a branch, tag or commit on the hub.
+        convention: "comfyui", "modelopt" or "modelopt-swizzled", for a file that has ModelOpt's names and
+            does not say how its bytes are arranged. It overrides any mark in the file.
     """
-    return Checkpoint(Model(locate(path, revision)))
+    if convention is not None:
+        check_choice("convention", convention, ARRANGEMENTS)
+    return Checkpoint(Model(locate(path, revision), convention))

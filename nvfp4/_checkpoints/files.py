@@ -22,6 +22,7 @@ DTYPES: dict[str, np.dtype] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "F4": np.dtype(np.uint8),  # A header counts its values, and an array its bytes.
     "C64": np.dtype(np.complex64),
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{sign.upper()}{8 * size}": np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)},
@@ -42,16 +43,30 @@ class Entry(NamedTuple):
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """The shape of the array that is read."""
+        return (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "F4" else self.shape
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
 
 class Truncated(Fault):
     """The fault of a file that is cut short after its header, which still says what it should have held."""
 
-    entries: dict[str, Entry]
+    header: Header
     size: int
 
 
 def tensor_bytes(dtype: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * DTYPES[dtype].itemsize
+    return math.prod(shape) * DTYPES[dtype].itemsize // (2 if dtype == "F4" else 1)
 
 
 def parse_object(text: bytes, file: object, layer: str | None = None) -> dict[str, Any]:
@@ -94,11 +109,13 @@ def _check_entry(entry: Entry, base: int) -> None:
     """
     if entry.start < base or not all(type(n) is int and n >= 0 for n in (*entry.shape, *entry[-2:])):
         raise ValueError
-    if entry.dtype in DTYPES and tensor_bytes(entry.dtype, entry.shape) != entry.stop - entry.start:
+    if entry.dtype in DTYPES and tensor_bytes(entry.dtype, entry.shape) != entry.nbytes:
+        raise ValueError
+    if entry.dtype == "F4" and (not entry.shape or entry.shape[-1] % 2):
         raise ValueError
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> Header:
     from safetensors import SafetensorError, safe_open
 
     size = path.stat().st_size
@@ -106,31 +123,35 @@ def read_header(path: Path) -> dict[str, Entry]:
     base = LENGTH_BYTES + len(text)
     entries = {}
     try:
-        for name, info in json.loads(text).items():
-            if name != "__metadata__":
-                start, stop = info["data_offsets"]
-                entries[name] = Entry(path, info["dtype"], tuple(info["shape"]), base + start, base + stop)
-                _check_entry(entries[name], base)
+        table = json.loads(text)
+        metadata = {key: str(value) for key, value in (table.pop("__metadata__", None) or {}).items()}
+        for name, info in table.items():
+            start, stop = info["data_offsets"]
+            entries[name] = Entry(path, info["dtype"], tuple(info["shape"]), base + start, base + stop)
+            _check_entry(entries[name], base)
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
         raise _damaged(path, "its header is not a consistent table of tensors") from None
     if (needed := max((entry.stop for entry in entries.values()), default=0)) > size:
         fault = Truncated(
             "truncated", f"the file is truncated at {size:,} of {needed:,} bytes; {AGAIN}", path
         )
-        fault.entries, fault.size = entries, size
+        fault.header, fault.size = Header(entries, metadata), size
         raise fault
     try:
         with safe_open(path, "numpy"):
-            return entries
+            return Header(entries, metadata)
     except SafetensorError as error:
         raise _damaged(path, error) from None
 
 
-def read_tensor(name: str, entry: Entry) -> np.ndarray:
+def read_tensor(name: str, entry: Entry, mapped: bool = False) -> np.ndarray:
+    """Reads a tensor into a new array, or else maps it, so that only the part that is used gets read."""
     if entry.dtype not in DTYPES:
         raise unsupported(f"dtype {entry.dtype}, which {name} has,", entry.path)
-    size = entry.stop - entry.start
-    data = np.fromfile(entry.path, np.uint8, size, offset=entry.start)
-    if data.size != size:
+    if entry.path.stat().st_size < entry.stop:
         raise Fault("truncated", f"the file is truncated within {name}; {AGAIN}", entry.path)
-    return data.view(DTYPES[entry.dtype]).reshape(entry.shape)
+    if mapped and entry.nbytes:
+        data = np.asarray(np.memmap(entry.path, np.uint8, "r", entry.start, entry.nbytes))
+    else:
+        data = np.fromfile(entry.path, np.uint8, entry.nbytes, offset=entry.start)
+    return data.view(DTYPES[entry.dtype]).reshape(entry.array_shape)

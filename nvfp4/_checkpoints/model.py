@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nvfp4._checkpoints import conventions, namings
+from nvfp4._checkpoints.arrangements import Marks
 from nvfp4._checkpoints.faults import Fault, unsupported
 from nvfp4._checkpoints.files import AGAIN
-from nvfp4._checkpoints.gating import expert_count, settings_for
+from nvfp4._checkpoints.gating import expert_count, is_ungated, settings_for
 from nvfp4._checkpoints.layers import Layer
-from nvfp4._checkpoints.schemes import read_config, refuse_foreign_tensors
+from nvfp4._checkpoints.schemes import read_config
 from nvfp4._checkpoints.sources import Source
 from nvfp4._checkpoints.store import Store
 
 _EXPERT = re.compile(r"((?:.+\.)?experts)\.(\d{1,9})\.([^.]+)")
 _MAX_EXPERTS = 1 << 16  # Without a limit, one wrong number could fill the memory with names.
-_NAMINGS = (namings.SEPARATE, namings.FUSED, namings.NUMBERED, namings.OPENAI)
+_NAMINGS = (namings.SEPARATE, namings.FUSED, namings.NUMBERED, namings.GRANITE, namings.OPENAI)
 _GPT_OSS = (conventions.GPT_OSS, conventions.OPENAI)
 
 
@@ -29,14 +30,17 @@ class Model:
     A *projection* is a stored layer, or a name such as `mlp.experts.up_proj` for that layer of every expert.
     """
 
-    def __init__(self, source: Source, tolerant: bool = False) -> None:
+    def __init__(
+        self, source: Source, convention: str | None = None, tolerant: bool = False, lazy: bool = True
+    ) -> None:
+        """`convention` is that of `open_checkpoint`, and `tolerant` and `lazy` are those of `Store`."""
         self.label = source.label
         self.config, self.scheme = read_config(source)
-        self.store = Store(source, tolerant)
-        refuse_foreign_tensors(self.store, self.label)
+        self.store = Store(source, source.weight_files(self.config), tolerant, lazy)
+        marks = Marks(self.store, convention)
         self.layers = {
-            name: Layer(name, convention, self.store, self.scheme)
-            for name, convention in conventions.find_layers(self.store).items()
+            name: Layer(name, found, self.store, self.scheme, marks)
+            for name, found in conventions.find_layers(self.store).items()
         }
         self._stacks: set[str] = set()
         self._counts: dict[str, int] = defaultdict(int)
@@ -77,8 +81,13 @@ class Model:
                 namings.SEPARATE: found[0] and sum(found) > 1,
                 namings.FUSED: found[0],
                 namings.NUMBERED: found[1] and sum(found) > 1,
+                namings.GRANITE: all(found),
                 namings.OPENAI: names[0] in self.layers and self.layers[names[0]].convention in _GPT_OSS,
             }[naming]:
+                return names
+        for naming in namings.UNGATED:
+            names = [join(prefix, last) for last in naming]
+            if self.has(names[0]) and is_ungated(settings_for(self.config, prefix)):
                 return names
         return None
 
@@ -101,7 +110,7 @@ class Model:
         layer = self.layers.get(projection)
         if layer is None or stated.startswith("gpt_oss"):
             return stated
-        if layer.convention in _GPT_OSS or (layer.convention.weight == "" and layer.has("_bias")):
+        if layer.convention in _GPT_OSS or (layer.convention.stacked and layer.has("_bias")):
             if stated:
                 what = f"gpt-oss's layout under model_type {stated!r}, whose row order is not known,"
                 raise unsupported(what, self.label, projection)
@@ -119,15 +128,21 @@ def check_alike(members: Sequence[Layer], descriptions: Sequence[str]) -> list[F
     ]
 
 
+def is_fused(names: Iterable[str]) -> bool:
+    """Returns whether the first of a block's projections holds both gate and up."""
+    naming = tuple(name.rpartition(".")[2] for name in names)
+    return len(naming) == 2 and naming not in namings.UNGATED
+
+
 def check_chain(shapes: Mapping[str, tuple[int, ...]], file: str) -> None:
     """Raises a fault unless the shapes of a block's projections, in their naming's order, fit together."""
     for name, shape in shapes.items():
         if len(shape) not in (2, 3):
             raise Fault("shape", f"it has shape {list(shape)}, and is not a matrix; {AGAIN}", file, name)
     (first, (*experts, n, k)), *others = shapes.items()
-    if len(others) == 1 and n % 2:
+    if is_fused(shapes) and n % 2:
         raise Fault("shape", f"it has {n} rows, which do not split into gate and up; {AGAIN}", file, first)
-    needed = [(*experts, k, n // 2)] if len(others) == 1 else [(*experts, n, k), (*experts, k, n)]
+    needed = [(*experts, n, k)] * (len(others) - 1) + [(*experts, k, n // 2 if is_fused(shapes) else n)]
     for (name, shape), expected in zip(others, needed, strict=True):
         if shape != expected:
             detail = (

@@ -63,7 +63,7 @@ def _group(name: str) -> tuple[str, str]:
 
 
 def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Selection:
-    if model.scheme.format or any(layer.convention.scales for layer in model.layers.values()):
+    if model.scheme.format or any(layer.format for layer in model.layers.values()):
         raise ValueError(f"{model.label} is quantized already; convert the float model that it came from")
     if (family := model.config.get("model_type")) in _CONV1D_FAMILIES:
         raise ValueError(f"{model.label} is a {family} model, which has Conv1D in place of linear layers")

@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4._checkpoints.conventions import Convention
 from nvfp4._checkpoints.faults import Fault, unsupported
-from nvfp4._checkpoints.files import AGAIN, Entry
+from nvfp4._checkpoints.files import AGAIN, Entry, read_tensor
 from nvfp4._checkpoints.store import Store
 from nvfp4._checkpoints.values import Flaw
 
@@ -52,6 +52,5 @@ class LayerTensors:
             raise unsupported(what, self.file(suffix), self.name)
         return entry
 
-    def read(self, suffix: str, dtypes: tuple[str, ...] | None = None) -> np.ndarray:
-        self.entry(suffix, dtypes)
-        return self.store[self.name + suffix]
+    def read(self, suffix: str, dtypes: tuple[str, ...] | None = None, mapped: bool = False) -> np.ndarray:
+        return read_tensor(self.name + suffix, self.entry(suffix, dtypes), mapped)

@@ -56,6 +56,15 @@ def unusable_scales(q: QuantizedTensor) -> Iterator[Flaw]:
         yield from _flaws("negative", (scales >= 0x80) & (scales != 0xFF), stacked, "block scales")
 
 
+def fp8_scale_flaws(scales: np.ndarray, steps: np.ndarray, codes: np.ndarray) -> Iterator[Flaw]:
+    """Yields flaws for the scales of an FP8 layer. `steps` is the same scales, spread over the codes."""
+    stacked = codes.ndim == 3 and scales.shape[:1] == codes.shape[:1]
+    yield from float_flaws(scales, stacked, "scales")
+    yield from _flaws("negative", scales < 0, stacked, "scales")
+    if not scales.all():
+        yield from _flaws("zero", (steps == 0) & (codes != 0), codes.ndim == 3, "weights' scales")
+
+
 def _holds_values(q: QuantizedTensor, blocks: np.ndarray) -> np.ndarray:
     """Narrows the mask `blocks` to the blocks that have a code that does not mean zero."""
     if not blocks.any():

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import nvfp4
 from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
+from nvfp4._checkpoints.arrangements import ARRANGEMENTS
 from nvfp4._checkpoints.convert import CONVENTIONS
 from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
@@ -93,6 +94,9 @@ def _parser() -> argparse.ArgumentParser:
     check = command("audit", audit)
     check.add_argument("path", metavar="PATH", help=_MODEL)
     check.add_argument("--json", action="store_true", dest="as_json", help="print the findings as JSON")
+    check.add_argument(
+        "--convention", choices=ARRANGEMENTS, help="how a file with ModelOpt's names is arranged, if unmarked"
+    )
     layout.add_arguments(command("layout", layout))
     compare.add_arguments(command("compare", compare))
     return parser

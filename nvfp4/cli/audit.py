@@ -19,10 +19,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def run(path: str, as_json: bool) -> int:
+def run(path: str, as_json: bool, convention: str | None) -> int:
     from tqdm import tqdm
 
-    audit = Audit(locate(path), partial(tqdm, unit=" layers", leave=False, disable=None))
+    audit = Audit(locate(path), convention, partial(tqdm, unit=" layers", leave=False, disable=None))
     formats = dict(sorted(Counter(audit.formats.values()).items()))
     if as_json:
         found = {"errors": [*map(_record, audit.errors)], "notes": [*map(_record, audit.notes)]}

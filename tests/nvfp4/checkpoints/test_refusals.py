@@ -37,18 +37,20 @@ def test_configs_as_editors_save_them(tmp_path, rng, encoding):
     [
         *(
             ({"quant_method": "modelopt", "quant_algo": name}, name)
-            for name in ("NVFP4_AWQ", "NVFP4_SVD", "W4A8_NVFP4_FP8", "MIXED_PRECISION", "FP8")
+            for name in ("NVFP4_AWQ", "NVFP4_SVD", "W4A8_NVFP4_FP8", "W4A16_AWQ", "INT8")
         ),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
         (ct(format="pack-quantized"), "format pack-quantized"),
-        (ct(format="mixed-precision"), "mixed-precision"),
-        (ct(config_groups={"a": {"format": "float-quantized"}}), "float-quantized"),
+        (ct(format="mixed-precision", config_groups={"a": {"format": "int-quantized"}}), "int-quantized"),
+        (ct(format="naive-quantized", config_groups={"a": {"weights": {"type": "int"}}}), "type 'int'"),
         (ct(config_groups={"a": {"weights": {"symmetric": False}}}), "symmetric False"),
         (ct(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "bitsandbytes fp4"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes int8"),
         ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "quark"}, "quark"),
+        ({"quant_method": "auto-round"}, "auto-round"),
         ({"bits": 4, "mode": "nvfp4"}, "MLX's nvfp4"),
     ],
 )
@@ -144,7 +146,7 @@ def test_an_index_cannot_point_outside_the_folder(tmp_path, rng, name):
     ],
 )
 def test_damaged_json(tmp_path, rng, name, text, reason):
-    (b.save(tmp_path, b.dense(rng, "ct")[0]) / name).write_text(text)
+    (b.save(tmp_path, b.dense(rng, "ct")[0], shards=2) / name).write_text(text)
     with pytest.raises(ValueError, match=f"{name}: .*{reason}"):
         nvfp4.open_checkpoint(tmp_path)
 
@@ -168,8 +170,11 @@ def test_shards_that_are_absent_or_doubled(tmp_path, rng):
     with pytest.raises(ValueError, match="1 of 2 shards"):
         nvfp4.open_checkpoint(tmp_path)
     (tmp_path / "model-00001-of-00002.safetensors").rename(tmp_path / "copy.safetensors")
+    (b.save(tmp_path, {"a.weight": b.floats(rng, 2)}) / "model.safetensors").rename(
+        tmp_path / "a.safetensors"
+    )
     with pytest.raises(ValueError, match=r"a\.weight is in both"):
-        opened(tmp_path, {"a.weight": b.floats(rng, 2)})
+        nvfp4.open_checkpoint(tmp_path)
 
 
 def test_a_file_that_shrinks_after_opening(tmp_path, rng):
@@ -230,4 +235,4 @@ def test_the_hub_gives_only_the_shards_read_and_all_from_one_commit(tmp_path, rn
     ckpt = nvfp4.open_checkpoint("owner/model", revision="v2")
     assert list(ckpt) == ["a", "b"] and fetched == ["config.json", INDEX]
     assert ckpt["b"].shape == (3,) and fetched[2:] == ["model-00002-of-00002.safetensors"]
-    assert revisions == ["v2", "abc", "abc", "abc"]
+    assert revisions == ["v2"] + ["abc"] * 4
