@@ -1,18 +1,22 @@
-"""Quantizes a float checkpoint to NVFP4, holding one tensor at a time."""
+"""Quantizes a float or FP8 checkpoint to NVFP4, holding one tensor at a time."""
 
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nvfp4._checkpoints import conventions, exports
-from nvfp4._checkpoints.destination import check_destination, staged
+from nvfp4._checkpoints.destination import check_destination, check_spares, staged
 from nvfp4._checkpoints.faults import unsupported
 from nvfp4._checkpoints.files import DTYPES
+from nvfp4._checkpoints.ignore import ignore_list
 from nvfp4._checkpoints.layers import Layer
+from nvfp4._checkpoints.loaders import misreadings
 from nvfp4._checkpoints.model import Model
+from nvfp4._checkpoints.pieces import pieces, usual_name
 from nvfp4._checkpoints.selection import select
 from nvfp4._checkpoints.sources import CONFIG, MODELOPT_CONFIG, Folder, Source
 from nvfp4._checkpoints.values import float_flaws
@@ -30,10 +34,15 @@ def _tensor(layer: Layer) -> str:
     return layer.name + layer.convention.weight
 
 
-def _floats(layer: Layer) -> np.ndarray:
-    """Reads a layer's float weight, and returns a view of it as [N, K] or [E, N, K]."""
-    values = layer.read(layer.convention.weight)
-    return values.swapaxes(1, 2) if layer.transposed else values
+def _with_quantization(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config in which `settings` take the place of all that an FP8 source said about itself."""
+
+    def plain(part: dict[str, Any]) -> dict[str, Any]:
+        stale = ("quantization_config", "compression_config")
+        return {key: value for key, value in part.items() if key not in stale}
+
+    text = {"text_config": plain(config["text_config"])} if config.get("text_config") else {}
+    return plain(config) | text | {"quantization_config": settings}
 
 
 def _amax(layer: Layer, values: np.ndarray) -> np.float32:
@@ -41,18 +50,19 @@ def _amax(layer: Layer, values: np.ndarray) -> np.float32:
     try:
         return finite_amax(values, check_finite=True)
     except ValueError:
-        flaws = float_flaws(_floats(layer), layer.convention == conventions.FLOAT_STACK, "weights")
+        flaws = float_flaws(layer.floats(), len(layer.shape) == 3, "weights")
         beyond = layer.fault("infinite", "a weight is beyond the range of float32")
         raise next(iter(layer.faults(flaws, None)), beyond) from None
 
 
 class Conversion:
-    """A planned conversion of one float checkpoint, which `run` carries out.
+    """A planned conversion of one checkpoint, which `run` carries out.
 
     The constructor refuses everything that can be refused without reading a tensor.
 
     Attributes:
         read_bytes, written_bytes: the total size of the source's tensors, and of the result's.
+        warnings: what the user should know about the result.
     """
 
     def __init__(
@@ -72,23 +82,54 @@ class Conversion:
         if isinstance(source, Folder) and source.path.resolve().is_relative_to(self._destination):
             raise ValueError(f"{destination} holds the model that is being converted; name a new folder")
         check_destination(self._destination, overwrite)
-        self._model = Model(source)
-        self.selection = select(self._model, include, exclude)
+        self._model = model = Model(source, lazy=False)
+        self.selection = select(model, include, exclude)
         self._pieces = {
-            _tensor(layer): list(exports.pieces(layer, self._convention))
+            _tensor(layer): list(pieces(layer, self._convention, self._family()))
             for group in self.selection.groups
             for layer in group
         }
+        # The result has one format, so the FP8 layers that are not quantized are written as floats.
+        fp8 = [layer for layer in model.layers.values() if layer.format]
+        self._decoded = {_tensor(layer): layer for layer in fp8 if _tensor(layer) not in self._pieces}
+        self._fp8_scales = {
+            name
+            for layer in fp8
+            for name in layer.tensors
+            if name not in (_tensor(layer), layer.name + layer.convention.bias)
+        }
+        stated = model.config.get("dtype") or model.config.get("torch_dtype")
+        self._float_dtype = {"float16": "F16", "float32": "F32"}.get(str(stated), "BF16")
         self._shards = self._plan_shards()
-        self.read_bytes = sum(map(self._size, self._model.store))
+        self.read_bytes = sum(map(self._size, model.store))
         self.written_bytes = sum(slot.nbytes for slots in self._shards for slot in slots)
         self._side_files = [
-            name for name in source.listing() if name != CONFIG and not name.endswith(_WEIGHT_FILES)
+            name
+            for name in source.listing()
+            if name not in (CONFIG, MODELOPT_CONFIG) and not name.endswith(_WEIGHT_FILES)
         ]
+        files = map(source.fetch, (CONFIG, *model.store.files, *self._side_files))
+        check_spares(self._destination, filter(None, files))
+        self._quantized = [piece.name for lists in self._pieces.values() for each in lists for piece in each]
+        self._kept = [usual_name(model.layers[name]) for name in self.selection.kept]
+        self.warnings = self._warnings()
+
+    def _family(self) -> str:
+        return str(self._model.config.get("model_type") or "")
+
+    def _warnings(self) -> list[str]:
+        found = [f"{name} stays as floats, since {why}" for name, why in self.selection.forced.items()]
+        if self._decoded:
+            dtype = DTYPES[self._float_dtype].name
+            found.append(
+                f"the FP8 layers that are not quantized, {len(self._decoded)} in all, become {dtype}"
+            )
+        for name in self._source.unread(self._model.store.files):
+            found.append(f"{name} is not among the model's files, and is left out")
+        return found + misreadings(self._convention, self._quantized, self._kept, self._family())
 
     def _size(self, name: str) -> int:
-        entry = self._model.store.entry(name)
-        return entry.stop - entry.start
+        return self._model.store.entry(name).nbytes
 
     def _plan_shards(self) -> list[list[Slot]]:
         """Returns the tensors of each output shard. There is one shard for each of the source's."""
@@ -97,40 +138,38 @@ class Conversion:
         for name, shard in store.shards.items():
             entry = store.entry(name)
             if name in self._pieces:
-                shards[shard] += [
-                    s for pieces in self._pieces[name] for piece in pieces for s in piece.slots()
-                ]
-            elif entry.dtype in DTYPES:
-                shards[shard].append(Slot(name, entry.dtype, entry.shape))
-            else:
+                shards[shard] += [s for each in self._pieces[name] for piece in each for s in piece.slots()]
+            elif name in self._decoded:
+                shards[shard].append(Slot(name, self._float_dtype, entry.shape))
+            elif entry.dtype not in DTYPES:
                 raise unsupported(f"dtype {entry.dtype}, which {name} has,", entry.path)
+            elif name not in self._fp8_scales:
+                shards[shard].append(Slot(name, entry.dtype, entry.shape))
         return [shards[shard] for shard in sorted(shards)]
 
     def _write_layer(self, writer: Writer, layer: Layer, shared: np.float32 | None) -> None:
         """Quantizes and writes a layer. `shared` is its group's largest magnitude, or None if it is alone."""
-        values = _floats(layer)
-        for pieces in self._pieces[_tensor(layer)]:
-            amax = max(_amax(layer, values[piece.part]) for piece in pieces) if shared is None else shared
-            for piece in pieces:
+        values = layer.floats()
+        for each in self._pieces[_tensor(layer)]:
+            amax = max(_amax(layer, values[piece.part]) for piece in each) if shared is None else shared
+            for piece in each:
                 q = quantize(values[piece.part], recipe=self._recipe, amax=amax, check_finite=False)
                 for slot, tensor in zip(piece.slots(), piece.tensors(q), strict=True):
                     writer.write(slot.name, tensor)
 
+    def _write_other(self, writer: Writer, name: str) -> None:
+        if layer := self._decoded.get(name):
+            values = layer.floats().astype(DTYPES[self._float_dtype])
+            writer.write(name, values.swapaxes(1, 2) if layer.transposed else values)
+        elif name not in self._fp8_scales:
+            writer.write(name, self._model.store[name])
+
     def _write_side_files(self, folder: Path) -> None:
         for name in self._side_files:
-            if (path := self._source.fetch(name)) is None:
-                raise ValueError(f"{self._source.describe(name)} is listed, but could not be read; try again")
-            shutil.copyfile(path, folder / name)
-        kept = self.selection.kept
-        # A tied lm_head has no tensor of its own, but is a linear layer all the same.
-        heads = [
-            f"{name.partition('model.embed_tokens')[0]}lm_head"
-            for name in kept
-            if ".model.embed_tokens" in name
-        ]
-        ignore = list(dict.fromkeys(["lm_head", *heads, *kept]))
+            shutil.copyfile(self._source.require(name), folder / name)
+        ignore = ignore_list(self._convention, self._kept, self._quantized, self._model.config)
         settings = exports.quantization_config(self._convention, ignore)
-        write_json(folder / CONFIG, self._model.config | {"quantization_config": settings})
+        write_json(folder / CONFIG, _with_quantization(self._model.config, settings))
         if self._convention == conventions.MODELOPT:
             write_json(folder / MODELOPT_CONFIG, exports.modelopt_config(ignore))
 
@@ -145,12 +184,12 @@ class Conversion:
             writer = Writer(folder, self._shards)
             for group in self.selection.groups:
                 # Reading a group twice is cheaper than holding it.
-                shared = max(_amax(layer, _floats(layer)) for layer in group) if len(group) > 1 else None
+                shared = max(_amax(layer, layer.floats()) for layer in group) if len(group) > 1 else None
                 for layer in group:
                     self._write_layer(writer, layer, shared)
                     advance(self._size(_tensor(layer)))
             for name in store:
                 if name not in self._pieces:
-                    writer.write(name, store[name])
+                    self._write_other(writer, name)
                     advance(self._size(name))
             writer.check_complete()

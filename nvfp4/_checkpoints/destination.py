@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,6 +24,25 @@ def check_destination(destination: Path, overwrite: bool) -> None:
         raise ValueError(
             f"{destination} holds other things than one checkpoint, so it is not replaced; name a new folder"
         )
+
+
+def _way_to(path: Path) -> Iterator[Path]:
+    """Yields each folder, link and file that opening `path` goes through, with no link in its own parents."""
+    for step in (*reversed(path.parents), path):
+        place = step.parent.resolve() / step.name
+        yield place
+        if place.is_symlink():
+            yield from _way_to(place.parent / place.readlink())
+
+
+def check_spares(destination: Path, sources: Iterable[Path]) -> None:
+    """Raises ValueError if replacing `destination` would remove one of these files, or a link on its way."""
+    for path in sources:
+        if path.exists() and any(place.parent == destination for place in _way_to(path.absolute())):
+            raise ValueError(
+                f"{destination} holds the model that is being converted, as {path} leads there; "
+                "name a new folder"
+            )
 
 
 @contextmanager

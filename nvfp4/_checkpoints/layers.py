@@ -30,6 +30,7 @@ class Layer(LayerTensors):
 
     scheme: Scheme
     marks: Marks
+    hidden_size: object  # the config's, if it has one
 
     @cached_property
     def format(self) -> str | None:
@@ -155,9 +156,10 @@ class Layer(LayerTensors):
                 (_, a, b), (_, c, d) = (entry.shape for entry in entries)
                 if (a, b) in ((2 * d, c), (d, 2 * c)):
                     return b == 2 * c
-        raise self.fault(
-            "shape", "it takes a matching gate_up_proj and down_proj to tell N from K in a stack"
-        )
+        elif shape[1:].count(self.hidden_size) == 1:
+            return (shape[1] == self.hidden_size) != self.name.endswith(namings.DOWN)
+        detail = "it takes a matching gate_up_proj and down_proj, or hidden_size, to tell N from K in a stack"
+        raise self.fault("shape", detail)
 
     def _experts(self) -> tuple[int, ...]:
         """Returns (E,) for a stack of experts, and () for a matrix."""

@@ -38,8 +38,9 @@ class Model:
         self.config, self.scheme = read_config(source)
         self.store = Store(source, source.weight_files(self.config), tolerant, lazy)
         marks = Marks(self.store, convention)
+        hidden_size = settings_for(self.config, "").get("hidden_size")
         self.layers = {
-            name: Layer(name, found, self.store, self.scheme, marks)
+            name: Layer(name, found, self.store, self.scheme, marks, hidden_size)
             for name, found in conventions.find_layers(self.store).items()
         }
         self._stacks: set[str] = set()

@@ -1,35 +1,18 @@
 """Chooses which layers a conversion quantizes, and which of them share a global scale."""
 
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from nvfp4._checkpoints import conventions, namings
+from nvfp4._checkpoints import namings, roles
 from nvfp4._checkpoints.files import FLOATS
-from nvfp4._checkpoints.layers import Layer
+from nvfp4._checkpoints.layers import FOUR_BIT, Layer
 from nvfp4._checkpoints.model import Model
+from nvfp4._checkpoints.pieces import usual_name
 from nvfp4.reference.formats import BLOCK
 
-# A file does not say which matrices are linear layers. They are those within the numbered layers, or with a
-# projection's name, less the embeddings, heads and routers.
-_INNER = re.compile(rf"(^|\.)\d+\.|(_proj|(^|\.)({'|'.join(namings.NUMBERED)}))$")
-_NOT_LINEAR = re.compile(
-    r"(^|\.)(lm_head|shared_head|router|gate|\w*expert_gate)(\.|$)"
-    r"|(^|[._])(emb|embed|embeddings?|embed_\w+|wte|wpe|\w*norm|\w*bias|\w*table|conv\w*)$"
-)
 # These families keep their matrices as [K, N], in Conv1D modules and not in linear layers.
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
-# Servers fuse each of these into one matrix, with one global scale.
-_FUSED = (
-    namings.SEPARATE[:2],
-    namings.NUMBERED[:2],
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 
 
 class Selection(NamedTuple):
@@ -38,60 +21,87 @@ class Selection(NamedTuple):
     Attributes:
         groups: the layers to quantize; those of a group share a global scale.
         kept: the names of the matrices that stay as floats.
-        ragged: the names in `kept` that were selected, but whose K is not a multiple of 16.
+        forced: the reason for each name in `kept` that was selected, but cannot be quantized.
     """
 
     groups: list[list[Layer]]
     kept: list[str]
-    ragged: list[str]
+    forced: dict[str, str]
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+def _matches(layer: Layer, pattern: str) -> bool:
+    names = {layer.name, usual_name(layer)}
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in names)
 
 
 def _is_matrix(layer: Layer) -> bool:
+    """Returns whether a layer is a float or FP8 matrix, or a stack of them."""
     entry = layer.entry(layer.convention.weight)
-    axes = 3 if layer.convention == conventions.FLOAT_STACK else 2
-    return entry.dtype in FLOATS and len(entry.shape) == axes and all(entry.shape)
+    if layer.convention.stacked:
+        axes = [3]
+    else:  # Any other weight that has three axes is a convolution.
+        axes = [2, 3] if layer.name.endswith(("_proj", *namings.GRANITE)) else [2]
+    return bool(layer.format or entry.dtype in FLOATS) and len(entry.shape) in axes and all(entry.shape)
 
 
-def _group(name: str) -> tuple[str, str]:
-    """Returns a key that is equal for the layers that a server fuses into one matrix."""
-    prefix, _, last = name.rpartition(".")
-    return prefix, next((fused[0] for fused in _FUSED if last in fused), last)
+def _obstacle(layer: Layer) -> str | None:
+    if len(layer.shape) == 3 and not roles.experts_of(usual_name(layer)):
+        return "it has three axes, and is not a known stack of experts"
+    return f"its K is not a multiple of {BLOCK}" if layer.shape[-1] % BLOCK else None
+
+
+def _check_source(model: Model) -> None:
+    for layer in model.layers.values():
+        if layer.format in FOUR_BIT:
+            raise ValueError(
+                f"{model.label} is quantized already, as {layer.name} is {layer.format.upper()}; "
+                "convert the float or FP8 model that it came from"
+            )
+        if layer.format is None and layer.entry(layer.convention.weight).dtype.startswith(("F8", "F4")):
+            layer.floats()  # It raises the fault of a weight that has no scales.
+    if (family := model.config.get("model_type")) in _CONV1D_FAMILIES:
+        raise ValueError(f"{model.label} is a {family} model, which has Conv1D in place of linear layers")
+
+
+def _wanted(model: Model, linear: list[Layer], include: Sequence[str]) -> list[Layer]:
+    """Returns the layers that `include` asks for.
+
+    A pattern takes in towers and MTP layers only if it matches nothing else, so '*.mlp' leaves them out.
+    """
+    sides = {layer.name for layer in linear if roles.side_module(layer.name, model.config)}
+    wanted: set[str] = set()
+    for pattern in include or ["*"]:
+        matched = {layer.name for layer in linear if _matches(layer, pattern)}
+        wanted |= matched - sides or matched
+    return [layer for layer in linear if layer.name in wanted]
 
 
 def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Selection:
-    if model.scheme.format or any(layer.format for layer in model.layers.values()):
-        raise ValueError(f"{model.label} is quantized already; convert the float model that it came from")
-    if (family := model.config.get("model_type")) in _CONV1D_FAMILIES:
-        raise ValueError(f"{model.label} is a {family} model, which has Conv1D in place of linear layers")
+    _check_source(model)
     matrices = [layer for layer in model.layers.values() if _is_matrix(layer)]
-    linear = [layer for layer in matrices if _INNER.search(layer.name) and not _NOT_LINEAR.search(layer.name)]
+    linear = [layer for layer in matrices if roles.is_linear(layer.name)]
     if not linear:
         raise ValueError(
             f"{model.label} has no linear layers to quantize; name a transformer's float weights"
         )
     for patterns, among in ((include, linear), (exclude, matrices)):
         for pattern in patterns:
-            if not any(_matches(layer.name, pattern) for layer in among):
+            if not any(_matches(layer, pattern) for layer in among):
                 raise ValueError(
                     f"{pattern!r} matches no layer that can be quantized; "
                     f"patterns are for whole names such as {linear[0].name}, so try '*.mlp'"
                 )
     groups: dict[tuple[str, str], list[Layer]] = {}
-    ragged = []
-    for layer in linear:
-        included = not include or any(_matches(layer.name, pattern) for pattern in include)
-        if not included or any(_matches(layer.name, pattern) for pattern in exclude):
+    forced = {}
+    for layer in _wanted(model, linear, include):
+        if any(_matches(layer, pattern) for pattern in exclude):
             continue
-        if layer.entry(layer.convention.weight).shape[-2 if layer.transposed else -1] % BLOCK:
-            ragged.append(layer.name)
+        if obstacle := _obstacle(layer):
+            forced[layer.name] = obstacle
         else:
-            groups.setdefault(_group(layer.name), []).append(layer)
+            groups.setdefault(roles.fused_group(layer.name, model.layers), []).append(layer)
     if not groups:
-        reason = f"K is not a multiple of {BLOCK} in any" if ragged else "the patterns leave none"
+        reason = "{} is left, but {}".format(*min(forced.items())) if forced else "the patterns leave none"
         raise ValueError(f"there are no layers to quantize in {model.label}: {reason}")
     chosen = {layer.name for group in groups.values() for layer in group}
-    return Selection(list(groups.values()), [m.name for m in matrices if m.name not in chosen], ragged)
+    return Selection(list(groups.values()), [m.name for m in matrices if m.name not in chosen], forced)

@@ -46,7 +46,7 @@ def _add_convert(sub: argparse.ArgumentParser) -> None:
         help="whose names and layout to write (default: %(default)s)",
     )
     for flag, text in (
-        ("--include", "quantize only these layers, such as '*.mlp' (default: every linear one but lm_head)"),
+        ("--include", "quantize only these layers, such as '*.mlp' (default: the language model's)"),
         ("--exclude", "leave these layers as floats"),
     ):
         sub.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"{text}; may be repeated")

@@ -1,10 +1,10 @@
-"""Quantize a float model to an NVFP4 checkpoint."""
+"""Quantize a float or FP8 model to an NVFP4 checkpoint."""
 
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from nvfp4._checkpoints.convert import Conversion
@@ -12,16 +12,18 @@ from nvfp4._checkpoints.sources import locate
 
 
 @contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """Turns SIGTERM into SystemExit, since ending at once would leave the partial folder behind."""
-    if threading.current_thread() is not threading.main_thread():
+def _exit_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into SystemExit, since ending at once would leave the partial folder."""
+    with ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            # Only the main thread may set a handler, and nohup's choice to ignore SIGHUP must stand.
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) != signal.SIG_IGN
+            ):
+                previous = signal.signal(number, lambda number, frame: sys.exit(128 + number))
+                restore.callback(signal.signal, number, previous)
         yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def run(
@@ -36,10 +38,10 @@ def run(
     from tqdm import tqdm
 
     job = Conversion(locate(source), destination, convention, include, exclude, overwrite)
-    for name in job.selection.ragged:
-        print(f"nvfp4: {name} stays as floats, since its K is not a multiple of 16", file=sys.stderr)
+    for warning in job.warnings:
+        print(f"nvfp4: {warning}", file=sys.stderr)
     bar = tqdm(total=job.read_bytes, unit="B", unit_scale=True, mininterval=0.5, disable=quiet)
-    with _exit_on_sigterm(), bar:
+    with _exit_on_signals(), bar:
         job.run(bar.update)
     count = sum(map(len, job.selection.groups))
     print(
