@@ -108,8 +108,8 @@ class Conversion:
             for name in source.listing()
             if name not in (CONFIG, MODELOPT_CONFIG) and not name.endswith(_WEIGHT_FILES)
         ]
-        files = map(source.fetch, (CONFIG, *model.store.files, *self._side_files))
-        check_spares(self._destination, filter(None, files))
+        files = (CONFIG, *source.weight_files(model.config), *model.store.files, *self._side_files)
+        check_spares(self._destination, filter(None, map(source.fetch, files)))
         self._quantized = [piece.name for lists in self._pieces.values() for each in lists for piece in each]
         self._kept = [usual_name(model.layers[name]) for name in self.selection.kept]
         self.warnings = self._warnings()

@@ -29,7 +29,7 @@ def _spread(layer: LayerTensors, scales: np.ndarray, shape: Shape, tiles: Iterab
     *experts, n, k = shape
     if scales.size == 1:
         return scales.reshape([1] * len(shape))
-    if scales.shape in (shape[:-2], shape[:-1]):  # There is one for each expert, or for each row.
+    if scales.shape == shape[:1]:  # There is one for each expert of a stack, or for each row of a matrix.
         return scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
     for rows, columns in (*tiles, (n, k), (1, k), *_USUAL_TILES, *[(n, 1)] * len(experts)):
         down, across = ceil_div(n, rows), ceil_div(k, columns)

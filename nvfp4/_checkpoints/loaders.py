@@ -1,5 +1,6 @@
 """Warns of the checkpoints that other libraries are known to misread or refuse, though they are sound."""
 
+import re
 from collections.abc import Collection
 
 from nvfp4._checkpoints import conventions, namings, roles
@@ -17,23 +18,28 @@ def _split_groups(quantized: Collection[str], kept: Collection[str]) -> list[tup
     return [(name, chosen[key]) for name in kept if roles.is_linear(name) and (key := group(name)) in chosen]
 
 
+def _transformers_mistake(quantized_experts: bool, kept: Collection[str], model_type: str) -> str | None:
+    if model_type.startswith("llama4"):  # It builds these experts one by one, and stacks all others.
+        stacked = any(name.endswith(f"experts.{namings.GATE_UP}") for name in kept)
+        return "makes up Llama 4's float experts in a compressed-tensors model" if stacked else None
+    if quantized_experts:
+        return "gives wrong values for NVFP4 experts, and raises no error"
+    if any(re.search(r"experts\.\d", name) for name in kept):
+        return "refuses or makes up the float experts of a compressed-tensors model"
+    return None
+
+
 def misreadings(
     convention: Convention, quantized: Collection[str], kept: Collection[str], model_type: str
 ) -> list[str]:
     """Returns the warnings for a checkpoint with these NVFP4 layers and float matrices, by stored name."""
-    found = []
     modelopt = convention != conventions.COMPRESSED_TENSORS
     experts = any(map(roles.experts_of, quantized))
-    if model_type.startswith("llama4") and not modelopt:  # transformers builds these experts one by one.
-        if any(name.endswith(f"experts.{namings.GATE_UP}") for name in kept):
-            found.append(
-                "transformers' own loader makes up Llama 4's float experts in a compressed-tensors model; "
-                "quantize them too, or load it with nvfp4.torch.from_pretrained"
-            )
-    elif experts and not modelopt:
+    found = []
+    # transformers loads neither ModelOpt's convention nor a model that has no model_type.
+    if model_type and not modelopt and (mistake := _transformers_mistake(experts, kept, model_type)):
         found.append(
-            "transformers' own loader gives wrong values for NVFP4 experts, and raises no error; "
-            "load this model with nvfp4.torch.from_pretrained or with vLLM"
+            f"transformers' own loader {mistake}; load this model with nvfp4.torch.from_pretrained or with vLLM"
         )
     if experts and model_type.startswith("gpt_oss"):
         found.append("vLLM has no loader for gpt-oss's experts in NVFP4; use nvfp4.torch.from_pretrained")

@@ -91,6 +91,28 @@ def opened(folder, tensors, config=None, shards=1):
     return nvfp4.open_checkpoint(save(folder, tensors, config, shards))
 
 
+def convert(*arguments):
+    return main(["convert", *map(str, arguments)])
+
+
+def quantized_layers(folder):
+    return {name for name, w in nvfp4.open_checkpoint(folder).items() if isinstance(w, nvfp4.QuantizedTensor)}
+
+
+def fp8(rng, name, shape, tile, suffix=".weight_scale", dtype="float32", weight=".weight"):
+    """An FP8 layer with a scale for each tile of its last two axes, and the values that it stands for."""
+    codes = (rng.standard_normal(shape) * 50).astype("float8_e4m3fn")
+    grid = (*shape[:-2], -(-shape[-2] // tile[0]), -(-shape[-1] // tile[1]))
+    if dtype in ("uint8", "float8_e8m0fnu"):
+        exponents = rng.integers(115, 125, grid, np.uint8)
+        scales, steps = exponents.view(dtype), np.ldexp(1.0, exponents.astype(int) - 127)
+    else:
+        scales = steps = rng.uniform(0.001, 0.01, grid).astype(dtype)
+    rows, columns = np.indices(shape[-2:])
+    values = codes.astype(float) * steps.astype(float)[..., rows // tile[0], columns // tile[1]]
+    return {name + weight: codes, name + suffix: scales}, values.astype(np.float32)
+
+
 def audit(path, capsys):
     """The JSON report, once the exit status and the text are seen to agree with it."""
     capsys.readouterr()

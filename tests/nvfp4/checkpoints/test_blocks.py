@@ -141,6 +141,36 @@ def test_the_activation_comes_from_the_config(tmp_path, rng, config, wanted):
         assert options == dict(zip(("limit", "alpha", "beta"), wanted, strict=True))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"},
+        {"hidden_act": "gelu_new"},
+        {"text_config": {"model_type": "gemma3_text"}},
+    ],
+)
+def test_geglu(tmp_path, rng, config):
+    tensors, stacks = b.experts(rng, "ct")
+    x, route = random_x(rng, 5, HIDDEN), routing(rng, 3)
+    wanted = reference.moe(x, *stacks, *route, activation="geglu")
+    assert_bits(run(opened(tmp_path, tensors, config), x, *route), wanted)
+
+
+@pytest.mark.parametrize("names", [("up_proj", "down_proj"), ("fc1", "fc2")])
+@pytest.mark.parametrize("config", [{"hidden_act": "relu2"}, {"llm_config": {"model_type": "nemotron_h"}}])
+def test_a_block_with_no_gate(tmp_path, rng, capsys, names, config):
+    tensors, (_, up, down) = b.dense(rng, "modelopt", input_scales=(1, 2, 3), names=("unused", *names))
+    bias, x = b.floats(rng, INNER), random_x(rng, 5, HIDDEN)
+    ckpt = opened(tmp_path, tensors | {f"{MLP}.{names[0]}.bias": bias}, config)
+    block = ckpt.block(MLP)
+    assert ckpt.blocks == [MLP] and block.gate is None and block.activation == "relu2"
+    assert (block.x_global_scale, block.hidden_global_scale) == (2, 3)
+    assert_bits(run(ckpt, x), reference.mlp(x, None, up, down, bias=bias, activation="relu2"))
+    assert b.audit(tmp_path, capsys)["ok"]
+    b.save(tmp_path, tensors | b.stored(f"{MLP}.{names[1]}", b.quantized(rng, "modelopt", HIDDEN, 64), 3))
+    assert [error["kind"] for error in b.audit(tmp_path, capsys)["errors"]] == ["shape"]
+
+
 def test_what_is_not_a_quantized_gated_block_is_refused(tmp_path, rng):
     tensors = {name: t for name, t in b.dense(rng, "nf4")[0].items() if "down" not in name}
     for name in (f"{MLP}.down_proj", "attn.gate_proj", "plain.up_proj", "plain.down_proj"):

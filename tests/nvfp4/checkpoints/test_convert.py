@@ -12,7 +12,7 @@ import nvfp4
 from nvfp4._checkpoints.writer import Writer
 from nvfp4.cli import main
 from tests.nvfp4.checkpoints import builders as b
-from tests.nvfp4.checkpoints.builders import MLP
+from tests.nvfp4.checkpoints.builders import MLP, convert, quantized_layers
 from tests.support import assert_bits, assert_same_tensor
 
 CONVENTIONS = ["compressed-tensors", "modelopt"]
@@ -38,14 +38,6 @@ def tensors(rng):
 @pytest.fixture
 def source(tmp_path, tensors):
     return b.save(tmp_path / "source", tensors, {"model_type": "llama"})
-
-
-def convert(*arguments):
-    return main(["convert", *map(str, arguments)])
-
-
-def quantized_layers(folder):
-    return {name for name, w in nvfp4.open_checkpoint(folder).items() if isinstance(w, nvfp4.QuantizedTensor)}
 
 
 def snapshot(folder):
@@ -181,6 +173,30 @@ def test_refusals_change_nothing(tmp_path, source, tensors, capsys, monkeypatch)
         assert reason in capsys.readouterr().err and snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("linked", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("hops", [1, 2])
+def test_a_source_that_links_into_the_destination_is_spared(tmp_path, source, tensors, capsys, linked, hops):
+    out = b.save(tmp_path / "out", tensors, {})
+    (out / "tokenizer.json").write_text("{}")
+    if hops == 2:  # The destination holds only a link, as a snapshot in the hub's cache does.
+        (out / linked).rename(tmp_path / "blob")
+        (out / linked).symlink_to("../blob")
+    (source / linked).unlink(missing_ok=True)
+    (source / linked).symlink_to(f"../out/{linked}")
+    before = snapshot(tmp_path)
+    assert convert(source, out, "--overwrite") == 2
+    assert f"{linked} leads there" in capsys.readouterr().err and snapshot(tmp_path) == before
+
+
+def test_nohup_is_respected(tmp_path, source, monkeypatch):
+    monkeypatch.setattr(Writer, "check_complete", lambda self: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert convert(source, tmp_path / "out") == 0
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
 def test_overwriting_leaves_no_stale_files(tmp_path, source, tensors):
     out = b.save(tmp_path / "out", tensors, shards=3)
     assert convert(source, out, "--overwrite") == 0
@@ -199,6 +215,7 @@ def fill_the_disk():
         (fill_the_disk, 2),
         (lambda: signal.raise_signal(signal.SIGINT), 130),
         (lambda: signal.raise_signal(signal.SIGTERM), 143),
+        (lambda: signal.raise_signal(signal.SIGHUP), 129),
     ],
 )
 def test_an_interruption_leaves_the_old_result(tmp_path, source, tensors, monkeypatch, step, mishap, status):
@@ -210,12 +227,15 @@ def test_an_interruption_leaves_the_old_result(tmp_path, source, tensors, monkey
         return mishap() if len(calls) == 2 else real(*arguments)
 
     monkeypatch.setattr(*step, second_fails)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # A background job ignores SIGINT, and one under nohup ignores SIGHUP.
+    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         with pytest.raises(SystemExit, match=str(status)):
             raise SystemExit(convert(source, out, "--overwrite"))
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     assert snapshot(tmp_path) == before
 
 

@@ -91,6 +91,37 @@ def test_double_quantization_rounds_the_product_and_then_the_sum(tmp_path, rng):
     assert_bits(read.codes, q.codes)
 
 
+@pytest.mark.parametrize("style", b.STYLES)
+def test_a_part_of_a_layer(tmp_path, rng, style):
+    q = b.quantized(rng, style, 8, 192)
+    layer = opened(tmp_path, b.stored(GATE, q))._model.layers[GATE]
+    part = layer.weight((slice(1), slice(2, 5), slice(64, 128)))
+    assert_bits(nvfp4.dequantize(part), nvfp4.dequantize(q)[2:5, 64:128])
+    assert layer.shape == (8, 192) and set(layer.tensors) == set(b.stored(GATE, q))
+    assert part.codes.flags.writeable and part.scales.flags.writeable
+    with pytest.raises(ValueError, match="splits a block"):
+        layer.weight((slice(None), slice(None), slice(8, 72)))
+
+
+def test_a_part_of_a_transposed_stack(tmp_path, rng):
+    q, name = nvfp4.stack([b.quantized(rng, "modelopt", 8, 64) for _ in range(3)]), "experts.down_proj"
+    tensors = {name: q.codes.swapaxes(1, 2), f"{name}_weight_scale": q.scales.swapaxes(1, 2)}
+    layer = opened(tmp_path, tensors | {f"{name}_weight_scale_2": q.global_scale})._model.layers[name]
+    part = layer.weight((slice(1, 3), slice(4, 8), slice(16, 48)))
+    assert_bits(nvfp4.dequantize(part), nvfp4.dequantize(q)[1:, 4:, 16:48])
+    assert layer.shape == (3, 8, 64)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacks_with_no_gate_are_turned_by_the_hidden_size(tmp_path, rng, transposed):
+    stacks = {"experts.up_proj": b.floats(rng, 2, 16, 64), "experts.down_proj": b.floats(rng, 2, 64, 16)}
+    tensors = {name: w.swapaxes(1, 2) if transposed else w for name, w in stacks.items()}
+    with pytest.raises(ValueError, match="to tell N from K"):
+        opened(tmp_path, tensors)["experts.up_proj"]
+    for name, weight in stacks.items():
+        assert_bits(opened(tmp_path, tensors, {"hidden_size": 64})[name], weight)
+
+
 def test_wrong_names_get_a_hint(tmp_path, rng):
     ckpt = opened(tmp_path, b.dense(rng, "modelopt")[0])
     with pytest.raises(KeyError, match=f"did you mean '{GATE}'"):

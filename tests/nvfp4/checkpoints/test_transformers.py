@@ -57,6 +57,29 @@ def test_the_loaded_model_has_our_values(tmp_path, family, settings, flags, coun
     assert_bits(logits, model.eval()(tokens).logits)
 
 
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "vision", "flags"),
+    [
+        ("llava", VISION | {"model_type": "clip_vision_model"}, ["--exclude", "*.down_proj"]),
+        ("qwen2_vl", QWEN_VISION, ["--include", "*.mlp"]),
+        pytest.param("gemma3", VISION, [], marks=pytest.mark.slow),
+        pytest.param("qwen2_vl", QWEN_VISION, ["--include", "visual.*.mlp"], marks=pytest.mark.slow),
+    ],
+)
+def test_every_float_layer_is_found_under_its_new_name(tmp_path, family, vision, flags):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("compressed_tensors")
+    loader = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(family, text_config=dict(SIZES), vision_config=dict(vision))
+    loader.from_config(config).save_pretrained(tmp_path / "source")
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "out"), *flags]) == 0
+    assert not any(loader.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+
+
 def test_the_library_decodes_each_expert(tmp_path):
     settings = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     *_, ckpt = converted(tmp_path, "qwen3_moe", settings)
