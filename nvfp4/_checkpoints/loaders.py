@@ -38,9 +38,7 @@ def misreadings(
     found = []
     # transformers loads neither ModelOpt's convention nor a model that has no model_type.
     if model_type and not modelopt and (mistake := _transformers_mistake(experts, kept, model_type)):
-        found.append(
-            f"transformers' own loader {mistake}; load this model with nvfp4.torch.from_pretrained or with vLLM"
-        )
+        found.append(f"transformers' own loader {mistake}; use nvfp4.torch.from_pretrained or vLLM")
     if experts and model_type.startswith("gpt_oss"):
         found.append("vLLM has no loader for gpt-oss's experts in NVFP4; use nvfp4.torch.from_pretrained")
     towers = [name for name in quantized if roles.tower_of(name)]

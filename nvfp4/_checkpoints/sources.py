@@ -149,7 +149,9 @@ class Hub(Source):
         return huggingface_hub
 
     def _failure(self, error: Exception) -> ValueError:
-        reason = " ".join(str(error).split()) or repr(error)  # The cause follows the status line.
+        # The hub gives its reason after a status line, or only in the error that caused this one.
+        texts = dict.fromkeys(" ".join(str(each).split()) for each in (error, error.__cause__) if each)
+        reason = " Cause: ".join(filter(None, texts)) or repr(error)
         return ValueError(f"{self.label} is not a folder, and could not be downloaded: {reason}")
 
     def fetch(self, name: str) -> Path | None:

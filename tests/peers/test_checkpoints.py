@@ -3,6 +3,7 @@
 import json
 
 import modelopt.torch.quantization as mtq
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -118,6 +119,43 @@ def test_compressed_tensors_export(tmp_path, preset, format, recipe):
         assert_bits(q.codes, wanted[name].codes)
         assert_bits(q.scales, wanted[name].scales)
         assert_bits(nvfp4.dequantize(q, "bfloat16"), model.get_submodule(name).weight.data)
+
+
+def assert_near_source(folder, formats):
+    """A misplaced scale or nibble is far outside the rounding error of each format."""
+    assert main(["audit", str(folder / "theirs")]) == 0
+    source, ckpt = nvfp4.open_checkpoint(folder / "float"), nvfp4.open_checkpoint(folder / "theirs")
+    found = {name: layer.format for name, layer in ckpt._model.layers.items() if layer.format}
+    assert set(found.values()) == formats
+    for name, format in found.items():
+        wanted = source[name].astype(np.float32)
+        values = ckpt[name] if "8" in format else nvfp4.dequantize(ckpt[name])
+        assert np.linalg.norm(values - wanted) < (0.04 if "8" in format else 0.15) * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "preset", "format"),
+    [
+        ("llama", "FP8_DEFAULT_CFG", "fp8"),
+        ("gpt_oss", "FP8_DEFAULT_CFG", "fp8"),
+        ("llama", "FP8_PER_CHANNEL_PER_TOKEN_CFG", "fp8"),
+        ("llama", "MXFP8_DEFAULT_CFG", "mxfp8"),
+        ("llama", "MXFP4_DEFAULT_CFG", "mxfp4"),
+    ],
+)
+def test_modelopt_s_other_formats(tmp_path, family, preset, format):
+    model = mtq.quantize(float_model(tmp_path, family), getattr(mtq, preset), lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=tmp_path / "theirs")
+    assert_near_source(tmp_path, {format})
+
+
+def test_modelopt_s_mixed_precision(tmp_path):
+    fp8 = {"num_bits": (4, 3), "axis": None}
+    rules = [{"quantizer_name": f"*self_attn*.{side}_quantizer", "cfg": fp8} for side in ("weight", "input")]
+    settings = mtq.NVFP4_DEFAULT_CFG | {"quant_cfg": [*mtq.NVFP4_DEFAULT_CFG["quant_cfg"], *rules]}
+    model = mtq.quantize(float_model(tmp_path), settings, lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=tmp_path / "theirs")
+    assert_near_source(tmp_path, {"nvfp4", "fp8"})
 
 
 @pytest.mark.parametrize("double", [False, True])

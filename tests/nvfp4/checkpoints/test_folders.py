@@ -87,9 +87,11 @@ def test_a_link_to_nothing_is_named(tmp_path, rng, capsys, name):
 
 def test_the_hub_s_reason_is_kept(tmp_path, monkeypatch):
     def gated(*arguments, **options):
-        raise OSError("401 Client Error.\n\nCannot access gated repo.\nPlease log in.")
+        raise OSError("401 Client Error.\n\nCannot access gated repo.\nPlease log in.") from OSError("proxy")
 
     b.serve_as_hub(tmp_path, monkeypatch)
     monkeypatch.setattr(sys.modules["huggingface_hub"], "hf_hub_download", gated)
-    with pytest.raises(ValueError, match=r"401 Client Error\. Cannot access gated repo\. Please log in"):
+    with pytest.raises(
+        ValueError, match=r"401 Client Error\. Cannot access gated repo\. Please log in.*proxy"
+    ):
         nvfp4.open_checkpoint("owner/model")
