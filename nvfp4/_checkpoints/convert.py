@@ -85,7 +85,7 @@ class Conversion:
         self._model = model = Model(source, lazy=False)
         self.selection = select(model, include, exclude)
         self._pieces = {
-            _tensor(layer): list(pieces(layer, self._convention, self._family()))
+            _tensor(layer): list(pieces(layer, self._convention, model.model_type))
             for group in self.selection.groups
             for layer in group
         }
@@ -111,11 +111,8 @@ class Conversion:
         files = (CONFIG, *source.weight_files(model.config), *model.store.files, *self._side_files)
         check_spares(self._destination, filter(None, map(source.fetch, files)))
         self._quantized = [piece.name for lists in self._pieces.values() for each in lists for piece in each]
-        self._kept = [usual_name(model.layers[name]) for name in self.selection.kept]
+        self._kept = [usual_name(model.layers[name], model.model_type) for name in self.selection.kept]
         self.warnings = self._warnings()
-
-    def _family(self) -> str:
-        return str(self._model.config.get("model_type") or "")
 
     def _warnings(self) -> list[str]:
         found = [f"{name} stays as floats, since {why}" for name, why in self.selection.forced.items()]
@@ -126,7 +123,7 @@ class Conversion:
             )
         for name in self._source.unread(self._model.store.files):
             found.append(f"{name} is not among the model's files, and is left out")
-        return found + misreadings(self._convention, self._quantized, self._kept, self._family())
+        return found + misreadings(self._convention, self._quantized, self._kept, self._model.model_type)
 
     def _size(self, name: str) -> int:
         return self._model.store.entry(name).nbytes

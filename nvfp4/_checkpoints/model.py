@@ -36,6 +36,7 @@ class Model:
         """`convention` is that of `open_checkpoint`, and `tolerant` and `lazy` are those of `Store`."""
         self.label = source.label
         self.config, self.scheme = read_config(source)
+        self.model_type = str(self.config.get("model_type") or "")
         self.store = Store(source, source.weight_files(self.config), tolerant, lazy)
         marks = Marks(self.store, convention)
         hidden_size = settings_for(self.config, "").get("hidden_size")

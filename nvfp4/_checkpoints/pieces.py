@@ -46,10 +46,10 @@ class Piece(NamedTuple):
         return [*parts, np.asarray(q.global_scale, np.float32)]
 
 
-def usual_name(layer: Layer) -> str:
+def usual_name(layer: Layer, family: str) -> str:
     """Returns a layer's name, or for one of GraniteMoE's stacks the name that other families give it."""
     prefix, _, last = layer.name.rpartition(".")
-    if last in namings.GRANITE and len(layer.shape) == 3:
+    if family.startswith("granitemoe") and last in namings.GRANITE and len(layer.shape) == 3:
         return f"{prefix}.experts.{namings.FUSED[namings.GRANITE.index(last)]}"
     return layer.name
 
@@ -70,7 +70,7 @@ def pieces(layer: Layer, convention: Convention, family: str) -> Iterator[list[P
     else:  # Both exporters store an [E, N, K] stack as one ordinary layer for each expert.
         if layer.has(layer.convention.bias):
             raise ValueError(f"{layer.name} is a stack whose row order is not known; --exclude '*.experts'")
-        prefix, _, last = usual_name(layer).rpartition(".")
+        prefix, _, last = usual_name(layer, family).rpartition(".")
         experts, n, k = shape
         parts = {last: range(n)}
         if last == namings.GATE_UP:

@@ -29,8 +29,8 @@ class Selection(NamedTuple):
     forced: dict[str, str]
 
 
-def _matches(layer: Layer, pattern: str) -> bool:
-    names = {layer.name, usual_name(layer)}
+def _matches(model: Model, layer: Layer, pattern: str) -> bool:
+    names = {layer.name, usual_name(layer, model.model_type)}
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in names)
 
 
@@ -44,8 +44,9 @@ def _is_matrix(layer: Layer) -> bool:
     return bool(layer.format or entry.dtype in FLOATS) and len(entry.shape) in axes and all(entry.shape)
 
 
-def _obstacle(layer: Layer) -> str | None:
-    if len(layer.shape) == 3 and not roles.experts_of(usual_name(layer)):
+def _obstacle(model: Model, layer: Layer) -> str | None:
+    known = layer.convention.stacked or usual_name(layer, model.model_type) != layer.name
+    if len(layer.shape) == 3 and not known:
         return "it has three axes, and is not a known stack of experts"
     return f"its K is not a multiple of {BLOCK}" if layer.shape[-1] % BLOCK else None
 
@@ -59,7 +60,7 @@ def _check_source(model: Model) -> None:
             )
         if layer.format is None and layer.entry(layer.convention.weight).dtype.startswith(("F8", "F4")):
             layer.floats()  # It raises the fault of a weight that has no scales.
-    if (family := model.config.get("model_type")) in _CONV1D_FAMILIES:
+    if (family := model.model_type) in _CONV1D_FAMILIES:
         raise ValueError(f"{model.label} is a {family} model, which has Conv1D in place of linear layers")
 
 
@@ -71,7 +72,7 @@ def _wanted(model: Model, linear: list[Layer], include: Sequence[str]) -> list[L
     sides = {layer.name for layer in linear if roles.side_module(layer.name, model.config)}
     wanted: set[str] = set()
     for pattern in include or ["*"]:
-        matched = {layer.name for layer in linear if _matches(layer, pattern)}
+        matched = {layer.name for layer in linear if _matches(model, layer, pattern)}
         wanted |= matched - sides or matched
     return [layer for layer in linear if layer.name in wanted]
 
@@ -86,7 +87,7 @@ def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Sele
         )
     for patterns, among in ((include, linear), (exclude, matrices)):
         for pattern in patterns:
-            if not any(_matches(layer, pattern) for layer in among):
+            if not any(_matches(model, layer, pattern) for layer in among):
                 raise ValueError(
                     f"{pattern!r} matches no layer that can be quantized; "
                     f"patterns are for whole names such as {linear[0].name}, so try '*.mlp'"
@@ -94,9 +95,9 @@ def select(model: Model, include: Sequence[str], exclude: Sequence[str]) -> Sele
     groups: dict[tuple[str, str], list[Layer]] = {}
     forced = {}
     for layer in _wanted(model, linear, include):
-        if any(_matches(layer, pattern) for pattern in exclude):
+        if any(_matches(model, layer, pattern) for pattern in exclude):
             continue
-        if obstacle := _obstacle(layer):
+        if obstacle := _obstacle(model, layer):
             forced[layer.name] = obstacle
         else:
             groups.setdefault(roles.fused_group(layer.name, model.layers), []).append(layer)

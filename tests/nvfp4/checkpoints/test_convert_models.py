@@ -92,7 +92,7 @@ GRANITE = ("input_linear.weight", "output_linear.weight")
 
 @pytest.mark.parametrize("options", [{}, {"names": GRANITE}, {"transposed": True}])
 def test_excluded_stacks_are_ignored_under_the_names_of_their_experts(tmp_path, rng, converted, options):
-    ckpt = converted(stacks(rng, **options)[0], "--exclude", "*.experts")
+    ckpt = converted(stacks(rng, **options)[0], "--exclude", "*.experts", config={"model_type": "granitemoe"})
     assert quantized_layers(tmp_path / "out") == {"o_proj"}
     assert all(ignores(ckpt, f"{MLP}.experts.0.{name}") for name in ("w1", "gate_proj", "down_proj"))
 
@@ -179,6 +179,13 @@ def test_an_fp8_source(tmp_path, rng, capsys, convention):
     assert_bits(ckpt.bias(names[0]), bias)
     assert len(ckpt.tensors) == 11 and b.audit(out, capsys)["ok"]
     assert not [path for path in out.glob("*.json") if "fp8" in path.read_text().lower()]
+
+
+@pytest.mark.parametrize("prefix", ["", "experts."])
+def test_granite_s_names_in_another_family_stay_floats(tmp_path, rng, converted, capsys, prefix):
+    converted(stacks(rng, [prefix + name for name in GRANITE])[0], config={"model_type": "jetmoe"})
+    assert quantized_layers(tmp_path / "out") == {"o_proj"}
+    assert capsys.readouterr().err.count("is not a known stack of experts") == 2
 
 
 def test_llama_4_s_float_experts_get_a_warning(rng, converted, capsys):
