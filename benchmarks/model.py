@@ -1,13 +1,19 @@
-"""Measures a Llama-3-8B-shaped model's decoding speed and memory, before and after `replace_mlps`.
+"""Measures a whole model's speed and memory, in bfloat16 and with 4-bit weights. The weights are random.
 
-The weights are random. One greedy step, the whole model and the choice of token, is captured in a CUDA graph
-and replayed. With `--device cpu` and small sizes the same steps run without a graph.
+By default a Llama-3-8B-shaped model decodes before and after `replace_mlps`. One greedy step, the whole model
+and the choice of token, is captured in a CUDA graph and replayed.
+
+With `--generate`, the model is quantized, saved and loaded with `from_pretrained`. Plain `model.generate` is
+timed, eagerly and then compiled with the static cache, with prefill apart from decoding.
+
+With `--device cpu` and small sizes the same steps run without a graph.
 """
 
 import argparse
 import gc
 import inspect
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +25,24 @@ import nvfp4.torch
 
 _CHECKED_STEPS = 4
 _ROUNDS = 3
+_WARM_UPS = 2  # The first call compiles, and the second records torch's CUDA graphs.
+_SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3-8b": {
+        **{"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
+        **{"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8},
+    },
+    # The real model has 48 layers, whose floats and 4-bit weights do not fit on one GPU together.
+    "qwen3-30b-a3b": {
+        **{"model_type": "qwen3_moe", "num_hidden_layers": 24, "hidden_size": 2048, "vocab_size": 151936},
+        **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
+        **{
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+    },
+}
 
 
 class Decoder:
@@ -107,44 +131,118 @@ def report(name: str, model: Any, options: argparse.Namespace, baseline: dict[in
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--hidden", type=int, default=4096, help="a multiple of 128")
-    parser.add_argument("--intermediate", type=int, default=14336)
-    parser.add_argument("--vocabulary", type=int, default=128256)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument(
-        "--tokens", type=int, default=64, help="decoded for each sequence, and the cache's length"
-    )
-    options = parser.parse_args()
-
-    config = transformers.LlamaConfig(
-        num_hidden_layers=options.layers,
-        hidden_size=options.hidden,
-        intermediate_size=options.intermediate,
-        vocab_size=options.vocabulary,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
-    torch.manual_seed(0)
-    with torch.device(options.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-    where = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+def compare_graphs(model: Any, options: argparse.Namespace) -> None:
     print("| MLPs | batch | tokens/s | speed-up | GB held | GB at the peak | same tokens as eager |")
     print("| --- " * 7 + "|")
     baseline: dict[int, float] = {}
     report("bf16", model, options, baseline)
     replaced = nvfp4.torch.replace_mlps(model)
-    assert len(replaced.replaced) == options.layers, replaced
+    assert len(replaced.replaced) == model.config.num_hidden_layers, replaced
     report("W4A16", model, options, baseline)
     for layer in model.model.layers:
         layer.mlp.activation_format = "nvfp4"
     report("W4A4", model, options, baseline)
+
+
+class FirstToken(transformers.StoppingCriteria):
+    """Notes when the first token is ready, which ends the prefill. It never stops a sequence."""
+
+    time: float | None = None
+
+    def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if self.time is None:
+            tokens[0, -1].item()  # This waits for the device.
+            self.time = time.perf_counter()
+        return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
+
+
+def generate_speeds(model: Any, prompt: torch.Tensor, count: int, **settings: Any) -> list[float]:
+    """Returns the tokens a second of prefill and of decoding, each the median of some calls of `generate`."""
+    settings |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    speeds = []
+    for _ in range(_WARM_UPS + _ROUNDS):
+        first, start = FirstToken(), time.perf_counter()
+        mask = torch.ones_like(prompt)
+        tokens = model.generate(prompt, attention_mask=mask, stopping_criteria=[first], **settings).cpu()
+        end = time.perf_counter()
+        assert first.time is not None and tokens.shape[1] == prompt.shape[1] + count
+        speeds.append((prompt.numel() / (first.time - start), len(prompt) * (count - 1) / (end - first.time)))
+    return [statistics.median(column) for column in zip(*speeds[_WARM_UPS:], strict=True)]
+
+
+def report_generate(
+    name: str, model: Any, options: argparse.Namespace, baseline: dict[Any, list[float]]
+) -> None:
+    gc.collect()
+    held = _gigabytes(options.device, torch.cuda.memory_allocated)
+    for mode, settings in ("eager", {}), ("compiled", {"cache_implementation": "static"}):
+        for batch in options.batches:
+            if options.device == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            generator = torch.Generator().manual_seed(batch)
+            prompt = torch.randint(model.config.vocab_size, (batch, options.prompt), generator=generator)
+            speeds = generate_speeds(model, prompt.to(options.device), options.tokens, **settings)
+            cells = [name, mode, str(batch)]
+            for speed, base in zip(speeds, baseline.setdefault((mode, batch), speeds), strict=True):
+                cells += f"{speed:.1f}", f"{speed / base:.2f}"
+            cells += held, _gigabytes(options.device, torch.cuda.max_memory_allocated)
+            print("|", " | ".join(cells), "|", flush=True)
+            torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
+
+
+def compare_generate(config: Any, options: argparse.Namespace) -> None:
+    columns = "prefill tokens/s | speed-up | decoded tokens/s | speed-up | GB held | GB at the peak"
+    print(f"| weights | mode | batch | {columns} |")
+    print("| --- " * 9 + "|")
+    baseline: dict[Any, list[float]] = {}
+    model = float_model(config, options.device)
+    report_generate("bf16", model, options, baseline)
+    nvfp4.torch.quantize_model(model)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        del model
+        gc.collect()
+        model = nvfp4.torch.from_pretrained(folder, device_map=options.device)
+        report_generate("W4A16", model, options, baseline)
+
+
+def float_model(config: Any, device: str) -> Any:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@torch.no_grad()
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--generate", choices=_SHAPES, help="times `generate` for a model of this shape")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--hidden", type=int, help="a multiple of 128")
+    parser.add_argument("--intermediate", type=int, help="of the dense block, or of each expert")
+    parser.add_argument("--vocabulary", type=int)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--tokens", type=int, default=64, help="decoded for each sequence")
+    parser.add_argument("--prompt", type=int, default=512, help="the tokens in each of generate's prompts")
+    options = parser.parse_args(arguments)
+
+    shape = _SHAPES[options.generate or "llama-3-8b"]
+    sizes = {
+        "num_hidden_layers": options.layers,
+        "hidden_size": options.hidden,
+        "vocab_size": options.vocabulary,
+    }
+    sizes["moe_intermediate_size" if "num_experts" in shape else "intermediate_size"] = options.intermediate
+    config = transformers.AutoConfig.for_model(**shape | {key: size for key, size in sizes.items() if size})
+
+    where = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    if options.generate:
+        compare_generate(config, options)
+    else:
+        compare_graphs(float_model(config, options.device), options)
 
 
 if __name__ == "__main__":

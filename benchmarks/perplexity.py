@@ -54,11 +54,11 @@ def main() -> None:
             ("MLPs W4A4", mlps, "nvfp4"),
             ("MLPs and attention W4A16", everything, None),
         ):
-            model, changes = nvfp4.torch.load_model(
-                folder, activation_format=activation_format, dtype=torch.bfloat16, device=options.device
+            model = nvfp4.torch.from_pretrained(
+                folder, activation_format=activation_format, dtype=torch.bfloat16
             )
-            assert len(changes.replaced) == model.config.num_hidden_layers, changes
-            report(name, model, tokenizer, ids, options.new_tokens)
+            assert all(isinstance(layer.mlp, nvfp4.torch.MLP) for layer in model.model.layers)
+            report(name, model.to(options.device), tokenizer, ids, options.new_tokens)
 
 
 if __name__ == "__main__":

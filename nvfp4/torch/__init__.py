@@ -12,9 +12,10 @@ from nvfp4.torch._functions import (
 )
 from nvfp4.torch._handles import pack
 from nvfp4.torch._linear import Linear
-from nvfp4.torch._load import load_model
+from nvfp4.torch._load import from_pretrained, load_model
 from nvfp4.torch._modules import MLP, MoE
-from nvfp4.torch._replace import Report, replace_mlps
+from nvfp4.torch._replace import quantize_model, replace_mlps
+from nvfp4.torch._sites import Report
 
 __all__ = [
     "MLP",
@@ -22,6 +23,7 @@ __all__ = [
     "MoE",
     "Report",
     "dequantize",
+    "from_pretrained",
     "gate_up",
     "gate_up_geglu",
     "gate_up_swiglu",
@@ -31,5 +33,6 @@ __all__ = [
     "moe",
     "pack",
     "quantize",
+    "quantize_model",
     "replace_mlps",
 ]

@@ -14,6 +14,8 @@ from nvfp4.torch import _functions
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
+_NO_VALUES = "a 4-bit layer's weight has no float values; call the layer, or leave it in floats with skip="
+
 
 @dataclass(frozen=True)
 class _Weight:
@@ -25,9 +27,10 @@ class _Weight:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "a 4-bit layer's weight has no float values; call the layer, or leave it in floats with skip="
-        )
+        raise TypeError(_NO_VALUES)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name}: {_NO_VALUES}")
 
 
 class Linear(PackedModule, nn.Linear):

@@ -1,115 +1,154 @@
-"""Defines `load_model`, which builds a transformers model around a 4-bit checkpoint."""
+"""Defines `from_pretrained` and `load_model`, which build a transformers model around a 4-bit checkpoint."""
 
-import importlib
+import copy
 import os
-from collections import defaultdict
-from contextlib import suppress
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 import nvfp4
-from nvfp4 import Checkpoint, QuantizedTensor
-from nvfp4._checkpoints import namings
-from nvfp4.torch._recognize import floats_of, is_stacked
-from nvfp4.torch._replace import Report, replace_mlps
-from nvfp4.torch._unit import as_tensor
+from nvfp4._checkpoints.sources import MODELOPT_CONFIG
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.tensor import check_choice
+from nvfp4.torch._methods import override_methods
+from nvfp4.torch._parallel import join_group
+from nvfp4.torch._sites import SKIPPED, Report, by_reason
+
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+# Each of these would give the layers to another quantizer, or another way of sharding.
+_RIVAL_OPTIONS = (
+    "quantization_config",
+    "gguf_file",
+    "state_dict",
+    "distributed_config",
+    "tp_plan",
+    "tp_size",
+)
 
 
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-
-def _empty_model(path: str | os.PathLike[str], revision: str | None, dtype: torch.dtype | None) -> Any:
-    """Builds the model with parameters that take no memory.
-
-    Its buffers are real, since those of RoPE are in no checkpoint.
-    """
+def _transformers() -> Any:
     try:
-        transformers = importlib.import_module("transformers")
+        import transformers
     except ImportError as error:
-        raise ImportError("load_model needs transformers; run `pip install transformers`") from error
-    # open_checkpoint expands "~" too. transformers would take such a path for a hub name.
-    path = os.path.expanduser(path)
-    source = str(Path(path).parent) if Path(path).is_file() else path
-    config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)  # It would make transformers use its own 4-bit layers.
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype or config.dtype or torch.bfloat16, trust_remote_code=False
+        raise ImportError("loading a model needs transformers; run `pip install transformers`") from error
+    return transformers
+
+
+def _model_class(config: Any, trust_remote_code: bool | None, generates: bool) -> Any:
+    """Returns the class that the checkpoint was saved from, or else the auto class that knows its config."""
+    transformers, remote = _transformers(), getattr(config, "auto_map", {})
+    named: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    fits = getattr(named, "config_class", None) is type(config) and (named.can_generate() or not generates)
+    if fits and not (remote and trust_remote_code):
+        return named
+    autos = [getattr(transformers, name) for name in _AUTO_CLASSES]
+    known = (auto for auto in autos if auto.__name__ in remote or type(config) in auto._model_mapping)
+    return next(known, transformers.AutoModelForCausalLM)
+
+
+def _load(path: str, request: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Runs transformers' loader, and returns the model, our quantizer and the loading info."""
+    transformers = _transformers()
+    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    trust = options.get("trust_remote_code")
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        kept = {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
+        config, options = transformers.AutoConfig.from_pretrained(
+            config or path, return_unused_kwargs=True, **options
         )
-    with suppress(OSError):  # The file is optional.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(source, revision=revision)
-    return model
+        options.pop("name_or_path", None)
+        options |= kept | hub | {"trust_remote_code": trust}
+    # The stored settings would select another quantizer. Our reader takes them from the file.
+    for part in config, config.get_text_config(decoder=True):
+        vars(part).pop("quantization_config", None)
+    transformers.utils.cached_file(path, MODELOPT_CONFIG, _raise_exceptions_for_missing_entries=False, **hub)
+    if request.checkpoint is not None:
+        config.transformers_weights = min(request.checkpoint._model.store.shards.values())
+        options["dtype"] = options["dtype"] or config.dtype or torch.bfloat16
+    lenient = options.get("ignore_mismatched_sizes")
+    options |= {"quantization_config": request, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    kind = _model_class(config, trust, generates=not request.linears)
+    model, info = kind.from_pretrained(path, config=config, **options)
 
-
-class _Filler:
-    """Gives a model the tensors that are outside its replaced blocks."""
-
-    def __init__(self, checkpoint: Checkpoint, device: Any) -> None:
-        self._checkpoint = checkpoint
-        self._device = device
-        self.dequantized: list[str] = []
-
-    def _copy(self, target: Tensor, name: str, values: Any) -> None:
-        if tuple(values.shape) != tuple(target.shape):
-            raise ValueError(
-                f"{name} has shape {tuple(values.shape)}, but the config calls for {tuple(target.shape)}; "
-                "use the config.json that came with these weights"
-            )
-        if isinstance(values, QuantizedTensor):
-            self.dequantized.append(name)
-            values = nvfp4.dequantize(values)
-        target.copy_(as_tensor(values))
-
-    def _read(self, target: Tensor, names: list[str]) -> None:
-        """Fills `target` from the checkpoint. A tied tensor has several names, and may be under any."""
-        for name in names:
-            layer, _, last = name.rpartition(".")
-            if last == "weight" and layer in self._checkpoint:
-                return self._copy(target, layer, self._checkpoint[layer])
-            if name in self._checkpoint.tensors:
-                return self._copy(target, name, self._checkpoint.tensors[name])
+    quantizer = model.hf_quantizer
+    # transformers would fill these with random numbers.
+    if mismatched := quantizer.mismatched.union(() if lenient else info["mismatched_keys"]):
+        name, stored, wanted = min(mismatched)
         raise ValueError(
-            f"the checkpoint has no {names[0]}; if it has other names than this version of transformers, "
-            "build the model yourself and call replace_mlps"
+            f"{name} has shape {tuple(stored)}, but the config calls for {tuple(wanted)}; "
+            "use the config.json that came with these weights"
         )
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(
+            f"the checkpoint has no {missing[0]}, one of {len(missing)} missing tensors that its "
+            f"{type(model).__name__} needs; use the config.json that came with these weights"
+        )
+    # From here on the model is like one that `quantize_model` made.
+    quantizer.remove_quantization_config(model)
+    vars(model).pop("_weight_conversions", None)
+    vars(model.config).pop("transformers_weights", None)
+    override_methods(model)
+    return model, quantizer, info
 
-    def _read_experts(self, name: str, module: nn.Module) -> None:
-        """Fills a module of experts, which transformers stacks even if the checkpoint does not."""
-        for projection, weight, bias in zip(namings.SEPARATE, *floats_of(module), strict=True):
-            layer = f"{name}.{projection}"
-            self._copy(weight, layer, self._checkpoint[layer])
-            if bias is not None:
-                stored = self._checkpoint.bias(layer)
-                if stored is None:
-                    raise ValueError(f"{layer} has no bias, but the config calls for one")
-                self._copy(bias, f"{layer}_bias", stored)
 
-    def fill(self, model: nn.Module) -> None:
-        tied = defaultdict(list)
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            tied[parameter].append(name)
-        stacks = {
-            name: module
-            for name, module in model.named_modules()
-            if is_stacked(module) and f"{name}.{namings.GATE}" in self._checkpoint
-        }
-        for parameter, names in tied.items():
-            real = nn.Parameter(torch.empty_like(parameter, device=self._device), requires_grad=False)
-            for name in names:
-                owner, _, key = name.rpartition(".")
-                setattr(model.get_submodule(owner), key, real)
-            if not (owner in stacks and key.startswith(namings.FUSED)):
-                self._read(real, names)
-        for name, module in stacks.items():
-            self._read_experts(name, module)
-        for name, buffer in model.named_buffers():
-            owner, _, key = name.rpartition(".")
-            if key not in model.get_submodule(owner)._non_persistent_buffers_set:
-                self._read(buffer, [name])
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    activation_format: str | None = None,
+    skip: str | Iterable[str] = (),
+    parallel: str | None = None,
+    **options: Any,
+) -> Any:
+    """Loads a transformers model from a 4-bit checkpoint, and keeps every 4-bit layer in 4 bits.
+
+    Feed-forward blocks become `MLP` and `MoE`, and other layers `Linear`, with the checkpoint's bytes. A
+    quantized layer that has to be decoded to floats, such as one in FP8, gets a warning.
+
+    Args:
+        path: a folder or a Hugging Face name.
+        activation_format: None for 16-bit activations, or "nvfp4" for W4A4, or any other that `mlp` takes.
+            The checkpoint's input scales are used if it has them.
+        skip: patterns of module names to decode to floats, such as "*.kv_b_proj".
+        parallel: "tensor" gives each process of `torchrun` some hidden values of every block. "expert" gives
+            it whole experts instead, where a block has them.
+        options: those of transformers' `from_pretrained`, such as `device_map`, `dtype` and `revision`.
+    """
+    _transformers()
+    from nvfp4.torch._quantizer import Request
+
+    if rivals := options.keys() & _RIVAL_OPTIONS:
+        raise ValueError(
+            f"{min(rivals)} is not for 4-bit checkpoints; leave it out. To use several processes, pass parallel"
+        )
+    if activation_format is not None:
+        check_choice("activation_format", activation_format, FORMATS)
+    ranks = None if parallel is None else join_group(parallel)
+    request = Request(linears=True, activation_format=activation_format, skip=skip, ranks=ranks)
+    with_info = options.pop("output_loading_info", False)
+    model, quantizer, info = _load(os.path.expanduser(path), request, options)
+    if decoded := {name: why for name, why in quantizer.decoded.items() if why != SKIPPED}:
+        lines = [f"{len(decoded)} quantized layers were decoded to floats:", *by_reason(decoded)]
+        warnings.warn("\n".join(lines), stacklevel=2)
+    elif not quantizer.report.replaced and not quantizer.decoded:
+        warnings.warn(
+            f"{path} has no 4-bit layers; run `nvfp4 convert` on it, or call quantize_model", stacklevel=2
+        )
+    return (model, info) if with_info else model
 
 
 def load_model(
@@ -120,12 +159,10 @@ def load_model(
     device: Any = "cpu",
     revision: str | None = None,
 ) -> tuple[Any, Report]:
-    """Loads a transformers causal language model from a 4-bit checkpoint.
+    """Loads a language model from a 4-bit checkpoint, with only its feed-forward blocks in 4 bits.
 
-    Returns the model and the report of `replace_mlps` on it.
-
-    Its SwiGLU blocks keep the checkpoint's bytes, and never exist as floats. Any other quantized layer, as in
-    attention, is dequantized to `dtype` and listed in the report.
+    Returns the model and a report. The blocks keep the checkpoint's bytes, and never exist as floats. Any
+    other quantized layer, as in attention, is dequantized to `dtype` and listed in the report.
 
     Args:
         path: a folder or a Hugging Face name.
@@ -135,9 +172,16 @@ def load_model(
         revision: a branch, tag or commit on the hub.
     """
     checkpoint = nvfp4.open_checkpoint(path, revision=revision)
-    model = _empty_model(path, revision, dtype)
-    report = replace_mlps(model, checkpoint=checkpoint, activation_format=activation_format, device=device)
-    filler = _Filler(checkpoint, device)
-    filler.fill(model)
-    dequantized = dict.fromkeys(filler.dequantized, "it is in no replaced block, so it was dequantized")
-    return model.to(device).eval(), report._replace(left_alone=report.left_alone | dequantized)
+    _transformers()
+    from nvfp4.torch._quantizer import Request
+
+    request = Request(
+        linears=False, activation_format=activation_format, checkpoint=checkpoint, device=device
+    )
+    source = os.path.expanduser(path)
+    source = str(Path(source).parent) if Path(source).is_file() else source
+    options = {"dtype": dtype, "revision": revision, "trust_remote_code": False}
+    model, quantizer, _ = _load(source, request, options)
+    dequantized = dict.fromkeys(quantizer.decoded, "it is in no replaced block, so it was dequantized")
+    report = quantizer.report._replace(left_alone=quantizer.report.left_alone | dequantized)
+    return model.to(device).requires_grad_(False), report

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nvfp4 import QuantizedTensor
@@ -10,6 +11,7 @@ from nvfp4.reference.feed_forward import check_chain
 from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_choice, check_quantized
 from nvfp4.torch import _functions
+from nvfp4.torch._parallel import Share
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule, unpickle
 
@@ -30,6 +32,7 @@ def _first_projections(gate: Any, up: Any, bias: Any, activation: str) -> tuple[
 
 class _Block(PackedModule):
     _DIMENSIONS: int
+    _share: Share | None = None  # the part of the block that this is, if other processes have the rest
     activation = "swiglu"
 
     def __init__(
@@ -64,10 +67,10 @@ class _Block(PackedModule):
         self.activation = activation
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
 
-    def _run(self, x: Tensor, *routing: Tensor, **options: Any) -> Tensor:
+    def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
         packed = self._packed
         first, second = packed.units
-        options |= {"activation": self.activation, "limit": self.limit, "alpha": self.alpha}
+        options: dict[str, Any] = {"activation": self.activation, "limit": self.limit, "alpha": self.alpha}
         options |= {"beta": self.beta, "split_k": self.split_k}
         if self.activation_format is not None:
             options |= {
@@ -78,7 +81,13 @@ class _Block(PackedModule):
                 "recipe": self.recipe or packed.recipe,
             }
         function: Any = _functions.moe if routing else _functions.mlp
-        return function(x, first.weights, second.weights, *routing, **options)
+        if self._share is None:
+            return function(x, first.weights, second.weights, *routing, **options)
+        # The parts are added in float32, so that the result is rounded once.
+        routing = self._share.route(routing)
+        part = function(x, first.weights, second.weights, *routing, out_dtype=torch.float32, **options)
+        torch.distributed.all_reduce(part)
+        return part.to(x.dtype)
 
 
 class MLP(_Block):
@@ -123,3 +132,16 @@ class MoE(_Block):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return self._run(x, topk_ids, topk_weights)
+
+
+class PreroutedMoE(MoE):
+    """Experts with no biases that take x as Llama 4's do: a copy for each, scaled by its routing weight."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        assert self._layout is not None
+        experts = next(iter(self._layout.shapes.values()))[0]
+        x = x.reshape(-1, x.shape[-1])
+        owners = torch.arange(len(x), device=x.device)[:, None] // (len(x) // experts)
+        # A row that was not routed is zero, and so is its result. Skipping it spares that expert's weights.
+        ids = torch.where((x != 0).any(-1, keepdim=True), owners, -1)
+        return self._run(x, ids, torch.ones_like(ids, dtype=torch.float32))

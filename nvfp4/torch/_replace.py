@@ -1,107 +1,140 @@
-"""Defines `replace_mlps`, which swaps a model's feed-forward blocks for quantized ones."""
+"""Defines `quantize_model` and `replace_mlps`, which give a model in memory 4-bit weights."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
-from nvfp4._checkpoints.faults import Fault
+from nvfp4._checkpoints.model import join
+from nvfp4._checkpoints.roles import fused_group, stays_float, tower_of
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.feed_forward import check_activations
-from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
+from nvfp4.reference.formats import WEIGHT_FORMATS
 from nvfp4.reference.tensor import check_choice
-from nvfp4.torch._modules import MLP, MoE
-from nvfp4.torch._recognize import Floats, NotReplaceableError, floats_of, gating_of, has_projections
+from nvfp4.torch._layout import floats_of
+from nvfp4.torch._methods import is_transformers_model, override_methods
+from nvfp4.torch._reader import Reader
+from nvfp4.torch._recognize import NotReplaceableError
+from nvfp4.torch._sites import SKIPPED, Report, Site, build_all, by_reason, check_k, find_sites, install
+from nvfp4.torch._state import State
 
-_BLOCK_NAMES = ("mlp", "ffn", "feed_forward", "experts", "shared_expert", "shared_experts")
+_BY_CUSTOM = "exporters leave heads, routers, towers and projectors in floats"
 
 
-class Report(NamedTuple):
-    """A record of the modules that `replace_mlps` replaced, and of why it left the others alone.
+class _Quantizing:
+    """Quantizes the weights of float modules."""
 
-    Printing it gives a line for each reason.
+    def __init__(self, format: str, recipe: str | None, activation_format: str | None) -> None:
+        check_choice("format", format, WEIGHT_FORMATS)
+        check_activations(None, (format, format), activation_format)
+        self.format, self.recipe = format, recipe_name(recipe, format)
+        self.groups: dict[
+            str, list[Tensor]
+        ] = {}  # the weights that a linear layer shares a global scale with
+
+    def check(self, name: str, module: nn.Module) -> None:
+        weights = floats_of(module).weights
+        if any(w.is_meta for w in weights):
+            raise NotReplaceableError("its weights are offloaded, or on the meta device")
+        for w in weights:
+            check_k(w.shape[-1], self.format)
+
+    def _quantize(self, w: Tensor, group: list[Tensor]) -> QuantizedTensor:
+        amax = None
+        if len(group) > 1 and ENCODERS[self.recipe].global_scale is not None:
+            amax = max(float(each.detach().abs().max().nan_to_num(0, 0)) for each in group)
+        return nvfp4.quantize(w.detach(), self.format, recipe=self.recipe, amax=amax, check_finite=True)
+
+    def _matrices(self, name: str, weights: list[Tensor]) -> list[QuantizedTensor]:
+        """Gives gate and up one global scale, as exporters do, since some servers read only one."""
+        *first, last = weights
+        return [*(self._quantize(w, first) for w in first), self._quantize(last, self.groups.get(name, []))]
+
+    def state(self, name: str, module: nn.Module) -> State:
+        weights, biases = floats_of(module)
+        if weights[0].ndim == 2:
+            parts = self._matrices(name, weights)
+        else:
+            experts = [self._matrices(name, list(each)) for each in zip(*weights, strict=True)]
+            parts = [nvfp4.stack(column) for column in zip(*experts, strict=True)]
+        return State(tuple(parts), tuple(biases), (None,) * len(parts), "multiply")
+
+
+def _replace(
+    model: nn.Module, sites: dict[str, Site], source: Any, activation_format: str | None, device: Any
+) -> tuple[str, ...]:
+    install(model, build_all(sites, source.state, activation_format, device))
+    override_methods(model)
+    return tuple(sites)
+
+
+def _stored_names(model: nn.Module) -> dict[str, str | None]:
+    """Returns each linear layer's name in a checkpoint, or None if it is not stored as a layer of its own."""
+    shapes = {
+        n: m.weight.shape for n, m in model.named_modules(remove_duplicate=False) if type(m) is nn.Linear
+    }
+    if not is_transformers_model(model):
+        return {name: name for name in shapes}
+    from nvfp4.torch._save import Namer
+
+    namer = Namer(model)
+    found = {name: namer.layers(join(name, "weight"), shape) for name, shape in shapes.items()}
+    return {name: layers[0] if layers else None for name, layers in found.items()}
+
+
+def quantize_model(
+    model: nn.Module,
+    *,
+    format: str = "nvfp4",
+    recipe: str | None = None,
+    activation_format: str | None = None,
+    skip: str | Iterable[str] = (),
+    device: Any = None,
+) -> Report:
+    """Quantizes a float model in place: its blocks become `MLP` and `MoE`, and its other layers `Linear`.
+
+    It leaves the layers in floats that `nvfp4 convert` does, and warns of any others. The default recipe for
+    NVFP4 is "compressed_tensors", as it is there. The arguments are those of `replace_mlps`.
     """
+    default = "compressed_tensors" if format == "nvfp4" else None
+    source = _Quantizing(format, recipe or default, activation_format)
+    stored = _stored_names(model) if isinstance(model, nn.Module) else {}
 
-    replaced: tuple[str, ...]  # the names of the replaced modules
-    left_alone: dict[str, str]  # the reason, for each other module that looks like a feed-forward block
+    def by_custom(name: str, module: nn.Module) -> bool:
+        if tower_of(name) or not isinstance(module, nn.Linear):
+            return tower_of(name) is not None
+        # Exporters take only the numbered layers of a transformer, but another model need have no numbers.
+        return stays_float(stored.get(name) or name if is_transformers_model(model) else f"0.{name}")
 
-    def __str__(self) -> str:
-        lines = [f"replaced {len(self.replaced)} blocks, left {len(self.left_alone)} alone"]
-        for reason in dict.fromkeys(self.left_alone.values()):
-            names = [name for name, why in self.left_alone.items() if why == reason]
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            lines.append(f"  {names[0] or 'the model'}{others}: {reason}")
-        return "\n".join(lines)
+    def check(name: str, module: nn.Module) -> None:
+        if stored.get(name, name) is None:
+            raise NotReplaceableError("transformers rearranges its weights as it saves them")
+        if by_custom(name, module):
+            raise NotReplaceableError(_BY_CUSTOM)
+        source.check(name, module)
 
-
-def _candidates(module: nn.Module, name: str = "") -> list[tuple[str, nn.Module]]:
-    """Returns the modules that have a block's projections, or else the innermost with a block's name."""
-    if isinstance(module, MLP | MoE):
-        return [(name, module)]
-    children = [(f"{name}.{key}".lstrip("."), child) for key, child in module._modules.items()]
-    inner = [found for path, child in children if child is not None for found in _candidates(child, path)]
-    if has_projections(module) or (not inner and name.rpartition(".")[2] in _BLOCK_NAMES):
-        return [(name, module), *inner]
-    return inner
-
-
-def _check_sizes(weights: list[Any], formats: list[str]) -> None:
-    for w, format in zip(weights, formats, strict=True):
-        if w.shape[-1] % FORMATS[format].k_unit:
-            raise NotReplaceableError(f"K={w.shape[-1]} is not a multiple of {FORMATS[format].k_unit}")
-
-
-def _quantize_matrices(weights: list[Tensor], format: str, recipe: str) -> list[QuantizedTensor]:
-    """Quantizes gate, up and down.
-
-    Gate and up share a global scale, as they do in exporters' checkpoints, since some servers read only one.
-    """
-    amax = None
-    if ENCODERS[recipe].global_scale is not None:
-        amax = max(float(w.abs().max().nan_to_num(0, 0)) for w in weights[:2])
-    return [
-        nvfp4.quantize(w, format, recipe=recipe, amax=shared, check_finite=True)
-        for w, shared in zip(weights, (amax, amax, None), strict=True)
-    ]
-
-
-def _from_floats(floats: Floats, format: str, recipe: str) -> tuple[list[QuantizedTensor], dict[str, Any]]:
-    weights = [w.detach() for w in floats.weights]
-    if any(w.is_meta for w in weights):
-        raise NotReplaceableError("its weights are offloaded, or on the meta device")
-    _check_sizes(weights, [format] * 3)
-    if weights[0].ndim == 2:
-        parts = _quantize_matrices(weights, format, recipe)
-    else:
-        experts = [_quantize_matrices(list(three), format, recipe) for three in zip(*weights, strict=True)]
-        parts = [nvfp4.stack(column) for column in zip(*experts, strict=True)]
-    return parts, {"bias": floats.biases[:2], "down_bias": floats.biases[2]}
-
-
-def _from_checkpoint(
-    checkpoint: Checkpoint, name: str, floats: Floats
-) -> tuple[list[QuantizedTensor], dict[str, Any]]:
-    try:
-        block = checkpoint.block(name)
-    except KeyError:
-        raise NotReplaceableError("the checkpoint has no block of its name") from None
-    except Fault as fault:
-        if fault.kind != "unsupported":
-            raise
-        raise NotReplaceableError(f"in the checkpoint, {fault.detail.partition(';')[0]}") from None
-    parts, biases = [block.gate, block.up, block.down], [*(block.bias or (None, None)), block.down_bias]
-    stored, own = (
-        [f"{list(w.shape)}{'' if b is None else ' with a bias'}" for w, b in zip(*three, strict=True)]
-        for three in ((parts, biases), floats)
-    )
-    if stored != own:
-        raise ValueError(f"the checkpoint's block is {stored} and the model's {own}; load the matching one")
-    _check_sizes(parts, [q.format for q in parts])
-    options = ("bias", "down_bias", "x_global_scale", "hidden_global_scale", "global_kind")
-    return parts, {option: getattr(block, option) for option in options}
+    sites, left_alone = find_sites(model, check, skip, linears=True)
+    linears = {str(stored[name]): name for name in sites if name in stored}
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for layer, name in linears.items():
+        source.groups[name] = groups[fused_group(layer, linears)]
+        source.groups[name].append(sites[name].module.weight)
+    report = Report(_replace(model, sites, source, activation_format, device), left_alone)
+    floats = {
+        name: why
+        for name, why in left_alone.items()
+        if why != SKIPPED and not by_custom(name, module := model.get_submodule(name))
+        if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    }
+    if floats:
+        warnings.warn(
+            "\n".join([f"{len(floats)} modules were left in floats:", *by_reason(floats)]), stacklevel=2
+        )
+    return report
 
 
 def replace_mlps(
@@ -114,7 +147,7 @@ def replace_mlps(
     skip: str | Iterable[str] = (),
     device: Any = None,
 ) -> Report:
-    """Puts an `MLP` in place of each SwiGLU block of a model, and a `MoE` in place of each set of experts.
+    """Replaces each feed-forward block of a model with an `MLP`, and each set of experts with a `MoE`.
 
     All are built before any is put in, so after an error the model is as it was.
 
@@ -132,49 +165,18 @@ def replace_mlps(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    source: _Quantizing | Reader
     if checkpoint is None:
-        format = "nvfp4" if format is None else format
-        check_choice("format", format, WEIGHT_FORMATS)
-        check_activations(None, (format, format), activation_format)
-        recipe = recipe_name(recipe, format)
+        source = _Quantizing("nvfp4" if format is None else format, recipe, activation_format)
     elif format is not None or recipe is not None:
         raise ValueError("a checkpoint's weights are quantized already; leave out format and recipe")
-    elif not isinstance(checkpoint, Checkpoint):
-        checkpoint = nvfp4.open_checkpoint(checkpoint)
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    else:
+        transforms = []
+        if is_transformers_model(model):
+            from transformers.conversion_mapping import get_model_conversion_mapping
 
-    def build(name: str, module: nn.Module) -> nn.Module:
-        gating = gating_of(module)
-        floats = floats_of(module)
-        if checkpoint is None:
-            assert format is not None and recipe is not None
-            parts, options = _from_floats(floats, format, recipe)
-        else:
-            parts, options = _from_checkpoint(checkpoint, name, floats)
-        like = floats.weights[0]
-        place = device if device is not None else "cpu" if like.is_meta else like.device
-        kind: Any = MoE if like.ndim == 3 else MLP
-        new = kind(*parts, **options, **gating, activation_format=activation_format, device=place)
-        return new.train(module.training)
-
-    built: dict[nn.Module, nn.Module] = {}  # A module that has two names stays shared.
-    replaced = {}
-    left_alone = {}
-    for name, module in _candidates(model):
-        try:
-            if any(fnmatchcase(name, pattern) for pattern in patterns):
-                raise NotReplaceableError("it is in skip")
-            if isinstance(module, MLP | MoE):
-                raise NotReplaceableError("it is replaced already")
-            if module is model:
-                raise NotReplaceableError("it has no parent to be replaced in; wrap it in a Sequential")
-            replaced[name] = built[module] = built.get(module) or build(name, module)
-        except NotReplaceableError as reason:
-            left_alone[name] = str(reason)
-        except Exception as error:
-            error.add_note(f"This was in {name}. The model has not been changed.")
-            raise
-    for name, new in replaced.items():
-        parent, _, key = name.rpartition(".")
-        setattr(model.get_submodule(parent), key, new)
-    return Report(tuple(replaced), left_alone)
+            transforms = get_model_conversion_mapping(model)
+        opened = checkpoint if isinstance(checkpoint, Checkpoint) else nvfp4.open_checkpoint(checkpoint)
+        source = Reader(opened, model, transforms)
+    sites, left_alone = find_sites(model, source.check, skip, linears=False)
+    return Report(_replace(model, sites, source, activation_format, device), left_alone)

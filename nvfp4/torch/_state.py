@@ -1,6 +1,7 @@
 """Holds a module's weights in unpacked form, and converts them to and from a state_dict."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from nvfp4 import QuantizedTensor
 from nvfp4._checkpoints import namings
 from nvfp4.reference.tensor import GLOBAL_KINDS
 from nvfp4.torch import _stored
+from nvfp4.torch._layout import Layout
 
 
 class State(NamedTuple):
@@ -34,13 +36,14 @@ class State(NamedTuple):
 
 def _layer_names(state: State) -> list[list[str]]:
     """Returns, for each projection, the prefix of each expert's keys."""
-    if len(state.weights) == 1:
-        return [[""]]
     starts = [""] if state.experts is None else [f"{expert}." for expert in range(state.experts)]
+    if len(state.weights) == 1:
+        return [starts]
     return [[f"{start}{name}." for start in starts] for name in namings.SEPARATE[-len(state.weights) :]]
 
 
-def _layers(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def layers_of(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Yields the prefix of each layer's keys, and its tensors."""
     stacked = state.experts is not None
     for starts, q, bias, scale in zip(_layer_names(state), *state[:3], strict=True):
         for expert, start in enumerate(starts):
@@ -53,7 +56,20 @@ def _layers(state: State) -> Iterator[tuple[str, dict[str, Tensor]]]:
 
 
 def to_tensors(state: State) -> dict[str, Tensor]:
-    return {start + name: tensor for start, tensors in _layers(state) for name, tensor in tensors.items()}
+    return {start + name: tensor for start, tensors in layers_of(state) for name, tensor in tensors.items()}
+
+
+def fuse(state: State, layout: Layout) -> State | None:
+    """Returns a block's gate and up as one projection, or None if they differ in more than their rows."""
+    gate, up, _ = state.weights
+    same_scale = gate.global_kind == up.global_kind and np.all(gate.global_scale == up.global_scale)
+    if not same_scale or (state.biases[0] is None) != (state.biases[1] is None):
+        return None
+    codes, scales = layout.join([gate.codes, up.codes], -2), layout.join([gate.scales, up.scales], -2)
+    bias = None if state.biases[0] is None else layout.join(state.biases[:2], -1)
+    return State(
+        (replace(gate, codes=codes, scales=scales),), (bias,), state.input_scales[:1], state.input_kind
+    )
 
 
 class Merged(NamedTuple):
@@ -92,7 +108,7 @@ def merge(state: State, tensors: dict[str, Tensor]) -> Merged:
 
     The tensors may be only some of the module's, as they are in one shard of a checkpoint.
     """
-    own = dict(_layers(state))
+    own = dict(layers_of(state))
     stacked = state.experts is not None
     given: dict[str, dict[str, Tensor]] = {start: {} for start in own}
     depth = next(iter(own)).count(".")

@@ -4,7 +4,7 @@ This is a stored format: every later release must read what `write_weight` and `
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,10 @@ def read_weight(tensors: Tensors, format: str, kind: str) -> QuantizedTensor:
 
 def write_input_scale(value: Any, kind: str) -> dict[str, Tensor]:
     return {_INPUT[kind]: _own(value).reshape(_GLOBAL_SHAPE[kind])}
+
+
+def has_input_scale(keys: Iterable[str]) -> bool:
+    return any(key.endswith(tuple(INPUT_SCALES)) for key in keys)
 
 
 def read_input_scale(tensors: Tensors) -> tuple[float, str] | None:

@@ -15,6 +15,7 @@ from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.tensor import check_weight_format, checked_globals
 from nvfp4.torch._handles import pack
+from nvfp4.torch._layout import Layout
 from nvfp4.torch._state import State, merge, to_tensors
 from nvfp4.torch._stored import check_storable
 
@@ -108,6 +109,8 @@ def unpickle(state: State, marker: Tensor) -> Packed:
 
 class PackedModule(nn.Module):
     """A module whose weights are packed, and so are neither parameters nor buffers."""
+
+    _layout: Layout | None = None  # that of the float module which this one replaced, for saving it alike
 
     def __init__(
         self,

@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4.cli import main
+from tests.nvfp4.torch.architectures import assert_close, converted, float_model
 from tests.nvfp4.torch.support import assert_same, assert_same_state, nt, torch
 from tests.nvfp4.torch.test_replace import DENSE, EXPERTS, MODELS, prompt, tiny
 
-
-def converted(model, folder, *options):
-    model.save_pretrained(folder / "floats")
-    assert main(["convert", str(folder / "floats"), str(folder / "nvfp4"), "--quiet", *options]) == 0
-    return folder / "nvfp4"
+safetensors = pytest.importorskip("safetensors.torch")
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe"])
@@ -42,6 +38,28 @@ def test_a_path_may_start_at_home(path, tmp_path, monkeypatch):
     folder = converted(tiny("llama"), tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     assert_same_state(*(nt.load_model(each)[0].state_dict() for each in (path, folder)))
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "mixtral", "nemotron_h"])
+def test_renamed_and_multimodal_models_load_with_attention_in_floats(model_type, tmp_path):
+    original = float_model(model_type)
+    loaded, report = nt.load_model(path := converted(original, tmp_path))
+    assert_close(loaded, original)
+    assert report.replaced and not any(isinstance(module, nt.Linear) for module in loaded.modules())
+    assert not any(parameter.requires_grad for parameter in loaded.parameters())
+    assert nt.replace_mlps(original, checkpoint=path).replaced == report.replaced
+    for name in report.replaced:
+        assert_same_state(*(each.get_submodule(name).state_dict() for each in (original, loaded)))
+
+
+def test_files_may_have_any_names(tmp_path):
+    folder = converted(tiny("llama"), tmp_path)
+    expected = nt.load_model(folder)[0].state_dict()
+    tensors = list(safetensors.load((folder / "model.safetensors").read_bytes()).items())
+    (folder / "model.safetensors").unlink()
+    for name, part in ("even", tensors[::2]), ("odd", tensors[1::2]):
+        safetensors.save_file(dict(part), folder / f"{name}.safetensors")
+    assert_same_state(nt.load_model(folder)[0].state_dict(), expected)
 
 
 def test_layers_outside_replaced_blocks_are_dequantized_and_reported(tmp_path):

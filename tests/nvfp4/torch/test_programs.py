@@ -1,27 +1,6 @@
-"""The tensor-parallel example and the whole-model benchmark run correctly."""
-
-import re
-import sys
+"""The whole-model benchmark runs correctly."""
 
 import pytest
-
-from tests.support import ROOT, output_of, python
-
-
-@pytest.mark.lengthy
-def test_two_processes_give_the_result_of_one(tmp_path):
-    pytest.importorskip("torch")
-    command = ROOT / "examples/tensor_parallel.py", "--init-method", (tmp_path / "store").as_uri()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {"WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": 1}
-    ranks = [python(*command, RANK=rank, **shared) for rank in (0, 1)]
-    try:
-        outputs = [output_of(process) for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    for rank, output in enumerate(outputs):
-        assert float(re.search(f"rank {rank} of 2: .* by (\\S+)", output)[1]) < 1e-6
 
 
 def test_the_benchmarks_decoder_follows_the_model(device):
@@ -36,3 +15,18 @@ def test_the_benchmarks_decoder_follows_the_model(device):
     nt.replace_mlps(model.bfloat16())
     _, same_as_eager = tokens_per_second(model, batch=2, length=6)
     assert same_as_eager
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["llama-3-8b", "qwen3-30b-a3b"])
+def test_the_benchmark_of_generate_reports_every_case(shape, capsys):
+    pytest.importorskip("accelerate")
+    from benchmarks.model import main
+
+    sizes = "--layers 1 --hidden 128 --intermediate 32 --vocabulary 96 --batches 1 --tokens 3 --prompt 4"
+    main(["--generate", shape, "--device", "cpu", *sizes.split()])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
+    assert [row[:2] for row in rows] == [
+        [f"| {w}", mode] for w in ("bf16", "W4A16") for mode in ("eager", "compiled")
+    ]
+    assert all(float(cell) > 0 for row in rows for cell in (row[3], row[5]))

@@ -28,6 +28,8 @@ MODELS = {
     "qwen2": ({}, DENSE),
     "qwen3": ({}, DENSE),
     "phi3": ({}, DENSE),
+    "gemma2": ({}, DENSE),
+    "nemotron": ({"mlp_bias": True}, DENSE),
     "qwen3_moe": (ROUTED | {"mlp_only_layers": [0]}, (DENSE[0], EXPERTS[1])),
     "gpt_oss": ({"num_local_experts": 4, "num_experts_per_tok": 2}, EXPERTS),
 }
@@ -132,7 +134,7 @@ class Adapted(torch.nn.Linear):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda mlp: setattr(mlp, "act_fn", torch.nn.GELU()), "does not compute SwiGLU (it has GELU)"),
+        (lambda mlp: setattr(mlp, "act_fn", torch.nn.GELU()), "GeGLU or squared ReLU (it has GELU)"),
         (lambda mlp: setattr(mlp, "act_fn", torch.nn.Hardswish()), "does not compute SwiGLU"),
         (with_forward(lambda self, x, forward: 1.01 * forward(self, x)), "does not compute SwiGLU"),
         (with_forward(lambda self, x, forward: (forward(self, x), None)), "does not compute SwiGLU"),
@@ -141,7 +143,7 @@ class Adapted(torch.nn.Linear):
         (lambda mlp: setattr(mlp, "norm", torch.nn.LayerNorm(4)), "also holds norm.weight"),
         (lambda mlp: setattr(mlp, "up_proj", Adapted(64, 128)), "not a plain Linear"),
         (lambda mlp: mlp.up_proj.register_forward_hook(print), "hooks"),
-        (lambda mlp: delattr(mlp, "gate_proj"), "no gate, up and down"),
+        (lambda mlp: delattr(mlp, "up_proj"), "no gate, up and down"),
         (lambda mlp: mlp.to("meta"), "meta device"),
     ],
 )
@@ -155,7 +157,8 @@ def test_what_is_not_plain_swiglu_is_left_alone_with_a_reason(edit, words):
 
 
 def test_other_activations_of_real_models_are_left_alone():
-    for model in tiny("gemma"), tiny("qwen3_moe", hidden_act="gelu"):
+    """The exact GELU is within 5e-4 of the one that GeGLU has, but is not the same."""
+    for model in tiny("gemma2", hidden_activation="gelu"), tiny("qwen3_moe", hidden_act="gelu"):
         report = nt.replace_mlps(model)
         assert not report.replaced and len(report.left_alone) == 2
         assert all("GELU" in reason for reason in report.left_alone.values())
