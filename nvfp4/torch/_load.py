@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,31 +59,36 @@ def _model_class(config: Any, trust_remote_code: bool | None, generates: bool) -
     return next(known, transformers.AutoModelForCausalLM)
 
 
-def _load(path: str, request: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """Runs transformers' loader, and returns the model, our quantizer and the loading info."""
+def _config(path: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the float model's config, and the options that are left for the loader."""
     transformers = _transformers()
-    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    trust = options.get("trust_remote_code")
-    config = options.pop("config", None)
+    config, dtype, old_dtype = (options.pop(name, None) for name in ("config", "dtype", "torch_dtype"))
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        kept = {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
+        shared = {name: options[name] for name in (*_HUB_OPTIONS, "trust_remote_code") if name in options}
         config, options = transformers.AutoConfig.from_pretrained(
             config or path, return_unused_kwargs=True, **options
         )
         options.pop("name_or_path", None)
-        options |= kept | hub | {"trust_remote_code": trust}
+        options |= shared
+    text = config.get_text_config(decoder=True)
     # The stored settings would select another quantizer. Our reader takes them from the file.
-    for part in config, config.get_text_config(decoder=True):
+    for part in config, text:
         vars(part).pop("quantization_config", None)
-    transformers.utils.cached_file(path, MODELOPT_CONFIG, _raise_exceptions_for_missing_entries=False, **hub)
-    if request.checkpoint is not None:
-        config.transformers_weights = min(request.checkpoint._model.store.shards.values())
-        options["dtype"] = options["dtype"] or config.dtype or torch.bfloat16
+    if (dtype := dtype or old_dtype) in (None, "auto"):
+        # transformers would fall back on the dtype of the first float tensor, which may be a scale.
+        dtype = config.dtype or text.dtype or torch.bfloat16
+    return config, options | {"dtype": dtype}
+
+
+def _load(
+    path: str | None, config: Any, request: Any, options: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Runs transformers' loader, and returns the model, our quantizer and the loading info."""
     lenient = options.get("ignore_mismatched_sizes")
     options |= {"quantization_config": request, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    kind = _model_class(config, trust, generates=not request.linears)
+    kind = _model_class(config, options.get("trust_remote_code"), generates=not request.linears)
     model, info = kind.from_pretrained(path, config=config, **options)
 
     quantizer = model.hf_quantizer
@@ -98,10 +104,15 @@ def _load(path: str, request: Any, options: dict[str, Any]) -> tuple[Any, Any, d
             f"the checkpoint has no {missing[0]}, one of {len(missing)} missing tensors that its "
             f"{type(model).__name__} needs; use the config.json that came with these weights"
         )
+    # transformers has loaded an adapter from the folder, and `info` is about that.
+    if getattr(model, "_hf_peft_config_loaded", False) and info["unexpected_keys"]:
+        raise ValueError(
+            f"the adapter in {path} has {min(info['unexpected_keys'])}, which fits no layer; a fused block "
+            "takes no adapter, so name it in skip, or merge the adapter before you quantize"
+        )
     # From here on the model is like one that `quantize_model` made.
     quantizer.remove_quantization_config(model)
     vars(model).pop("_weight_conversions", None)
-    vars(model.config).pop("transformers_weights", None)
     override_methods(model)
     return model, quantizer, info
 
@@ -128,25 +139,36 @@ def from_pretrained(
             it whole experts instead, where a block has them.
         options: those of transformers' `from_pretrained`, such as `device_map`, `dtype` and `revision`.
     """
-    _transformers()
+    transformers = _transformers()
     from nvfp4.torch._quantizer import Request
 
     if rivals := options.keys() & _RIVAL_OPTIONS:
         raise ValueError(
-            f"{min(rivals)} is not for 4-bit checkpoints; leave it out. To use several processes, pass parallel"
+            f"{min(rivals)} is not for 4-bit checkpoints; leave it out. For several processes, pass parallel"
         )
     if activation_format is not None:
         check_choice("activation_format", activation_format, FORMATS)
     ranks = None if parallel is None else join_group(parallel)
     request = Request(linears=True, activation_format=activation_format, skip=skip, ranks=ranks)
     with_info = options.pop("output_loading_info", False)
-    model, quantizer, info = _load(os.path.expanduser(path), request, options)
+    path = os.path.expanduser(path)
+    config, options = _config(path, options)
+    # Our reader looks for ModelOpt's settings beside the weights, and transformers would not download them.
+    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    transformers.utils.cached_file(path, MODELOPT_CONFIG, _raise_exceptions_for_missing_entries=False, **hub)
+    model, quantizer, info = _load(path, config, request, options)
     if decoded := {name: why for name, why in quantizer.decoded.items() if why != SKIPPED}:
         lines = [f"{len(decoded)} quantized layers were decoded to floats:", *by_reason(decoded)]
         warnings.warn("\n".join(lines), stacklevel=2)
     elif not quantizer.report.replaced and not quantizer.decoded:
         warnings.warn(
             f"{path} has no 4-bit layers; run `nvfp4 convert` on it, or call quantize_model", stacklevel=2
+        )
+    if ranks and not any(getattr(module, "_share", None) for module in model.modules()):
+        warnings.warn(
+            f"parallel={parallel!r} divides only fused 4-bit blocks, and {path} has none; "
+            "each process holds the whole model",
+            stacklevel=2,
         )
     return (model, info) if with_info else model
 
@@ -172,7 +194,9 @@ def load_model(
         revision: a branch, tag or commit on the hub.
     """
     checkpoint = nvfp4.open_checkpoint(path, revision=revision)
-    _transformers()
+    transformers = _transformers()
+    from safetensors.torch import load_file
+
     from nvfp4.torch._quantizer import Request
 
     request = Request(
@@ -180,8 +204,15 @@ def load_model(
     )
     source = os.path.expanduser(path)
     source = str(Path(source).parent) if Path(source).is_file() else source
-    options = {"dtype": dtype, "revision": revision, "trust_remote_code": False}
-    model, quantizer, _ = _load(source, request, options)
+    config, options = _config(source, {"dtype": dtype, "revision": revision, "trust_remote_code": False})
+    # Given the folder, transformers would want standard file names, and would apply any adapter in it.
+    store, tensors = checkpoint._model.store, {}
+    for shard in sorted(set(store.shards.values())):
+        tensors |= load_file(store.source.fetch(shard))  # This maps the file, and reads nothing yet.
+    model, quantizer, _ = _load(None, config, request, options | {"state_dict": tensors})
+    model.name_or_path = model.config.name_or_path = source
+    with suppress(OSError):  # The file is optional.
+        model.generation_config = transformers.GenerationConfig.from_pretrained(source, revision=revision)
     dequantized = dict.fromkeys(quantizer.decoded, "it is in no replaced block, so it was dequantized")
     report = quantizer.report._replace(left_alone=quantizer.report.left_alone | dequantized)
     return model.to(device).requires_grad_(False), report

@@ -23,7 +23,7 @@ from nvfp4._checkpoints.model import join
 from nvfp4.reference.formats import FORMATS
 from nvfp4.torch._layout import floats_of, layout_of
 from nvfp4.torch._parallel import Ranks, Share
-from nvfp4.torch._reader import Reader
+from nvfp4.torch._reader import NOT_QUANTIZED, Reader
 from nvfp4.torch._recognize import NotReplaceableError
 from nvfp4.torch._sites import Report, build, find_sites, install
 from nvfp4.torch._unit import PackedModule
@@ -77,9 +77,8 @@ class _Redeem(WeightConverter):
     """Sends a ticket to its parameter, and gets that from `load` without transformers reading a tensor."""
 
     def __init__(self, parameters: list[str], load: Callable[[str], dict[str, Tensor]]) -> None:
-        super().__init__(
-            _METHOD, _METHOD, [MergeModulelist()]
-        )  # It must have an operation, which never runs.
+        # A converter must have an operation, though this one never runs.
+        super().__init__(_METHOD, _METHOD, [MergeModulelist()])
         self.parameters, self.load = parameters, load
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -124,22 +123,15 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
         self._model, self._request = model, self.quantization_config
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        self._checkpoint = self._request.checkpoint
-        if self._checkpoint is None:
-            self._checkpoint = _open(checkpoint_files)
-        else:
-            store = self._checkpoint._model.store
-            checkpoint_files[:] = [
-                str(store.source.fetch(name)) for name in sorted(set(store.shards.values()))
-            ]
+        given = self._request.checkpoint
+        self._checkpoint = _open(checkpoint_files) if given is None else given
 
     def _check(self, name: str, module: nn.Module) -> None:
         self._reader.check(name, module)
         tied = self._model.all_tied_weights_keys
         if module is self._model.get_output_embeddings():
-            if tied.pop(
-                f"{name}.weight", None
-            ):  # A head that is stored in 4 bits is no longer the embedding.
+            # A head that is stored in 4 bits is no longer the embedding.
+            if tied.pop(f"{name}.weight", None):
                 for config in self._model.config, self._model.config.get_text_config():
                     config.tie_word_embeddings = False
         elif any(join(name, key) in (*tied, *tied.values()) for key in layout_of(module).shapes):
@@ -170,6 +162,7 @@ class Quantizer(HfQuantizer):
             claimed.append(parameter)
             if parameter not in self._owners:
                 reason = left_alone.get(parameter.rpartition(".")[0], "it is not a linear layer's weight")
+                reason = "its block is partly stored as floats" if reason == NOT_QUANTIZED else reason
                 quantized = (p for p in origin.projections if any(m.format for m in reader.files.members(p)))
                 self.decoded |= dict.fromkeys(quantized, reason)
         return [_Claim(tickets), _Redeem(claimed, self._load), *transforms]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
-from nvfp4._checkpoints import projections
+from nvfp4._checkpoints import namings, projections
 from nvfp4._checkpoints.blocks import _input_scales as read_input_scales
 from nvfp4._checkpoints.faults import Fault
 from nvfp4._checkpoints.layers import Layer
@@ -25,6 +25,7 @@ from nvfp4.torch._state import State
 from nvfp4.torch._unit import as_tensor
 
 NOT_QUANTIZED = "in the checkpoint, the layer is not quantized"
+_SINGLE = tuple(f".{name}" for name in (*namings.SEPARATE, *namings.NUMBERED))  # These are never fused.
 
 
 def _described(shape: Sequence[int], bias: bool) -> str:
@@ -57,9 +58,14 @@ class Reader:
         found = [(each, range(self._shape(each)[-2])) for origin in origins for each in origin.projections]
         if len(found) > layout.projections:
             raise NotReplaceableError("it joins several stored layers, each with its own scales")
-        if (len(found), layout.projections) == (2, 3):
-            fused, rows = found[0]
-            found[:1] = [(fused, rows[half]) for half in layout.halves(len(rows))]
+        first, rows = found[0]
+        if (len(found), layout.projections) == (2, 3) and not first.endswith(_SINGLE):
+            found[:1] = [(first, rows[half]) for half in layout.halves(len(rows))]
+        if len(found) < layout.projections:
+            raise ValueError(
+                f"of the {layout.projections} projections of {name}, the checkpoint has only "
+                f"{' and '.join(dict(found))}; download or export it again"
+            )
         return found
 
     def formats(self, name: str, module: nn.Module) -> list[str]:

@@ -32,9 +32,8 @@ class _Quantizing:
         check_choice("format", format, WEIGHT_FORMATS)
         check_activations(None, (format, format), activation_format)
         self.format, self.recipe = format, recipe_name(recipe, format)
-        self.groups: dict[
-            str, list[Tensor]
-        ] = {}  # the weights that a linear layer shares a global scale with
+        # Each linear layer shares its global scale with these weights.
+        self.groups: dict[str, list[Tensor]] = {}
 
     def check(self, name: str, module: nn.Module) -> None:
         weights = floats_of(module).weights
@@ -86,6 +85,12 @@ def _stored_names(model: nn.Module) -> dict[str, str | None]:
     return {name: layers[0] if layers else None for name, layers in found.items()}
 
 
+def _has_matrices(module: nn.Module) -> bool:
+    """Returns whether a module holds matrices, apart from those of layers that are reported by themselves."""
+    parts = (part for part in module.modules() if part is module or not isinstance(part, nn.Linear))
+    return any(parameter.ndim > 1 for part in parts for parameter in part.parameters(recurse=False))
+
+
 def quantize_model(
     model: nn.Module,
     *,
@@ -128,7 +133,7 @@ def quantize_model(
         name: why
         for name, why in left_alone.items()
         if why != SKIPPED and not by_custom(name, module := model.get_submodule(name))
-        if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+        if _has_matrices(module)
     }
     if floats:
         warnings.warn(

@@ -196,10 +196,8 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> None:
     plain.config = copy.deepcopy(model.config)
     if not call.arguments.get("save_original_format", True):
         plain._weight_conversions = []
-    namer, only_experts = (
-        Namer(plain),
-        all(module._packed.units[0].weights.experts for module in modules.values()),
-    )
+    namer = Namer(plain)
+    only_experts = all(module._packed.units[0].weights.experts for module in modules.values())
     layers: list[_Layer] = []
     for name, module in modules.items():
         state = merge(module._packed.state(), own[name]).state if own[name] else module._packed.state()

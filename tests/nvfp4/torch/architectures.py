@@ -161,6 +161,15 @@ def converted(model, folder, *options):
     return folder / "nvfp4"
 
 
+def save_tokenizer(folder):
+    """Its words are w0 to w95."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 @torch.no_grad()
 def logits(model):
     return model(

@@ -52,6 +52,17 @@ def test_renamed_and_multimodal_models_load_with_attention_in_floats(model_type,
         assert_same_state(*(each.get_submodule(name).state_dict() for each in (original, loaded)))
 
 
+def test_a_model_keeps_its_name_and_generation_settings_and_can_be_saved_in_place(tmp_path):
+    original = float_model("llama")
+    original.generation_config.max_new_tokens = 3
+    model, _ = nt.load_model(path := converted(original, tmp_path))
+    assert model.name_or_path == model.config.name_or_path == str(path)
+    assert model.generation_config.max_new_tokens == 3
+    model.save_pretrained(path)
+    for each in model, nt.load_model(path)[0]:
+        assert_close(each, original)
+
+
 def test_files_may_have_any_names(tmp_path):
     folder = converted(tiny("llama"), tmp_path)
     expected = nt.load_model(folder)[0].state_dict()

@@ -6,7 +6,7 @@ import pytest
 
 import nvfp4
 from nvfp4.torch._parallel import Ranks
-from tests.nvfp4.torch.architectures import converted, float_model, logits, transformers
+from tests.nvfp4.torch.architectures import converted, float_model, logits, save_tokenizer
 from tests.nvfp4.torch.support import ON_GPU, assert_same, nt, torch
 from tests.support import ROOT, output_of, python
 
@@ -76,13 +76,16 @@ def test_a_block_that_is_too_small_to_divide_is_refused():
         Ranks("tensor", 0, 4).share((64, 48), 16)
 
 
+def test_a_model_with_no_block_to_divide_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("nvfp4.torch._load.join_group", lambda kind: Ranks(kind, 0, 2))
+    with pytest.warns(UserWarning, match="each process holds the whole model"):
+        nt.from_pretrained(converted(float_model("llama", hidden_act="gelu"), tmp_path), parallel="tensor")
+
+
 @pytest.mark.slow
 def test_the_example_generates_the_text_of_one_process(tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
     path = converted(float_model("mixtral"), tmp_path)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.save_pretrained(path)
+    tokenizer = save_tokenizer(path)
     tokens = nt.from_pretrained(path).generate(torch.tensor([[7]]), max_new_tokens=8, do_sample=False)
     output = torchrun(ROOT / "examples/tensor_parallel.py", path, "--parallel", "expert", "--prompt", "w7")
     assert output.count(repr(tokenizer.decode(tokens[0]))) == 2

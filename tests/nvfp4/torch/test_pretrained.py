@@ -9,8 +9,16 @@ import shutil
 import pytest
 
 import nvfp4
-from tests.nvfp4.torch.architectures import assert_close, converted, exact, float_model, transformers
+from tests.nvfp4.torch.architectures import (
+    assert_close,
+    converted,
+    exact,
+    float_model,
+    save_tokenizer,
+    transformers,
+)
 from tests.nvfp4.torch.support import ON_GPU, assert_same, assert_same_state, nt, on_gpu, torch
+from tests.support import ROOT
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("error:.*(decoded to floats|no 4-bit)")
@@ -204,6 +212,59 @@ def test_transformers_options_work(tmp_path):
     assert (model.config.text_config._attn_implementation, model.config.image_token_index) == ("eager", 7)
     assert model.generate(torch.tensor([[5, 17]]), do_sample=False).shape == (1, 5)
     assert nt.from_pretrained(tmp_path, dtype="auto", **options).dtype == torch.float32
+
+
+@pytest.mark.parametrize(("text_dtype", "expected"), [("float16", torch.float16), (None, torch.bfloat16)])
+def test_the_dtype_is_never_taken_from_a_scale(text_dtype, expected, tmp_path):
+    original = float_model("qwen3_5").half()
+    text = original.config.text_config.to_dict() | {"dtype": text_dtype}
+    path = published(original, tmp_path, {"lm_head|mlp.*_proj": modelopt}, dtype=None, text_config=text)
+    for model in nt.from_pretrained(path), nt.from_pretrained(path, dtype="auto"), nt.load_model(path)[0]:
+        assert model.get_input_embeddings().weight.dtype == expected
+
+
+def test_a_revision_of_a_sharded_model_loads_from_the_hubs_cache(llama, tmp_path):
+    commit, repository = "a" * 40, tmp_path / "models--someone--llama"
+    nt.quantize_model(model := copy.deepcopy(llama[0]), recipe="modelopt")
+    model.save_pretrained(repository / "blobs", max_shard_size="20KB")
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    for number, file in enumerate(list((repository / "blobs").iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(file.with_name(str(number))))
+    loaded = nt.from_pretrained("someone/llama", revision=commit, cache_dir=tmp_path, local_files_only=True)
+    assert_same_state(loaded.state_dict(), model.state_dict())
+
+
+def test_an_adapter_in_the_folder_is_applied_whole_or_refused(llama, tmp_path):
+    peft = pytest.importorskip("peft")
+    original, path = llama[0], shutil.copytree(llama[1], tmp_path / "adapted")
+    settings = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_alpha=2, init_lora_weights=False)
+    (adapted := peft.get_peft_model(copy.deepcopy(original), settings)).save_pretrained(path)
+    with pytest.raises(ValueError, match=r"mlp\.up_proj\.lora_A.*skip"):
+        nt.from_pretrained(path)
+    assert_close(nt.from_pretrained(path, skip="*.up_proj"), adapted)
+    assert_close(nt.load_model(path)[0], original)
+
+
+def test_the_readme_generates_text(llama, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("accelerate")
+    monkeypatch.chdir(tmp_path)
+    save_tokenizer(shutil.copytree(llama[1], "smollm2-nvfp4"))
+    exec(re.search(r"```py\n(import nvfp4.torch.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1])
+    assert re.search(r"'generated_text': 'The sky is( ?w\d+)+'", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("lost", ["gate_proj", "up_proj", "down_proj"])
+def test_a_block_that_lacks_a_projection_is_refused(llama, lost, tmp_path):
+    path = published(llama[0], tmp_path, {f"1.mlp.{lost}": lambda w: {}, "_proj": modelopt})
+    with pytest.raises(ValueError, match=rf"layers\.1\.mlp, the checkpoint has only (?!.*{lost})"):
+        nt.from_pretrained(path)
+
+
+def test_experts_that_are_partly_floats_are_decoded(tmp_path):
+    original = float_model("qwen3_moe")
+    with pytest.warns(UserWarning, match="experts.*partly stored as floats"):
+        model = nt.from_pretrained(published(original, tmp_path, {r"experts\.[012]": modelopt}))
+    assert_close(model, original)
 
 
 def test_a_key_mapping_applies_to_4_bit_layers(llama, tmp_path):

@@ -35,6 +35,12 @@ def test_a_layer_that_has_to_stay_floats_gets_a_warning():
     assert isinstance(model.model.layers[0].mlp.up_proj, nt.Linear)
 
 
+def test_a_block_of_other_layers_than_linear_ones_gets_a_warning():
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, n_positions=8, vocab_size=96)
+    with pytest.warns(UserWarning, match=r"(?s)left in floats.*h\.0\.mlp"):
+        assert not nt.quantize_model(transformers.GPT2LMHeadModel(config)).replaced
+
+
 def test_layers_that_servers_fuse_share_a_global_scale():
     model = float_model("llama")
     attention = model.model.layers[0].self_attn
