@@ -12,6 +12,7 @@ With `--device cpu` and small sizes the same steps run without a graph.
 import argparse
 import gc
 import inspect
+import itertools
 import statistics
 import tempfile
 import time
@@ -27,22 +28,17 @@ _CHECKED_STEPS = 4
 _ROUNDS = 3
 _WARM_UPS = 2  # The first call compiles, and the second records torch's CUDA graphs.
 _SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3-8b": {
-        **{"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
-        **{"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8},
-    },
+    "llama-3-8b": dict(
+        model_type="llama", num_hidden_layers=32, hidden_size=4096, intermediate_size=14336,
+        vocab_size=128256, num_attention_heads=32, num_key_value_heads=8,
+    ),
     # The real model has 48 layers, whose floats and 4-bit weights do not fit on one GPU together.
-    "qwen3-30b-a3b": {
-        **{"model_type": "qwen3_moe", "num_hidden_layers": 24, "hidden_size": 2048, "vocab_size": 151936},
-        **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
-        **{
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 768,
-            "norm_topk_prob": True,
-        },
-    },
-}
+    "qwen3-30b-a3b": dict(
+        model_type="qwen3_moe", num_hidden_layers=24, hidden_size=2048, moe_intermediate_size=768,
+        vocab_size=151936, num_attention_heads=32, num_key_value_heads=4, head_dim=128,
+        num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
+    ),
+}  # fmt: skip
 
 
 class Decoder:
@@ -156,54 +152,62 @@ class FirstToken(transformers.StoppingCriteria):
         return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
 
 
-def generate_speeds(model: Any, prompt: torch.Tensor, count: int, **settings: Any) -> list[float]:
+def generate_speeds(model: Any, prompt: torch.Tensor, count: int, compiled: bool) -> list[float]:
     """Returns the tokens a second of prefill and of decoding, each the median of some calls of `generate`."""
-    settings |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-    speeds = []
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    if compiled:
+        settings["cache_implementation"] = "static"
+    if compiled and not prompt.is_cuda:  # transformers compiles by itself only on a GPU.
+        settings["compile_config"] = config = transformers.CompileConfig(backend="aot_eager", mode=None)
+        config._compile_all_devices = True
+    speeds, graphs = [], []
     for _ in range(_WARM_UPS + _ROUNDS):
-        first, start = FirstToken(), time.perf_counter()
-        mask = torch.ones_like(prompt)
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        first, mask, start = FirstToken(), torch.ones_like(prompt), time.perf_counter()
         tokens = model.generate(prompt, attention_mask=mask, stopping_criteria=[first], **settings).cpu()
         end = time.perf_counter()
         assert first.time is not None and tokens.shape[1] == prompt.shape[1] + count
         speeds.append((prompt.numel() / (first.time - start), len(prompt) * (count - 1) / (end - first.time)))
+    assert (graphs[-1] > graphs[0]) == compiled, f"compiled={compiled}, but the graphs numbered {graphs}"
+    torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
     return [statistics.median(column) for column in zip(*speeds[_WARM_UPS:], strict=True)]
 
 
-def report_generate(
-    name: str, model: Any, options: argparse.Namespace, baseline: dict[Any, list[float]]
-) -> None:
-    gc.collect()
-    held = _gigabytes(options.device, torch.cuda.memory_allocated)
-    for mode, settings in ("eager", {}), ("compiled", {"cache_implementation": "static"}):
-        for batch in options.batches:
-            if options.device == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-            generator = torch.Generator().manual_seed(batch)
-            prompt = torch.randint(model.config.vocab_size, (batch, options.prompt), generator=generator)
-            speeds = generate_speeds(model, prompt.to(options.device), options.tokens, **settings)
-            cells = [name, mode, str(batch)]
-            for speed, base in zip(speeds, baseline.setdefault((mode, batch), speeds), strict=True):
-                cells += f"{speed:.1f}", f"{speed / base:.2f}"
-            cells += held, _gigabytes(options.device, torch.cuda.max_memory_allocated)
-            print("|", " | ".join(cells), "|", flush=True)
-            torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
-
-
-def compare_generate(config: Any, options: argparse.Namespace) -> None:
-    columns = "prefill tokens/s | speed-up | decoded tokens/s | speed-up | GB held | GB at the peak"
-    print(f"| weights | mode | batch | {columns} |")
-    print("| --- " * 9 + "|")
-    baseline: dict[Any, list[float]] = {}
-    model = float_model(config, options.device)
-    report_generate("bf16", model, options, baseline)
+def loaded_in_4_bits(config: Any, device: str, folder: str) -> Any:
+    model = float_model(config, device)
     nvfp4.torch.quantize_model(model)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        del model
+    model.save_pretrained(folder)
+    del model
+    gc.collect()
+    return nvfp4.torch.from_pretrained(folder, device_map=device)
+
+
+def compare_generate(config: Any, options: argparse.Namespace, folder: str) -> None:
+    """Holds both models at once, so that each pair of timings is taken back to back."""
+    device, models = options.device, {}
+    print("| weights | GB by get_memory_footprint | GB held on the GPU |\n| --- | --- | --- |")
+    # The 4-bit model comes first, so that its figure includes every workspace that a program would have.
+    before = 0
+    for name in "W4A16", "bf16":
+        model = float_model(config, device) if name == "bf16" else loaded_in_4_bits(config, device, folder)
+        model.generate(torch.ones(1, options.prompt, dtype=torch.int64, device=device), max_new_tokens=2)
         gc.collect()
-        model = nvfp4.torch.from_pretrained(folder, device_map=options.device)
-        report_generate("W4A16", model, options, baseline)
+        allocated = torch.cuda.memory_allocated() if device == "cuda" else 0
+        held = f"{(allocated - before) / 1e9:.2f}" if device == "cuda" else "-"
+        print(f"| {name} | {model.get_memory_footprint() / 1e9:.2f} | {held} |", flush=True)
+        models[name], before = model, allocated
+
+    print("\n| weights | mode | batch | prefill tokens/s | speed-up | decoded tokens/s | speed-up |")
+    print("| --- " * 7 + "|")
+    for mode, batch in itertools.product(("eager", "compiled"), options.batches):
+        generator = torch.Generator().manual_seed(batch)
+        prompt = torch.randint(config.vocab_size, (batch, options.prompt), generator=generator).to(device)
+        speeds = {}
+        for name in "bf16", "W4A16":
+            speeds[name] = generate_speeds(models[name], prompt, options.tokens, mode == "compiled")
+            pairs = zip(speeds[name], speeds["bf16"], strict=True)
+            cells = " | ".join(f"{speed:.1f} | {speed / base:.2f}" for speed, base in pairs)
+            print(f"| {name} | {mode} | {batch} | {cells} |", flush=True)
 
 
 def float_model(config: Any, device: str) -> Any:
@@ -223,10 +227,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--hidden", type=int, help="a multiple of 128")
     parser.add_argument("--intermediate", type=int, help="of the dense block, or of each expert")
     parser.add_argument("--vocabulary", type=int)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--batches", type=int, nargs="+", help="by default 1 and 16, or 1 with --generate")
     parser.add_argument("--tokens", type=int, default=64, help="decoded for each sequence")
     parser.add_argument("--prompt", type=int, default=512, help="the tokens in each of generate's prompts")
     options = parser.parse_args(arguments)
+    options.batches = options.batches or ([1] if options.generate else [1, 16])
 
     shape = _SHAPES[options.generate or "llama-3-8b"]
     sizes = {
@@ -238,9 +243,11 @@ def main(arguments: list[str] | None = None) -> None:
     config = transformers.AutoConfig.for_model(**shape | {key: size for key, size in sizes.items() if size})
 
     where = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{config.model_type} with {config.num_hidden_layers} layers\n")
     if options.generate:
-        compare_generate(config, options)
+        with tempfile.TemporaryDirectory() as folder:
+            compare_generate(config, options, folder)
     else:
         compare_graphs(float_model(config, options.device), options)
 

@@ -25,8 +25,8 @@ def test_the_benchmark_of_generate_reports_every_case(shape, capsys):
 
     sizes = "--layers 1 --hidden 128 --intermediate 32 --vocabulary 96 --batches 1 --tokens 3 --prompt 4"
     main(["--generate", shape, "--device", "cpu", *sizes.split()])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
-    assert [row[:2] for row in rows] == [
-        [f"| {w}", mode] for w in ("bf16", "W4A16") for mode in ("eager", "compiled")
-    ]
+    table = capsys.readouterr().out.split("\n\n")[-1]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    cases = [[weights, mode] for mode in ("eager", "compiled") for weights in ("bf16", "W4A16")]
+    assert [row[:2] for row in rows] == cases
     assert all(float(cell) > 0 for row in rows for cell in (row[3], row[5]))
