@@ -1,13 +1,20 @@
-"""Measures a Llama-3-8B-shaped model's decoding speed and memory, before and after `replace_mlps`.
+"""Measures a whole model's speed and memory, in bfloat16 and with 4-bit weights. The weights are random.
 
-The weights are random. One greedy step, the whole model and the choice of token, is captured in a CUDA graph
-and replayed. With `--device cpu` and small sizes the same steps run without a graph.
+By default a Llama-3-8B-shaped model decodes before and after `replace_mlps`. One greedy step, the whole model
+and the choice of token, is captured in a CUDA graph and replayed.
+
+With `--generate`, the model is quantized, saved and loaded with `from_pretrained`. Plain `model.generate` is
+timed, eagerly and then compiled with the static cache, with prefill apart from decoding.
+
+With `--device cpu` and small sizes the same steps run without a graph.
 """
 
 import argparse
 import gc
 import inspect
+import itertools
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +26,19 @@ import nvfp4.torch
 
 _CHECKED_STEPS = 4
 _ROUNDS = 3
+_WARM_UPS = 2  # The first call compiles, and the second records torch's CUDA graphs.
+_SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3-8b": dict(
+        model_type="llama", num_hidden_layers=32, hidden_size=4096, intermediate_size=14336,
+        vocab_size=128256, num_attention_heads=32, num_key_value_heads=8,
+    ),
+    # The real model has 48 layers, whose floats and 4-bit weights do not fit on one GPU together.
+    "qwen3-30b-a3b": dict(
+        model_type="qwen3_moe", num_hidden_layers=24, hidden_size=2048, moe_intermediate_size=768,
+        vocab_size=151936, num_attention_heads=32, num_key_value_heads=4, head_dim=128,
+        num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
+    ),
+}  # fmt: skip
 
 
 class Decoder:
@@ -107,44 +127,129 @@ def report(name: str, model: Any, options: argparse.Namespace, baseline: dict[in
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--hidden", type=int, default=4096, help="a multiple of 128")
-    parser.add_argument("--intermediate", type=int, default=14336)
-    parser.add_argument("--vocabulary", type=int, default=128256)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument(
-        "--tokens", type=int, default=64, help="decoded for each sequence, and the cache's length"
-    )
-    options = parser.parse_args()
-
-    config = transformers.LlamaConfig(
-        num_hidden_layers=options.layers,
-        hidden_size=options.hidden,
-        intermediate_size=options.intermediate,
-        vocab_size=options.vocabulary,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
-    torch.manual_seed(0)
-    with torch.device(options.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-    where = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+def compare_graphs(model: Any, options: argparse.Namespace) -> None:
     print("| MLPs | batch | tokens/s | speed-up | GB held | GB at the peak | same tokens as eager |")
     print("| --- " * 7 + "|")
     baseline: dict[int, float] = {}
     report("bf16", model, options, baseline)
     replaced = nvfp4.torch.replace_mlps(model)
-    assert len(replaced.replaced) == options.layers, replaced
+    assert len(replaced.replaced) == model.config.num_hidden_layers, replaced
     report("W4A16", model, options, baseline)
     for layer in model.model.layers:
         layer.mlp.activation_format = "nvfp4"
     report("W4A4", model, options, baseline)
+
+
+class FirstToken(transformers.StoppingCriteria):
+    """Notes when the first token is ready, which ends the prefill. It never stops a sequence."""
+
+    time: float | None = None
+
+    def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if self.time is None:
+            tokens[0, -1].item()  # This waits for the device.
+            self.time = time.perf_counter()
+        return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
+
+
+def generate_speeds(model: Any, prompt: torch.Tensor, count: int, compiled: bool) -> list[float]:
+    """Returns the tokens a second of prefill and of decoding, each the median of some calls of `generate`."""
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    if compiled:
+        settings["cache_implementation"] = "static"
+    if compiled and not prompt.is_cuda:  # transformers compiles by itself only on a GPU.
+        settings["compile_config"] = config = transformers.CompileConfig(backend="aot_eager", mode=None)
+        config._compile_all_devices = True
+    speeds, graphs = [], []
+    for _ in range(_WARM_UPS + _ROUNDS):
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        first, mask, start = FirstToken(), torch.ones_like(prompt), time.perf_counter()
+        tokens = model.generate(prompt, attention_mask=mask, stopping_criteria=[first], **settings).cpu()
+        end = time.perf_counter()
+        assert first.time is not None and tokens.shape[1] == prompt.shape[1] + count
+        speeds.append((prompt.numel() / (first.time - start), len(prompt) * (count - 1) / (end - first.time)))
+    assert (graphs[-1] > graphs[0]) == compiled, f"compiled={compiled}, but the graphs numbered {graphs}"
+    torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
+    return [statistics.median(column) for column in zip(*speeds[_WARM_UPS:], strict=True)]
+
+
+def loaded_in_4_bits(config: Any, device: str, folder: str) -> Any:
+    model = float_model(config, device)
+    nvfp4.torch.quantize_model(model)
+    model.save_pretrained(folder)
+    del model
+    gc.collect()
+    return nvfp4.torch.from_pretrained(folder, device_map=device)
+
+
+def compare_generate(config: Any, options: argparse.Namespace, folder: str) -> None:
+    """Holds both models at once, so that each pair of timings is taken back to back."""
+    device, models = options.device, {}
+    print("| weights | GB by get_memory_footprint | GB held on the GPU |\n| --- | --- | --- |")
+    # The 4-bit model comes first, so that its figure includes every workspace that a program would have.
+    before = 0
+    for name in "W4A16", "bf16":
+        model = float_model(config, device) if name == "bf16" else loaded_in_4_bits(config, device, folder)
+        model.generate(torch.ones(1, options.prompt, dtype=torch.int64, device=device), max_new_tokens=2)
+        gc.collect()
+        allocated = torch.cuda.memory_allocated() if device == "cuda" else 0
+        held = f"{(allocated - before) / 1e9:.2f}" if device == "cuda" else "-"
+        print(f"| {name} | {model.get_memory_footprint() / 1e9:.2f} | {held} |", flush=True)
+        models[name], before = model, allocated
+
+    print("\n| weights | mode | batch | prefill tokens/s | speed-up | decoded tokens/s | speed-up |")
+    print("| --- " * 7 + "|")
+    for mode, batch in itertools.product(("eager", "compiled"), options.batches):
+        generator = torch.Generator().manual_seed(batch)
+        prompt = torch.randint(config.vocab_size, (batch, options.prompt), generator=generator).to(device)
+        speeds = {}
+        for name in "bf16", "W4A16":
+            speeds[name] = generate_speeds(models[name], prompt, options.tokens, mode == "compiled")
+            pairs = zip(speeds[name], speeds["bf16"], strict=True)
+            cells = " | ".join(f"{speed:.1f} | {speed / base:.2f}" for speed, base in pairs)
+            print(f"| {name} | {mode} | {batch} | {cells} |", flush=True)
+
+
+def float_model(config: Any, device: str) -> Any:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@torch.no_grad()
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--generate", choices=_SHAPES, help="times `generate` for a model of this shape")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--hidden", type=int, help="a multiple of 128")
+    parser.add_argument("--intermediate", type=int, help="of the dense block, or of each expert")
+    parser.add_argument("--vocabulary", type=int)
+    parser.add_argument("--batches", type=int, nargs="+", help="by default 1 and 16, or 1 with --generate")
+    parser.add_argument("--tokens", type=int, default=64, help="decoded for each sequence")
+    parser.add_argument("--prompt", type=int, default=512, help="the tokens in each of generate's prompts")
+    options = parser.parse_args(arguments)
+    options.batches = options.batches or ([1] if options.generate else [1, 16])
+
+    shape = _SHAPES[options.generate or "llama-3-8b"]
+    sizes = {
+        "num_hidden_layers": options.layers,
+        "hidden_size": options.hidden,
+        "vocab_size": options.vocabulary,
+    }
+    sizes["moe_intermediate_size" if "num_experts" in shape else "intermediate_size"] = options.intermediate
+    config = transformers.AutoConfig.for_model(**shape | {key: size for key, size in sizes.items() if size})
+
+    where = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{config.model_type} with {config.num_hidden_layers} layers\n")
+    if options.generate:
+        with tempfile.TemporaryDirectory() as folder:
+            compare_generate(config, options, folder)
+    else:
+        compare_graphs(float_model(config, options.device), options)
 
 
 if __name__ == "__main__":

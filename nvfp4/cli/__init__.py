@@ -8,6 +8,7 @@ from types import ModuleType
 
 import nvfp4
 from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
+from nvfp4._checkpoints.arrangements import ARRANGEMENTS
 from nvfp4._checkpoints.convert import CONVENTIONS
 from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
@@ -45,7 +46,7 @@ def _add_convert(sub: argparse.ArgumentParser) -> None:
         help="whose names and layout to write (default: %(default)s)",
     )
     for flag, text in (
-        ("--include", "quantize only these layers, such as '*.mlp' (default: every linear one but lm_head)"),
+        ("--include", "quantize only these layers, such as '*.mlp' (default: the language model's)"),
         ("--exclude", "leave these layers as floats"),
     ):
         sub.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"{text}; may be repeated")
@@ -93,6 +94,9 @@ def _parser() -> argparse.ArgumentParser:
     check = command("audit", audit)
     check.add_argument("path", metavar="PATH", help=_MODEL)
     check.add_argument("--json", action="store_true", dest="as_json", help="print the findings as JSON")
+    check.add_argument(
+        "--convention", choices=ARRANGEMENTS, help="how a file with ModelOpt's names is arranged, if unmarked"
+    )
     layout.add_arguments(command("layout", layout))
     compare.add_arguments(command("compare", compare))
     return parser

@@ -11,15 +11,19 @@ from nvfp4.torch._functions import (
     quantize,
 )
 from nvfp4.torch._handles import pack
-from nvfp4.torch._load import load_model
+from nvfp4.torch._linear import Linear
+from nvfp4.torch._load import from_pretrained, load_model
 from nvfp4.torch._modules import MLP, MoE
-from nvfp4.torch._replace import Report, replace_mlps
+from nvfp4.torch._replace import quantize_model, replace_mlps
+from nvfp4.torch._sites import Report
 
 __all__ = [
     "MLP",
+    "Linear",
     "MoE",
     "Report",
     "dequantize",
+    "from_pretrained",
     "gate_up",
     "gate_up_geglu",
     "gate_up_swiglu",
@@ -29,5 +33,6 @@ __all__ = [
     "moe",
     "pack",
     "quantize",
+    "quantize_model",
     "replace_mlps",
 ]
