@@ -25,12 +25,14 @@ HOST_ONLY = (
     "cuda_kernels/host/operands.py",
     "cuda_kernels/host/planner/",
     "cuda_kernels/runtime/cache.py",
+    "cuda_kernels/runtime/compatibility.py",
     "cuda_kernels/runtime/device.py",
     "cuda_kernels/runtime/driver.py",
     "cuda_kernels/runtime/emulated.py",
     "cuda_kernels/runtime/gpu.py",
     "cuda_kernels/runtime/kernel.py",
     "cuda_kernels/runtime/recording.py",
+    "cuda_kernels/runtime/tensor_maps.py",
     "cuda_kernels/runtime/timing.py",
 )
 _EMULATOR = "reference/emulator/"  # It only reads PTX.
@@ -87,6 +89,7 @@ def compile_kernel(spec: KernelSpec, target: str) -> Binary:
     with _compiling:
         binary = cache.load(key)
         if binary is None:
+            toolchain.check_target(target)
             binary = toolchain.assemble(generate_ptx(spec, target), target)
             cache.store(key, binary)
     return binary

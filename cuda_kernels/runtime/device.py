@@ -42,10 +42,11 @@ class Grid(NamedTuple):
 class Device(ABC):
     index: int | None  # The emulator has None.
     name: str
-    target: str
+    target: str  # This is what its kernels are built for.
     capability: tuple[int, ...]
     driver: str  # This is the driver's version.
     sms: int
+    max_cluster: int  # This is the most CTAs that a cluster can have, when each takes a whole SM.
     bytes_per_nanosecond: float
 
     @abstractmethod

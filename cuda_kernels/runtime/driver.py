@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from nvfp4.cuda_kernels.runtime.compatibility import check_driver
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 
 try:
+    from cuda import bindings
     from cuda.bindings import driver as cu
 except ImportError as error:
     raise ImportError(f"nvfp4 needs cuda-bindings to use a GPU; {INSTALL_HINT}") from error
@@ -26,6 +29,14 @@ def check(result: tuple[Any, ...]) -> Any:
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
     raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
+
+
+@cache
+def checked_version() -> tuple[int, int]:
+    """Returns the CUDA release that the driver is for, or raises if the installed packages need a later."""
+    version = divmod(check(cu.cuDriverGetVersion()) // 10, 100)
+    check_driver(version, bindings.__version__)
+    return version
 
 
 @contextmanager

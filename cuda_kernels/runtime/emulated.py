@@ -34,6 +34,7 @@ class EmulatedGpu(Device):
     """An emulated card. It has the real one's size and bandwidth, so calls get the same plans and bits."""
 
     index, driver = None, "none"
+    max_cluster = 8
 
     def __init__(self, target: str, seed: int = 0) -> None:
         card, self.sms, self.bytes_per_nanosecond = CARDS[target]

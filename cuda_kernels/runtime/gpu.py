@@ -1,16 +1,16 @@
 """A real GPU. Everything runs in its primary context, which CuPy and torch use too."""
 
-import ctypes
 import math
 import weakref
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from nvfp4.cuda_kernels.runtime import compatibility, tensor_maps
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device, Grid, TiledTensor
-from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
-from nvfp4.cuda_kernels.runtime.kernel import Kernel
+from nvfp4.cuda_kernels.runtime.driver import check, checked_version, cu, outside_capture
+from nvfp4.cuda_kernels.runtime.kernel import Kernel, largest_cluster
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 
 
@@ -20,6 +20,7 @@ def device_count() -> int:
     if status[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return 0
     check(status)
+    checked_version()
     return check(cu.cuDeviceGetCount())
 
 
@@ -39,15 +40,23 @@ class Gpu(Device):
         self._context: Any = None
         self._kernels: dict[KernelSpec, Kernel] = {}
         self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
-        self.driver = "CUDA {}.{}".format(*divmod(check(cu.cuDriverGetVersion()) // 10, 100))
+        self.driver = "CUDA {}.{}".format(*checked_version())
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
         # The driver gives kilohertz and bits. Data moves twice a cycle, and streaming reaches 92% of it.
         peak = 2e-6 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         self.bytes_per_nanosecond = 0.92 * peak or math.inf  # A virtual GPU may report 0.
         self.capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        major, minor = self.capability
-        self.target = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+        self.target = compatibility.build_target(self.capability)
+        # The driver compiles for a card that the toolkit does not know.
+        self.takes_ptx = self.target != compatibility.architecture(self.capability)
+
+    @cached_property
+    def max_cluster(self) -> int:  # type: ignore[override]
+        if self.capability < (9, 0) or self.takes_ptx:
+            return 1  # The portable kernel has no clusters.
+        with self:
+            return largest_cluster(self.target, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -104,7 +113,7 @@ class Gpu(Device):
             if self.capability < (8, 0):
                 raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
             with self:
-                kernel = self._kernels[spec] = Kernel(spec, self.target)
+                kernel = self._kernels[spec] = Kernel(spec, self.target, self.takes_ptx)
         return kernel
 
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
@@ -133,20 +142,5 @@ class _Allocation:
 
 @lru_cache(maxsize=4096)
 def _encode(gpu: Gpu, tensor: TiledTensor) -> bytes:
-    swizzle = f"{tensor.swizzle_bytes}B" if tensor.swizzle_bytes else "NONE"
-    item = "16U4_ALIGN16B" if tensor.padded_nibbles else f"UINT{8 * tensor.item_bytes}"
     with gpu:
-        encoded = cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{item}"),
-            len(tensor.sizes),
-            tensor.pointer,
-            [cu.cuuint64_t(size) for size in tensor.sizes],
-            [cu.cuuint64_t(stride) for stride in tensor.byte_strides],
-            [cu.cuuint32_t(size) for size in tensor.box],
-            [cu.cuuint32_t(1)] * len(tensor.sizes),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return ctypes.string_at(check(encoded).getPtr(), 128)
+        return tensor_maps.encode(tensor, gpu.capability[0])

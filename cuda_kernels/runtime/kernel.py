@@ -1,4 +1,4 @@
-"""A cubin loaded on a GPU. Numba's own launcher is slow, and has no clusters or dependent launch."""
+"""A kernel loaded on a GPU. Numba's own launcher is slow, and has no clusters or dependent launch."""
 
 import ctypes
 import struct
@@ -7,12 +7,15 @@ from array import array
 from functools import lru_cache
 from typing import Any
 
+from nvfp4.cuda_kernels.runtime import toolchain
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
 from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_values
 
 _MAP_ALIGNMENT = 128  # The driver edits a tensor map in host memory only at this alignment.
+_EMPTY_KERNEL = ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
+_PORTABLE_CLUSTER = 8  # The driver allows no more unless a kernel asks.
 
 
 @lru_cache(maxsize=1024)
@@ -36,6 +39,26 @@ def _configuration(grid: Grid, threads: int, shared_bytes: int, stream: int) -> 
     return config
 
 
+def _load(image: bytes, name: str, shared_bytes: int) -> Any:
+    """Loads a cubin or PTX into the current context, and returns its function."""
+    with outside_capture():
+        module = check(cu.cuModuleLoadData(image))
+        function = check(cu.cuModuleGetFunction(module, name.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+def largest_cluster(target: str, shared_bytes: int) -> int:
+    """Asks the current context how many CTAs with this much shared memory can form a cluster.
+
+    The driver answers only for a loaded kernel, and the planner needs the answer before it chooses one.
+    """
+    function = _load(toolchain.assemble(_EMPTY_KERNEL, target).cubin, "empty", shared_bytes)
+    config = _configuration(Grid(_PORTABLE_CLUSTER), 32, shared_bytes, 0)
+    return check(cu.cuOccupancyMaxPotentialClusterSize(function, config))
+
+
 class Parameters:
     """A launch's arguments in host memory. The driver wants a pointer to each, and copies them at once."""
 
@@ -52,14 +75,11 @@ class Parameters:
 class Kernel:
     """A loaded kernel. It belongs to the context that is current when it is made, and runs in that one."""
 
-    def __init__(self, spec: KernelSpec, target: str) -> None:
+    def __init__(self, spec: KernelSpec, target: str, as_ptx: bool = False) -> None:
         self._threads, self._shared_bytes = spec.threads, spec.shared_bytes
-        cubin = compile_kernel(spec, target).cubin
-        with outside_capture():
-            module = check(cu.cuModuleLoadData(cubin))
-            self._function = check(cu.cuModuleGetFunction(module, spec.name.encode()))
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
+        binary = compile_kernel(spec, target)
+        image = binary.ptx.encode() + b"\0" if as_ptx else binary.cubin
+        self._function = _load(image, spec.name, spec.shared_bytes)
 
         # Each argument is padded to 8 bytes, or to a tensor map's alignment if one comes next.
         self.codes, self.starts, layout = field_codes(spec.arguments), [], "<"

@@ -12,7 +12,10 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
-INSTALL_HINT = "install the `cuda` extra: pip install '.[cuda]' in a checkout of nvfp4"
+INSTALL_HINT = (
+    "install the `cuda` extra: pip install '.[cuda]' in a checkout of nvfp4, "
+    "or '.[cuda12]' if the driver is for CUDA 12"
+)
 
 
 class BuildError(RuntimeError):
@@ -52,11 +55,29 @@ def is_installed() -> bool:
         return False
 
 
+def _ask_ptxas(option: str) -> str:
+    return subprocess.run([ptxas(), option], capture_output=True, text=True, check=True).stdout
+
+
+@cache
+def targets() -> frozenset[str]:
+    """Returns the targets that ptxas knows. Toolkit 12.9 lists them only in its help."""
+    return frozenset(re.findall(r"'(sm_\d+[af]?)'", _ask_ptxas("--help")))
+
+
+def check_target(target: str) -> None:
+    capability(target)
+    if target not in targets():
+        raise BuildError(
+            f"ptxas {versions()['ptxas']} does not know {target}; install a later toolkit with "
+            "pip install --upgrade '.[cuda]', in a new environment if this one has the `cuda12` extra"
+        )
+
+
 @cache
 def versions() -> dict[str, str]:
     """Returns the version of everything that shapes a cubin, without importing Numba."""
-    banner = subprocess.run([ptxas(), "--version"], capture_output=True, text=True, check=True).stdout
-    found = {"ptxas": re.findall(r"V(\d[\d.]+)", banner)[0]}
+    found = {"ptxas": re.findall(r"V(\d[\d.]+)", _ask_ptxas("--version"))[0]}
     for package in ("numba-cuda", "numba", "llvmlite", "nvidia-nvvm"):
         try:
             found[package] = metadata.version(package)

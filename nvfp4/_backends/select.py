@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nvfp4._backends import verdicts
 from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM120, Family
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
+from nvfp4.cuda_kernels.runtime.compatibility import DriverTooOld, architecture
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
 
@@ -104,14 +105,20 @@ def gpus() -> list["Gpu"]:
         raise NoGPUError(f"there is a GPU, but no cuda-bindings; {INSTALL_HINT}", present=True) from error
     try:
         return [get_gpu(index) for index in range(device_count())]
+    except DriverTooOld as error:
+        raise NoGPUError(str(error), present=True) from error
     except RuntimeError as error:
         raise NoGPUError(f"the CUDA driver does not start ({error})", present=True) from error
 
 
+def _made_for(target: str) -> str | None:
+    own = (name for name in GPU_BACKENDS if name != PORTABLE and target in BACKENDS[name].targets)
+    return next(own, None)
+
+
 def backend_for(gpu: "Device") -> str | None:
-    """Names the backend that was made for this card, whatever its self-check may say."""
-    own = [name for name in GPU_BACKENDS if name != PORTABLE and gpu.target in BACKENDS[name].targets]
-    return own[0] if own else PORTABLE if gpu.capability >= (8, 0) else None
+    """Names the best backend that the toolkit can build for this card, whatever its self-check may say."""
+    return _made_for(gpu.target) or (PORTABLE if gpu.capability >= (8, 0) else None)
 
 
 def _failure(backend: str, gpu: "Device", format: str = "nvfp4") -> str | None:
@@ -155,8 +162,14 @@ def _usable_gpu(backend: str, index: int | None) -> tuple[str, "Device"]:
     own = backend_for(gpu)
     if own is None:
         raise NoGPUError(f"nvfp4 has no kernel for the {gpu.name} ({gpu.target})", present=True)
+    card = architecture(gpu.capability)
+    if (lost := _made_for(card)) and lost != own and backend in ("auto", lost):
+        reason = f"the CUDA toolkit does not know the {gpu.name} ({card}); the `cuda` extra has one that does"
+        if backend == lost:
+            raise NoGPUError(reason, present=True)
+        warnings.warn(f"{reason}. The slower {PORTABLE!r} backend will run", stacklevel=5)
     if backend not in ("auto", own, PORTABLE):
-        raise NoGPUError(f"the {gpu.name} is {gpu.target}, whose backend is {own!r}", present=True)
+        raise NoGPUError(f"the {gpu.name} is {card}, whose backend is {own!r}", present=True)
     return own if backend == "auto" else backend, gpu
 
 

@@ -9,6 +9,7 @@ from nvfp4._backends.gpu.memory import HostMemory
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.runtime.toolchain import capability
 from nvfp4.reference import formats
 from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.parallel import map_chunks
@@ -20,7 +21,8 @@ _MAGNITUDES = {"e2m1": formats.E2M1_VALUES[:8], "e4m3": formats.E4M3_VALUES[: fo
 
 def conversions_of(device: Device) -> list[specs.Convert]:
     """Returns a spec for each `cvt` that the card has, and for the ordinary instructions that stand in."""
-    own = {"e2m1": device.capability >= (10, 0), "e4m3": device.capability >= (8, 9)}
+    built_for = capability(device.target)[:2]
+    own = {"e2m1": built_for >= (10, 0), "e4m3": built_for >= (8, 9)}
     return [
         specs.Convert(format, hardware_cvt)
         for format in own

@@ -8,6 +8,7 @@ import numpy as np
 import nvfp4
 from nvfp4._backends import select
 from nvfp4.cuda_kernels.runtime import cache, toolchain
+from nvfp4.cuda_kernels.runtime.compatibility import architecture
 
 
 def machine() -> Iterator[str]:
@@ -19,7 +20,10 @@ def machine() -> Iterator[str]:
     try:
         for gpu in select.gpus():
             own = select.backend_for(gpu) or "reference, for want of a kernel"
-            card = f"{gpu.name}, {gpu.target}, {gpu.sms} SMs, driver for {gpu.driver}"
+            target = (
+                f"{architecture(gpu.capability)} by way of {gpu.target} PTX" if gpu.takes_ptx else gpu.target
+            )
+            card = f"{gpu.name}, {target}, {gpu.sms} SMs, driver for {gpu.driver}"
             yield f"GPU {gpu.index}: {card}; its backend is {own}"
     except select.NoGPUError as error:
         yield f"GPU: {error}; backend 'auto' is reference"

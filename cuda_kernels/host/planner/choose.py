@@ -13,7 +13,7 @@ _MOST_SPLIT_CTAS = 4  # With more CTAs than this for each SM, split-K has little
 
 
 def _most_useful_split(problem: Problem, card: Card, tile: Tile) -> int:
-    most = min(tile.max_split, ceil_div(problem.k, SPLIT_K_UNIT))
+    most = min(card.max_split(tile), ceil_div(problem.k, SPLIT_K_UNIT))
     if isinstance(tile, SpecialisedTile):
         whole = ceil_div(problem.m, tile.tokens) * ceil_div(problem.panels, tile.panels)
         most = min(most, _MOST_SPLIT_CTAS * card.sms // max(whole, 1))
@@ -22,7 +22,11 @@ def _most_useful_split(problem: Problem, card: Card, tile: Tile) -> int:
 
 def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> list[Schedule]:
     """Returns every schedule that is worth estimating."""
-    tiles = [tile for tile in tiles if tile.suits(problem.m, problem.experts, problem.format)]
+    tiles = [
+        tile
+        for tile in tiles
+        if card.max_split(tile) and tile.suits(problem.m, problem.experts, problem.format)
+    ]
     # Experts are many tiles already, and unsplit their bits do not depend on the routing.
     if split_k or problem.experts:
         return [make_schedule(problem, card, tile, split_k or 1) for tile in tiles]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_BYTES, chunk_count
-from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.host.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, SpecialisedTile
 from nvfp4.reference.arrays import ceil_div
 
@@ -20,6 +20,12 @@ _RASTER_GROUP_BYTES = 16 << 20  # This is a third of an H100's L2, whose two hal
 class Card(NamedTuple):
     sms: int
     bytes_per_nanosecond: float
+    max_cluster: int = MAX_SPLIT_K  # A small card or a MIG slice may allow fewer CTAs in a cluster.
+
+    def max_split(self, tile: Tile) -> int:
+        """Returns the tile's largest split-K on this card, or 0 if the card cannot run the tile at all."""
+        in_clusters = isinstance(tile, SpecialisedTile)
+        return min(tile.max_split, self.max_cluster // tile.ctas) if in_clusters else tile.max_split
 
 
 class Problem(NamedTuple):
@@ -74,9 +80,9 @@ def _even_room(problem: Problem, card: Card, tile: Tile, split_k: int) -> int:
 
 
 def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Schedule:
-    """Returns the schedule, with `split_k` lowered to what the tile allows and so that no split is empty."""
+    """Returns the schedule, with `split_k` lowered to what tile and card allow, and no split empty."""
     units = ceil_div(problem.k, SPLIT_K_UNIT)
-    split_k = min(split_k, units, tile.max_split)
+    split_k = min(split_k, units, card.max_split(tile))
     k_splits = tuple(rank * units // split_k * SPLIT_K_UNIT for rank in range(1, split_k))
     token_tiles, row_tiles = ceil_div(problem.m, tile.tokens), ceil_div(problem.panels, tile.panels)
     x_bytes = problem.m * problem.k * (tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2)

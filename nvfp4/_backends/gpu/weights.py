@@ -37,7 +37,7 @@ class DeviceWeights(PackedWeights):
     ) -> None:
         super().__init__(backend, device.index, parts, biases)
         self._device = device
-        self._card = Card(device.sms, device.bytes_per_nanosecond)
+        self._card = Card(device.sms, device.bytes_per_nanosecond, device.max_cluster)
         # A subclass may give one call another schedule than the last.
         if isinstance(device, Gpu) and type(self) is DeviceWeights:
             self._repeats = Repeats(device)
