@@ -3,11 +3,12 @@
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Outcome(NamedTuple):
     case: str
     failure: str | None
     conclusive: bool = True  # It is False if the case could not be tried, as for want of memory.
+    stopped: bool = False  # A case that timed out or was killed may only have met a busy machine.
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def _last_words(errors: IO[bytes]) -> str:
     return "".join(f": {line}" for line in errors.read().decode(errors="replace").strip().splitlines()[-1:])
 
 
-def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
+def _until_a_failure(request: dict[str, Any], on_total: Callable[[int], object]) -> Iterator[Outcome]:
     """Runs one child. It names each case before it starts, so one that hangs or crashes is known."""
     with tempfile.TemporaryFile() as errors, _child(request, errors) as messages:
         running: str | None = None
@@ -66,14 +68,18 @@ def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
             try:
                 message = messages.get(timeout=CASE_SECONDS)
             except queue.Empty:
-                yield Outcome(running or "start-up", f"no answer in {CASE_SECONDS:g} s", running is not None)
+                failure = f"no answer in {CASE_SECONDS:g} s"
+                yield Outcome(running or "start-up", failure, running is not None, stopped=True)
                 return
             if isinstance(message, int):
                 failure = f"the process ended with status {message}{_last_words(errors)}"
-                yield Outcome(running or "start-up", failure, running is not None)
+                yield Outcome(running or "start-up", failure, running is not None, message == -signal.SIGKILL)
                 return
             if message is None:
                 return
+            if isinstance(message, dict):
+                on_total(message["total"])
+                continue
             if isinstance(message, str):
                 running = message
                 continue
@@ -83,8 +89,13 @@ def _until_a_failure(request: dict[str, Any]) -> Iterator[Outcome]:
                 return
 
 
-def run_cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Outcome]:
-    """Yields each outcome. After a failure a new child goes on, as a fault spoils all later launches."""
+def run_cases(
+    backend: str, device: Device, format: str, full: bool, on_total: Callable[[int], object] = lambda _: None
+) -> Iterator[Outcome]:
+    """Yields each outcome. After a failure a new child goes on, as a fault spoils all later launches.
+
+    `on_total` is told how many cases there are, once the child has started.
+    """
     request: dict[str, Any] = {
         "backend": backend,
         "index": device.index,
@@ -96,7 +107,7 @@ def run_cases(backend: str, device: Device, format: str, full: bool) -> Iterator
     while done == 0 or (last is not None and last.failure and last.conclusive):
         last = None
         try:
-            for last in _until_a_failure(request | {"first": done}):
+            for last in _until_a_failure(request | {"first": done}, on_total):
                 done += 1
                 yield last
         except OSError as error:

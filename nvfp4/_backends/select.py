@@ -77,6 +77,11 @@ BACKENDS = {
 GPU_BACKENDS = tuple(name for name, backend in BACKENDS.items() if backend.targets)
 
 
+def has_run(family: Family) -> bool:
+    """Says whether the kernel has run on real hardware, in any backend."""
+    return any(backend.has_run and family in backend.families for backend in BACKENDS.values())
+
+
 class NoGPUError(RuntimeError):
     """No GPU can be used. `present` says that there may be one, behind a broken set-up."""
 

@@ -13,22 +13,22 @@ from nvfp4._api.verify import verify
 from nvfp4._backends.gpu.memory import HostMemory
 from nvfp4._backends.gpu.quantize import quantize_in
 from nvfp4._backends.gpu.weights import PinnedWeights
-from nvfp4._backends.select import BACKENDS
+from nvfp4._backends.select import BACKENDS, has_run
 from nvfp4._core.interop import Origin
+from nvfp4._selfcheck.shapes import SMS, shapes
+from nvfp4.cuda_kernels.host.families import Family
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.tiles import Tile
-from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.formats import BLOCK, E4M3_NAN, FORMATS
 from nvfp4.reference.operations import OPERATIONS, Operation
 from nvfp4.reference.quantization import check_request
-from nvfp4.reference.recipes import RECIPES
 from nvfp4.reference.tensor import QuantizedTensor
 
 Case = tuple[str, Callable[[], str | None]]
 
-# Each K is ragged, and long enough for a pipeline's ring to wrap.
-_K = {"nvfp4": 592, "mxfp4": 544, "fp4": 560, "nf4": 576}
-_SMS = 2  # With so few SMs, each CTA takes several tiles.
+_EXPERT_K = 576
 _SWIGLU = Operation(2, "swiglu")
 
 
@@ -45,42 +45,49 @@ def _any_bytes(
 
 
 def _gemm(
-    backend: str, device: Device, tile: Tile, op: Operation, x_dtype: str, format: str, extras: bool
+    backend: str,
+    device: Device,
+    tile: Tile,
+    op: Operation,
+    x_dtype: str,
+    format: str,
+    k_tail: int,
+    extras: bool,
 ) -> str | None:
-    """Checks two ragged tiles each way, with K whole and split. `extras` adds a bias, a clamp and odd N."""
-    rng, k = np.random.default_rng(0), _K[format]
-    m, n = tile.tokens + 3, tile.rows // op.weights + 18 + extras
-    parts = [_any_bytes(rng, n, k, scale, format) for scale in (2e-4, 3e-4)[: op.weights]]
-    x = (
-        _any_bytes(rng, m, k, 0.0043, x_dtype)
-        if x_dtype in FORMATS
-        else rng.standard_normal((m, k)).astype(x_dtype)
-    )
-    biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
+    """Checks one kernel on each of its tile's shapes. `extras` adds a bias, a clamp and odd N."""
+    rng = np.random.default_rng(0)
     options: dict[str, Any] = (
         {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op.default_parameters else {}
     )
-    w = PinnedWeights(backend, device, parts, tile, biases, _SMS)
-    for split_k in {1, min(3, tile.max_split)}:
+    for m, rows, k, split_k in shapes(tile, k_tail):
+        n = rows // op.weights + extras
+        parts = [_any_bytes(rng, n, k, scale, format) for scale in (2e-4, 3e-4)[: op.weights]]
+        x = (
+            _any_bytes(rng, m, k, 0.0043, x_dtype)
+            if x_dtype in FORMATS
+            else rng.standard_normal((m, k)).astype(x_dtype)
+        )
+        biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
+        w = PinnedWeights(backend, device, parts, tile, biases, SMS)
         report = verify(x, w, op=op.function, activation=op.activation, split_k=split_k, **options)
         if not report:
-            return f"with split_k={split_k}, {report}"
-    unpacked = w._unpack(Origin("numpy"))
-    same = all(_same_bytes(got, given) for got, given in zip(unpacked, parts, strict=True))
-    return None if same else "unpack does not return the bytes that were packed"
+            return f"with M={m}, N={n}, K={k} and split_k={report.plan.split_k}, {report}"
+        if split_k == 1 and not all(map(_same_bytes, w._unpack(Origin("numpy")), parts)):
+            return "unpack does not return the bytes that were packed"
+    return None
 
 
-def _experts(backend: str, device: Device, tile: Tile, x_dtype: str) -> str | None:
+def _experts(backend: str, device: Device, tile: Tile, x_dtype: str, k_tail: int) -> str | None:
     """Checks ragged groups with a global scale each, and NVFP4 results."""
     rng, offsets = np.random.default_rng(0), np.cumsum([tile.tokens + 1, 0, 3])
-    k = _K["nvfp4"]
+    k = _EXPERT_K + k_tail
     parts = [
         stack([_any_bytes(rng, 32, k, scale * expert, "nvfp4") for expert in (1, 2, 3)])
         for scale in (2e-4, 3e-4)
     ]
     x = rng.standard_normal((offsets[-1] + 2, k)).astype("bfloat16")
     given = reference.quantize(x, expert_offsets=offsets) if x_dtype == "nvfp4" else x
-    w = PinnedWeights(backend, device, parts, tile, sms=_SMS)
+    w = PinnedWeights(backend, device, parts, tile, sms=SMS)
     report = verify(given, w, expert_offsets=offsets, out_dtype="nvfp4", out_global_scale=[0.004, 1, 0.05])
     return None if report else str(report)
 
@@ -97,62 +104,74 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
         np.arange(-60, 60).reshape(8, -1) % 25 * 0.25 * rng.choice([-1, 1], (8, 15)), [[6]] * 8, 1
     )
     x[8], x[9, 3] = 0, np.nan
-    x = x.astype("bfloat16")
-    request = check_request(x, "nvfp4", recipe, None, 1.0, "multiply")
+    x = x.astype("bfloat16").reshape(-1, CHUNK_K)
+    format = ENCODERS[recipe].format
+    global_scale = 1.0 if FORMATS[format].has_global_scale else None
+    request = check_request(x, format, recipe, None, global_scale, "multiply")
     hardware_cvt = BACKENDS[backend].layout.block_scaled
     got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, hardware_cvt)
-    expected = reference.quantize(x, recipe=recipe, global_scale=1.0, check_finite=False)
+    expected = reference.quantize(x, format, recipe=recipe, global_scale=global_scale, check_finite=False)
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
 
 
-def _other_format(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
-    """Lists every tile of a block-scaled kernel with each kind of quantized x, and some 16-bit tiles."""
-    halves = [tile for tile in BACKENDS[backend].family_for(None).tiles if tile.takes(format)]
-    runs = [
-        (tile, x)
-        for family in BACKENDS[backend].families
-        if family.block_scaled
-        for x in FORMATS[format].x_formats
-        for tile in family.tiles_for(x)
+def _tiles(family: Family, device: Device, format: str, x_format: str | None) -> list[Tile]:
+    """Returns the tiles to check. A kernel that has run elsewhere is spared its shorter forms."""
+    tiles = family.tiles if has_run(family) else family.tiles_for(x_format)
+    return [tile for tile in tiles if tile.takes(format) and tile.ctas <= device.max_cluster]
+
+
+def _gemms(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
+    """Lists the GEMMs. The short list has each tile of the backend's own kernels, and one portable tile."""
+    ragged = FORMATS[format].block % CHUNK_K if FORMATS[format].block else BLOCK
+    ops = cycle(OPERATIONS.values())  # Every backend has at least as many tiles.
+
+    def gemm(tile: Tile, x: str, k_tail: int, op: Operation = _SWIGLU, extras: bool = False) -> Case:
+        name = f"{op.name}, {format} weights, {tile.family} tile {tile}, {x} x, K = 64n + {k_tail}"
+        run = partial(_gemm, backend, device, tile, op, x, format, k_tail, extras)
+        return name + ", with bias" * extras, run
+
+    def experts(tile: Tile, x: str, k_tail: int) -> Case:
+        name = f"experts with NVFP4 results, {tile.family} tile {tile}, {x} x"
+        return name, partial(_experts, backend, device, tile, x, k_tail)
+
+    families = BACKENDS[backend].families
+    for family in families:
+        own = family is families[0] or not has_run(family)
+        every_tile = not has_run(family) or (format == "nvfp4" and (own or full))
+        for x_format in FORMATS[format].x_formats if family.block_scaled else [None]:
+            tiles, x = _tiles(family, device, format, x_format), x_format or "bfloat16"
+            # NVFP4 x is read in place if K is whole chunks, and any other K takes another form of the kernel.
+            k_tail = 0 if x == "nvfp4" else ragged
+            yield from (gemm(tile, x, k_tail) for tile in (tiles if every_tile else tiles[:1]))
+            if k_tail != ragged:
+                yield from (gemm(tile, x, ragged) for tile in tiles[:1])
+            if format != "nvfp4":
+                yield from (gemm(tile, "float16", ragged) for tile in tiles[-1:] if full and not x_format)
+                continue
+            grouped = [tile for tile in tiles if tile.takes_experts]
+            if own or full:
+                yield from (experts(tile, x, k_tail) for tile in (grouped if own and full else grouped[:1]))
+            if full:
+                # A backend with no block-scaled kernel decodes NVFP4 x for this one.
+                others = cycle([x_format or "float16"] + ["nvfp4"] * (family is families[0]))
+                yield from (gemm(tile, next(others), ragged, next(ops), extras=True) for tile in tiles)
+
+
+def _recipes(format: str, full: bool) -> list[str]:
+    """Returns the recipes to check. NVFP4's verdict decides how every format is quantized, so it has all."""
+    formats = set(FORMATS) if format == "nvfp4" else {format, *FORMATS[format].x_formats}
+    return [
+        recipe
+        for recipe, encoder in ENCODERS.items()
+        if encoder.format in formats - {"nf4"}  # NF4's quantizer is the same on every card.
+        and (full or recipe == recipe_name(None, encoder.format))
     ]
-    runs += zip((halves[0], halves[-1]) if full else halves[:1], ("bfloat16", "float16"), strict=False)
-    for tile, x in runs:
-        name = f"{format} weights, {tile.family} tile {tile}, {x} x"
-        yield name, partial(_gemm, backend, device, tile, _SWIGLU, x, format, False)
-
-
-def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
-    """Lists the cases for NVFP4 weights. The short list has every tile of the backend's own kernel."""
-
-    def gemm(tile: Tile, op: Operation = _SWIGLU, x_dtype: str = "bfloat16", extras: bool = False) -> Case:
-        x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else x_dtype
-        name = f"{op.name}, {tile.family} tile {tile}, {x_dtype} x" + (", with bias" if extras else "")
-        return name, partial(_gemm, backend, device, tile, op, x_dtype, "nvfp4", extras)
-
-    def experts(tile: Tile) -> Case:
-        x_dtype = "nvfp4" if isinstance(tile, BlockScaledTile) else "bfloat16"
-        name = f"experts with NVFP4 results, {tile.family} tile {tile}, {x_dtype} x"
-        return name, partial(_experts, backend, device, tile, x_dtype)
-
-    quantizers: list[Case] = [
-        (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
-    ]
-    first, *others = BACKENDS[backend].families
-    own, borrowed = first.tiles, tuple(tile for family in others for tile in family.tiles)
-    yield from (quantizers[0], *map(gemm, own + borrowed[:1]), experts(own[0]))
-    if full:
-        yield from (
-            *quantizers[1:],
-            *map(gemm, borrowed[1:]),
-            *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
-        )
-        ops = cycle(OPERATIONS.values())  # Every backend has at least as many tiles.
-        x_dtypes = cycle(["float16"] if borrowed else ["float16", "nvfp4"])
-        yield from (gemm(tile, next(ops), next(x_dtypes), extras=True) for tile in own + borrowed)
 
 
 def cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
     """Lists the short or the full check for weights of one format."""
-    return (
-        _nvfp4(backend, device, full) if format == "nvfp4" else _other_format(backend, device, format, full)
-    )
+    quantizers: list[Case] = [
+        (f"quantize to {ENCODERS[recipe].format} by {recipe}", partial(_quantizer, backend, device, recipe))
+        for recipe in _recipes(format, full)
+    ]
+    yield from (*quantizers[:1], *_gemms(backend, device, format, full), *quantizers[1:])

@@ -1,8 +1,7 @@
-"""The child process: it prints each case's name, then its outcome, and None at the end."""
+"""The child process: it prints how many cases there are, each one's name and outcome, and then None."""
 
 import json
 import sys
-from itertools import islice
 from typing import Any
 
 from nvfp4._backends.check_process import MARK, Outcome
@@ -18,7 +17,9 @@ def _say(message: Any) -> None:
 def main(backend: str, index: int | None, target: str, format: str, full: bool, first: int) -> None:
     device = EmulatedGpu(target) if index is None else get_gpu(index)
     device.allocate(1)  # A card that cannot be opened at all is no fault of any case.
-    for name, run in islice(cases(backend, device, format, full), first, None):
+    listed = list(cases(backend, device, format, full))
+    _say({"total": len(listed)})
+    for name, run in listed[first:]:
         _say(name)
         try:
             _say(Outcome(name, run()))

@@ -30,13 +30,15 @@ def planted(device, spec):
         if fault == "crash":
             print("a dying word", file=sys.stderr, flush=True)
             os.abort()
+        if fault == "killed":
+            os.kill(os.getpid(), 9)
         if fault == "memory":
             raise MemoryError("the GPU is out of memory")
         if fault == "bits":
             return ptx(device, spec).replace("{0, 1}", "{0, 0}")
     return ptx(device, spec)
 
-EmulatedGpu.ptx, child.cases = planted, lambda *args: islice(cases(*args), 3 if "nvfp4" in args else 1)
+EmulatedGpu.ptx, child.cases = planted, lambda *args: islice(cases(*args), 3 if "nvfp4" in args else 2)
 print("noise from some library", end="")
 child.main(**json.loads(sys.argv[2]))
 """
@@ -70,14 +72,16 @@ def card(monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.lengthy
-def test_a_pass_is_remembered(rng, card):
+def test_a_pass_is_remembered(rng, card, capsys):
     pair = random_pair(rng, 8, 64)
     card.plant("none")
     assert nvfp4.pack(*pair).backend == "sm120"
+    shown = capsys.readouterr()
+    assert not shown.out and all(f" {done}/3 " in shown.err for done in range(4))
     card.new_process()
     assert nvfp4.pack(*pair, backend="sm120").backend == "sm120"
     assert select.trusts_conversions(card.device)
-    assert card.children == 1
+    assert card.children == 1 and not capsys.readouterr().err
 
     card.new_process()
     card.device.driver = "a newer one"
@@ -88,17 +92,11 @@ def test_a_pass_is_remembered(rng, card):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("bits", "differ from the oracle"), ("crash", "status -6: a dying word"), ("hang", "no answer in 15 s")],
+    [("bits", "differ from the oracle"), ("crash", "status -6: a dying word")],
 )
 @pytest.mark.lengthy
-def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, monkeypatch, fault, reason):
+def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, fault, reason):
     pair = random_pair(rng, 8, 64)
-    card.plant("none")
-    if fault == "hang":  # compile first, so that only the hang is slow
-        assert not any(
-            outcome.failure for outcome in check_process.run_cases("sm120", card.device, "nvfp4", False)
-        )
-        monkeypatch.setattr(check_process, "CASE_SECONDS", 15)
     card.plant(fault)
     with pytest.warns(UserWarning, match=f"sm120 tile 16x64x256.*{reason}.*'sm80' backend will run"):
         w = nvfp4.pack(*pair)
@@ -115,6 +113,21 @@ def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, monkeypatc
     assert card.children == children
 
 
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "no answer in 10 s"), ("killed", "status -9")])
+@pytest.mark.lengthy
+def test_a_case_that_was_stopped_fails_only_this_process(rng, card, monkeypatch, fault, reason):
+    from nvfp4._selfcheck.cases import cases
+
+    _, first_case = next(cases("sm120", card.device, "nvfp4", False))
+    assert first_case() is None  # This compiles it, so that only the hang is slow.
+    monkeypatch.setattr(check_process, "CASE_SECONDS", 10)
+    card.plant(fault)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"sm120 tile 16x64x256.*{reason}"):
+            nvfp4.pack(*random_pair(rng, 8, 64), backend="sm120")
+    assert card.children == 1 and not list(card.folder.iterdir())
+
+
 @pytest.mark.parametrize("command", [None, ("/no/such/python",), (sys.executable, "-c", "import nothing")])
 def test_a_check_that_could_not_run_is_not_remembered(rng, card, monkeypatch, command):
     card.plant("memory") if command is None else monkeypatch.setattr(check_process, "COMMAND", command)
@@ -126,7 +139,7 @@ def test_a_check_that_could_not_run_is_not_remembered(rng, card, monkeypatch, co
 @pytest.mark.parametrize("damage", [b"", b"[]", b'{"pas', b"\xff\xfe", b"{}"])
 def test_a_damaged_verdict_is_no_pass(card, monkeypatch, damage):
     (card.folder / verdicts._file_name("sm120", card.device)).write_bytes(damage)
-    monkeypatch.setattr(verdicts, "run_cases", lambda *args, full: [check_process.Outcome("a case", "wrong")])
+    monkeypatch.setattr(verdicts, "run_cases", lambda *_, **__: [check_process.Outcome("a case", "wrong")])
     assert verdicts.first_failure("sm120", card.device) == "a case: wrong"
 
 
