@@ -11,6 +11,7 @@ PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(RUN) -m pytest -n 
 EXTRAS := hub,notebooks,dev
 ifeq ($(shell uname -s),Linux)
 EXTRAS := cuda,$(EXTRAS)
+CUDA12 := $(if $(VENV),.venv-cuda12)
 endif
 
 .PHONY: demo test test-quick test-gpu test-slow test-peers lint memcheck
@@ -27,8 +28,14 @@ test-quick: $(READY)
 test-gpu: $(READY)
 	$(PYTEST) -m 'gpu and not slow' $(ARGS)
 
-test-slow: $(READY)
-	$(PYTEST) -m slow $(ARGS)
+test-slow: $(READY) $(CUDA12:%=%/.ready)
+	$(CUDA12:%=NVFP4_CUDA12_PYTHON=%/bin/python) $(PYTEST) -m slow $(ARGS)
+
+# Two CUDA toolkits cannot share an environment.
+.venv-cuda12/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda12
+	.venv-cuda12/bin/python -m pip install --quiet --editable '.[cuda12]'
+	touch $@
 
 # The other libraries pin versions of their own, so they get their own environment.
 test-peers: .venv-peers/.ready

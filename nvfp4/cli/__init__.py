@@ -10,7 +10,7 @@ import nvfp4
 from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.arrangements import ARRANGEMENTS
 from nvfp4._checkpoints.convert import CONVENTIONS
-from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
+from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, report, selftest
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
@@ -33,6 +33,9 @@ def _add_bench(sub: argparse.ArgumentParser) -> None:
     )
     sub.add_argument(
         "--dual-gemm", action="store_true", help="run the four shapes of GPU MODE's nvfp4_dual_gemm task"
+    )
+    sub.add_argument(
+        "--tune", action="store_true", help="also time the other tiles on a GPU, and show the best"
     )
 
 
@@ -89,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         "--format", choices=WEIGHT_FORMATS, help="the weights' format (default: all, or nvfp4 with --short)"
     )
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
+    command("report", report)
     _add_check_conversions(command("check-conversions", check_conversions))
     _add_convert(command("convert", convert))
     check = command("audit", audit)

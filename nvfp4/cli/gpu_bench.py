@@ -1,6 +1,7 @@
 """Times `nvfp4 bench` on a GPU. It needs no array library, and uses torch for a peer if it is installed."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,14 @@ import numpy as np
 import nvfp4
 from nvfp4._api.checks import check_call
 from nvfp4._backends.gpu.memory import HostMemory
-from nvfp4._backends.gpu.weights import DeviceWeights
+from nvfp4._backends.gpu.weights import DeviceWeights, PinnedWeights
+from nvfp4._backends.select import BACKENDS
 from nvfp4._core.interop import Origin
-from nvfp4.cli.timer import Timing
+from nvfp4.cli.timer import Timing, Tuned
+from nvfp4.cuda_kernels.host.families import FAMILIES
 from nvfp4.cuda_kernels.host.launch.gemm import Results
+from nvfp4.cuda_kernels.host.planner.choose import worth_timing
+from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.arrays import Array
@@ -34,12 +39,14 @@ def _torch_with_cuda() -> Any:
 class ResidentCall(HostMemory):
     """A fused call on host x. Only its first launch copies and allocates, so later ones can be captured."""
 
-    def __init__(self, w: DeviceWeights, x: Any, out_dtype: str, stream: int) -> None:
+    def __init__(
+        self, w: DeviceWeights, x: Any, out_dtype: str, stream: int, split_k: int | None = None
+    ) -> None:
         super().__init__(w._device, stream)
         self._arguments: dict[str, int] = {}
         self._workspace = 0
-        self._call = check_call(None, x, w, out_dtype=out_dtype)
-        self._out = self.empty(self._call.out_shape, out_dtype)
+        self.call = check_call(None, x, w, out_dtype=out_dtype, split_k=split_k)
+        self._out = self.empty(self.call.out_shape, out_dtype)
         self.launch(w)
 
     def stage(self, x: Array, argument: str) -> int:
@@ -54,14 +61,28 @@ class ResidentCall(HostMemory):
 
     def launch(self, w: DeviceWeights) -> None:
         """Queues all of the call's kernels, on these weights or any of their shape and format."""
-        w._launch(self, self._call, Results(self._call.output.dtype, [self.pointer(self._out)]))
+        w._launch(self, self.call, Results(self.call.output.dtype, [self.pointer(self._out)]))
 
     def result(self) -> np.ndarray:
         return self.download(self._out)
 
 
+def _in_words(schedule: Schedule) -> str:
+    return f"{schedule.tile.family} {schedule.tile}" + f" /{schedule.split_k}" * (schedule.split_k > 1)
+
+
+def _rivals(w: DeviceWeights, x: Any, planned: Schedule) -> list[Schedule]:
+    """Returns the schedules to time, from each kernel that multiplies x as the planned one does."""
+    x_format = x.format if isinstance(x, nvfp4.QuantizedTensor) else None
+    block_scaled = FAMILIES[planned.tile.family].block_scaled
+    families = [family for family in BACKENDS[w.backend].families if family.block_scaled == block_scaled]
+    problem = w._problem(x.shape[0], x_format)
+    # Each kernel is ranked by itself, since nothing has measured their estimates against each other.
+    return [s for family in families for s in worth_timing(problem, w._card, family.tiles_for(x_format))]
+
+
 class GpuTimer:
-    def __init__(self, w: nvfp4.PackedWeights, dense: np.ndarray | None) -> None:
+    def __init__(self, w: nvfp4.PackedWeights, dense: np.ndarray | None, tune: bool = False) -> None:
         assert isinstance(w, DeviceWeights) and isinstance(w._device, Gpu)
         self._w = w
         self._gpu = w._device
@@ -72,6 +93,9 @@ class GpuTimer:
         self._copies: list[Any] = [
             nvfp4.pack(*parts, backend=w.backend, device=w.device) for _ in range(self._rotation(w.nbytes))
         ]
+        self._calls = len(self._copies) * math.ceil(_MIN_CALLS / len(self._copies))
+        any_tile = BACKENDS[w.backend].families[0].tiles[0]
+        self._pinned = [PinnedWeights(w.backend, self._gpu, parts, any_tile) for _ in self._copies if tune]
         self.method = f"{self._gpu.name}; graph replays over {len(self._copies)} copies of the weights."
         if dense is not None and self._torch:
             resident = self._origin.from_numpy(dense)
@@ -101,14 +125,40 @@ class GpuTimer:
 
         return replay, len(dense)
 
+    def _capture(self, call: ResidentCall, copies: Sequence[DeviceWeights]) -> timing.Call:
+        """Returns a replay of `_calls` launches, which is only valid while `call` lives."""
+        launches = [partial(call.launch, copies[i % len(copies)]) for i in range(self._calls)]
+        return timing.capture(self._gpu, self._stream, launches)
+
+    def _pin(self, schedule: Schedule, x: Any, out_dtype: str) -> ResidentCall:
+        for w in self._pinned:
+            w.tile = schedule.tile
+        return ResidentCall(self._pinned[0], x, out_dtype, self._stream, schedule.split_k)
+
+    def _fastest(self, planned: Schedule, x: Any, out_dtype: str) -> Schedule:
+        def microseconds(schedule: Schedule) -> float:
+            call = self._pin(schedule, x, out_dtype)
+            replays = {"rival": self._capture(call, self._pinned)}
+            return timing.time_in_turn(self._gpu, self._stream, replays, rounds=1)["rival"]
+
+        return min(dict.fromkeys([planned, *_rivals(self._w, x, planned)]), key=microseconds)
+
     def __call__(self, x: Any, out_dtype: str, peer_x: np.ndarray | None = None) -> Timing:
         call = ResidentCall(self._w, x, out_dtype, self._stream)
-        copies = self._copies * math.ceil(_MIN_CALLS / len(self._copies))
-        launches = [partial(call.launch, w) for w in copies]
-        replays = {"ours": timing.capture(self._gpu, self._stream, launches)}
+        replays = {"ours": self._capture(call, self._copies)}
+        if self._pinned:
+            # The winner is timed anew beside the others, since the lowest of many noisy times is too low.
+            planned = self._w._schedule(call.call)
+            best = self._fastest(planned, x, out_dtype)
+            best_call = self._pin(best, x, out_dtype)
+            replays["best"] = self._capture(best_call, self._pinned)
         peer_calls = 0
         if self._torch and peer_x is not None:
             replays["peer"], peer_calls = self._peer(peer_x)
         times = timing.time_in_turn(self._gpu, self._stream, replays)
-        peer = times["peer"] / peer_calls if peer_calls else None
-        return Timing(times["ours"] / len(launches), peer, call.result())
+        peer, tuned = times["peer"] / peer_calls if peer_calls else None, None
+        if self._pinned:
+            options: dict[str, Any] = {"out_dtype": out_dtype, "split_k": best.split_k}
+            report = nvfp4.verify(x, self._pinned[0], result=best_call.result(), **options)
+            tuned = Tuned(_in_words(planned), _in_words(best), times["best"] / self._calls, report)
+        return Timing(times["ours"] / self._calls, peer, call.result(), tuned)

@@ -29,7 +29,8 @@ def run(
         lines.append(line)
         print(line, flush=True)
 
-    for line in (*info.machine(), "", f"selftest of {backend} on the {runner.name} ({runner.target})"):
+    card = f"{runner.name} ({runner.target}, clusters of up to {runner.max_cluster})"
+    for line in (*info.machine(), "", f"selftest of {backend} on the {card}"):
         report(line)
     outcomes: list[check_process.Outcome] = []
     for name in [format] if format else ["nvfp4"] if short else WEIGHT_FORMATS:

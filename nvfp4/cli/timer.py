@@ -4,6 +4,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from nvfp4._api.verify import Verification
+
+
+class Tuned(NamedTuple):
+    """The planner's schedule and the fastest one in words, the latter's microseconds, and its check."""
+
+    planned: str
+    best: str
+    microseconds: float
+    report: Verification
+
 
 class Timing(NamedTuple):
     """The microseconds that one fused call and its peer took, and the result of the call that was timed."""
@@ -11,6 +22,7 @@ class Timing(NamedTuple):
     ours: float
     peer: float | None
     result: np.ndarray
+    tuned: Tuned | None = None
 
 
 class Timer(Protocol):

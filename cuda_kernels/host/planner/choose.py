@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 
 from nvfp4.cuda_kernels.host.planner.costs import nanoseconds
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
@@ -10,6 +11,8 @@ from nvfp4.cuda_kernels.host.tiles.base import SpecialisedTile
 from nvfp4.reference.arrays import ceil_div
 
 _MOST_SPLIT_CTAS = 4  # With more CTAs than this for each SM, split-K has little left to even out.
+_TIMED_SPLITS = 3  # how many of a tile's splits are worth timing
+_HOPELESS = 3.0  # An estimate this many times the lowest is not worth timing, even from a rough cost model.
 
 
 def _most_useful_split(problem: Problem, card: Card, tile: Tile) -> int:
@@ -35,6 +38,14 @@ def candidates(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int
         for tile in tiles
         for split in range(1, _most_useful_split(problem, card, tile) + 1)
     ]
+
+
+def worth_timing(problem: Problem, card: Card, tiles: Iterable[Tile]) -> list[Schedule]:
+    """Returns the schedules that could be the fastest if the estimates are off, lowest estimate first."""
+    estimate = partial(nanoseconds, problem, card)
+    likely = (sorted(candidates(problem, card, [tile], None), key=estimate)[:_TIMED_SPLITS] for tile in tiles)
+    ranked = sorted(chain.from_iterable(likely), key=estimate)
+    return [schedule for schedule in ranked if estimate(schedule) <= _HOPELESS * estimate(ranked[0])]
 
 
 def fastest(problem: Problem, card: Card, tiles: Iterable[Tile], split_k: int | None) -> Schedule:

@@ -1,3 +1,4 @@
+import re
 import statistics
 
 import numpy as np
@@ -56,11 +57,19 @@ def test_a_wrong_result_in_the_timed_call_is_reported(monkeypatch, capsys, small
     assert "  equal" not in capsys.readouterr().out
 
 
+def test_tuning_on_this_gpu(gpu_backend, capsys):
+    assert (
+        main(["bench", "--backend", gpu_backend, "--k", "512", "--n", "512", "--tokens", "8", "--tune"]) == 0
+    )
+    assert re.search(r"(sm\d+ \d+x\d+x\d+( /\d)? +){2}equal$", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
         ("--k 100 --n 8", "pad K to 112"),
         ("--dual-gemm --tokens 8", "its own shapes"),
+        ("--backend reference --k 32 --n 8 --tune", "times a GPU's tiles"),
         ("--format nf4 --activation-format nvfp4", "nf4"),
     ],
 )
