@@ -7,37 +7,39 @@ from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
 from nvfp4.cuda_kernels.host.specs import Epilogue
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
-from nvfp4.cuda_kernels.runtime.toolchain import disassemble, versions
+from nvfp4.cuda_kernels.runtime.toolchain import Binary, disassemble, versions
 from nvfp4.reference.operations import OPERATIONS
 
-_TARGETS = {"sm80": "sm_80", "sm90": "sm_90a", "sm100": "sm_100a", "sm120": "sm_120a"}
 _INSTRUCTION = re.compile(r"\*/\s+(?:@\S+ )?([A-Z]\w*)")
 _LOADS = ("LDS", "LDSM", "LDGSTS", "UTCCP")
 
 
 def main_loop(machine_code: str) -> list[str]:
-    """Returns the instructions of the shortest loop around all the MMAs."""
+    """Returns the instructions of the shortest loop around the MMAs, or the decoder warps' loop if any."""
     lines = machine_code.splitlines()
     names = [match[1] if (match := _INSTRUCTION.search(line)) else "" for line in lines]
-    products = [i for i, name in enumerate(names) if name.endswith("MMA")]
+    marker = "STTM" if "STTM" in names else "MMA"
+    marked = [i for i, name in enumerate(names) if name.endswith(marker)]
     loops = [
         slice(lines.index(f"{branch[1]}:"), i + 1)
         for i, line in enumerate(lines)
-        if i > products[-1] and (branch := re.search(r"BRA.*`\((\S+)\)", line))
+        if i > marked[-1] and (branch := re.search(r"BRA.*`\((\S+)\)", line))
     ]
-    around = [names[loop] for loop in loops if loop.start < products[0]]
+    around = [names[loop] for loop in loops if loop.start < marked[0]]
     return [name for name in min(around, key=len) if name]
 
 
+def build(tile: Tile, backend: str) -> Binary:
+    """Builds the dense SwiGLU call with bfloat16 results, on a backend's layout and for its first card."""
+    quantized = FAMILIES[tile.family].block_scaled
+    epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16")
+    x_dtype = "nvfp4" if quantized else "bfloat16"
+    spec = gemm_spec(tile, x_dtype, epilogue, BACKENDS[backend].layout, x_in_place=quantized)
+    return compile_kernel(spec, "sm_80" if backend == "sm80" else BACKENDS[backend].targets[0])
+
+
 def _row(tile: Tile) -> tuple[object, ...]:
-    layout = BACKENDS[tile.family].layout
-    spec = gemm_spec(
-        tile,
-        "nvfp4" if layout.block_scaled else "bfloat16",
-        Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16"),
-        layout,
-    )
-    binary = compile_kernel(spec, _TARGETS[tile.family])
+    binary = build(tile, tile.backend)
     loop, (fewer, more) = main_loop(disassemble(binary.cubin)), getattr(tile, "register_split", (None, None))
     return (
         f"`{tile.family}`",

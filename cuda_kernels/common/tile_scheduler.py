@@ -40,6 +40,13 @@ class FindWorkTile(Protocol):
 
 
 @device
+def until(work: WorkTile, token_end: int) -> WorkTile:
+    """Returns the part of a tile that lies before a token."""
+    end = min(work.token_end, token_end)
+    return WorkTile(work.expert, work.token, end, work.token_tile, work.panel, work.panels, work.alone)
+
+
+@device
 def k_range(k: int, split: int, splits: int) -> tuple[int, int]:
     """Returns where one split of K begins and ends."""
     units = u32((k + SPLIT_K_UNIT - 1) // SPLIT_K_UNIT)

@@ -1,7 +1,7 @@
 """Turns a warp's float32 accumulators into results in memory, for any kernel family.
 
 Work comes in *octets* of 8 tokens. In each octet a thread has a *quad* of accumulators for each of its
-strips: half 0 at two neighbouring tokens, then half 1 at the same two.
+strips: half 0 at two tokens, then half 1 at the same two. `Quads` says which tokens those are.
 
 A *span* is a thread's neighbouring columns of one projection, which leave in one store. With gate and up,
 each half is a span, with a column for each strip. With one weight, each strip is a span of its two halves.
@@ -15,6 +15,7 @@ from nvfp4.cuda_kernels.common.elementwise import read_scalar
 from nvfp4.cuda_kernels.common.experts import end_row
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Epilogue, Gemm, GemmArguments
+from nvfp4.cuda_kernels.host.tiles.base import Quads
 from nvfp4.cuda_kernels.numerics.activations import make_activate
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.ptx.arithmetic import add, divide, multiply
@@ -47,11 +48,14 @@ class FindColumns(Protocol):
 
 
 @cache
-def make_find_columns(epilogue: Epilogue, strips: int, grouped: bool) -> FindColumns:
+def make_find_columns(
+    epilogue: Epilogue, held: Quads, grouped: bool, x_in_place: bool = False
+) -> FindColumns:
+    strips, lane_step = held.strips, held.lane_step
     quantizes, plain = epilogue.quantizes, epilogue.plain
     paired, two_results = epilogue.op.weights == 2, epilogue.op.results == 2
     item_bytes = 0 if quantizes else ITEM_BYTES[epilogue.dtype]
-    find_scales = _make_find_scales(grouped, quantizes)
+    find_scales = _make_find_scales(grouped, quantizes, x_in_place)
 
     @device
     def find_one(
@@ -81,7 +85,7 @@ def make_find_columns(epilogue: Epilogue, strips: int, grouped: bool) -> FindCol
     def find_columns(
         args: GemmArguments, work: WorkTile, first_token: int, panel: int, strip: int, lane: int
     ) -> Columns:
-        token, scales = u32(first_token + 2 * (lane & 3)), find_scales(args, work.expert)
+        token, scales = u32(first_token + lane_step * (lane & 3)), find_scales(args, work.expert)
         first = u32(panel * (16 if paired else 32) + 2 * (lane >> 2) + (strip if paired else 16 * strip))
         return find_spans(args, work, token, first, scales)
 
@@ -89,11 +93,14 @@ def make_find_columns(epilogue: Epilogue, strips: int, grouped: bool) -> FindCol
 
 
 @cache
-def _make_find_scales(grouped: bool, quantizes: bool) -> DeviceFunction:
+def _make_find_scales(grouped: bool, quantizes: bool, x_in_place: bool) -> DeviceFunction:
     @device
     def find_scales(args: GemmArguments, expert: int) -> tuple[float, float, float]:
         """Returns the multipliers of span 0 and span 1, and the global scale of an NVFP4 result."""
-        of_x = read_scalar(args.x_multiplier, f32(1), args.x_multiplier_stride, expert)
+        by_value = args.x_global_value if x_in_place else f32(1)
+        of_x = read_scalar(args.x_multiplier, by_value, args.x_multiplier_stride, expert)
+        if x_in_place and args.x_divides:
+            of_x = divide(1.0, of_x)
         first, second, out_global = args.multiplier0, args.multiplier1, f32(0)
         if grouped:
             own = args.multipliers + u64(8) * expert
@@ -109,27 +116,27 @@ def _make_find_scales(grouped: bool, quantizes: bool) -> DeviceFunction:
 
 
 @cache
-def make_finish_octet(epilogue: Epilogue, strips: int) -> DeviceFunction:
+def make_finish_octet(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     """Builds `f(args, columns, octet, quads)`, which scales, activates and stores an octet as floats."""
-    token_results = make_token_results(epilogue, strips)
+    strips, token_step, token_results = held.strips, held.token_step, make_token_results(epilogue, held)
     write_spans = static_map(epilogue.stored_spans(strips), _make_write_span(epilogue, strips))
 
     @device
     def finish_token(
         odd: int, args: GemmArguments, columns: Columns, octet: int, quads: tuple[Quad, ...]
     ) -> None:
-        write_spans(args, columns, 8 * octet + odd, token_results(odd, args, columns, quads))
+        write_spans(args, columns, 8 * octet + token_step * odd, token_results(odd, args, columns, quads))
 
     return static_map(2, finish_token)
 
 
 @cache
-def make_token_results(epilogue: Epilogue, strips: int) -> DeviceFunction:
+def make_token_results(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     """Builds a function that returns the float32 results of one token of the quads, as [span][column].
 
     A gated activation makes one span of the two.
     """
-    plain, paired = epilogue.plain, epilogue.op.weights == 2
+    plain, paired, strips = epilogue.plain, epilogue.op.weights == 2, held.strips
     activate = make_activate(epilogue.op.activation, plain)
 
     @device
@@ -146,12 +153,21 @@ def make_token_results(epilogue: Epilogue, strips: int) -> DeviceFunction:
         return activate(args, (project(i, 0, odd, columns, quads), project(i, 1, odd, columns, quads)))
 
     @device
+    def packed_gated_result(
+        i: int, span: int, odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]
+    ) -> float:
+        """Activates both tokens at once. The compiler merges this with the call for the other token."""
+        gates = project(i, 0, 0, columns, quads), project(i, 0, 1, columns, quads)
+        ups = project(i, 1, 0, columns, quads), project(i, 1, 1, columns, quads)
+        return activate(args, (gates, ups))[odd]
+
+    @device
     def ungated_result(
         i: int, span: int, odd: int, args: GemmArguments, columns: Columns, quads: tuple[Quad, ...]
     ) -> float:
         return activate(args, (project(i, span, odd, columns, quads),))
 
-    result = gated_result if epilogue.op.gated else ungated_result
+    result = ungated_result if not epilogue.op.gated else packed_gated_result if held.packed else gated_result
     return static_map(epilogue.stored_spans(strips), static_map(epilogue.span_columns(strips), result))
 
 

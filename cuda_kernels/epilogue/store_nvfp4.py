@@ -145,7 +145,7 @@ def _make_collect_items(spec: Gemm) -> DeviceFunction:
 
 def make_gather_blocks(spec: Gemm) -> DeviceFunction:
     """Builds `f(args, columns, batch)`, which whole warps call to give a thread a block of each span."""
-    both_tokens = static_map(2, make_token_results(spec.epilogue, spec.tile.strips))
+    both_tokens = static_map(2, make_token_results(spec.epilogue, spec.tile.quads))
     collect = _make_collect_items(spec)
     transposed = _make_transpose_in_memory(spec.exchange_offset) if spec.transposes_in_memory else _transposed
 
@@ -176,7 +176,7 @@ def make_write_blocks(spec: Gemm) -> DeviceFunction:
         epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.has_e4m3_cvt
     )
     two_results, shuffles = epilogue.op.results == 2, not spec.transposes_in_memory
-    gathers, table = spec.gathers_scales, spec.scales_offset
+    gathers, table, token_step = spec.gathers_scales, spec.scales_offset, spec.tile.quads.token_step
 
     @device
     def write_span(
@@ -185,7 +185,7 @@ def make_write_blocks(spec: Gemm) -> DeviceFunction:
         thread, column = threads.thread_index(), columns[span][0]
         g = u32((thread >> 2) & 7)
         octet, odd = (g + 0, (thread >> 5) & 1) if shared else (g >> 1, g & 1)
-        token = u32(8 * (first_octet + octet) + odd)
+        token = u32(8 * (first_octet + octet) + token_step * odd)
         if octet < octets and token < column.tokens:
             low, high, scale = quantize_block(blocks[span], column.out_global)
             if shuffles:

@@ -1,9 +1,7 @@
-"""The tcgen05 kernel. It is persistent, with warps for the weights, x, the tensor core and the epilogue.
+"""The tcgen05 kernel for quantized x. It is persistent, with warps for each operand and the tensor core.
 
-Two rings join them: stages of operands in shared memory, and accumulators in tensor memory. The consumers
-run the epilogue. They take a whole accumulator into registers and hand it back at once, so they work beside
-the next tile's products. Weight rows are the lanes of tensor memory and tokens its columns, so a warp's
-32 lanes are one panel.
+Two rings join its roles: stages of operands in shared memory, and accumulators in tensor memory. The tensor
+core takes the codes as they are, and their scales from tensor memory.
 """
 
 from collections.abc import Callable
@@ -11,41 +9,28 @@ from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_range
-from nvfp4.cuda_kernels.gemm.consumer import Place, make_consume
-from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
+from nvfp4.cuda_kernels.gemm.tensor_memory import Cta, make_open_cta, make_run_epilogue
 from nvfp4.cuda_kernels.host.layouts.slabs import (
     LONG_ROW_BYTES,
     ROW_CODE_BYTES,
     ROW_SCALE_BYTES,
     TENSOR_SLABS,
 )
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, GemmArguments, same_for_any_epilogue
-from nvfp4.cuda_kernels.host.tiles.base import STAGE_BARRIER_BYTES
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
+from nvfp4.cuda_kernels.mainloop.load_in_place import LANDING_ARRIVALS, make_x_roles
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring, Slot
 from nvfp4.cuda_kernels.ptx import memory, tcgen05, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.ptx.mma import Accumulators
 from nvfp4.cuda_kernels.ptx.tcgen05 import DESCRIPTOR_ADDRESS, DESCRIPTOR_UNIT
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32
 
-_SLAB_PANELS = TENSOR_SLABS.panels
 # These sizes are in descriptor units.
 _SLAB = TENSOR_SLABS.slab_bytes // DESCRIPTOR_UNIT
 _SLAB_CODES = TENSOR_SLABS.rows * ROW_CODE_BYTES // DESCRIPTOR_UNIT
 _STEP = ROW_CODE_BYTES // DESCRIPTOR_UNIT  # what one instruction reads of a row
 _SCALE_TILE = TENSOR_SLABS.rows * ROW_SCALE_BYTES // DESCRIPTOR_UNIT
-
-
-class Cta(NamedTuple):
-    """What a CTA has set up."""
-
-    operands: Ring
-    accumulators: Ring
-    x: int  # the shared address of stage 0's x
-    weights: int  # the shared address of stage 0's weights
-    tensor: int  # the address of its tensor memory
 
 
 class MmaOperands(NamedTuple):
@@ -60,16 +45,14 @@ class MmaOperands(NamedTuple):
 def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm100Tile)
-    open_cta = _make_open_cta(tile)
-    load_weights, load_x = load_tma.make_load_weights(spec), load_tma.make_load_quantized_x(spec, tile)
+    open_cta = make_open_cta(tile, relays=True, preparers=LANDING_ARRIVALS)
+    load_weights, (load_x, check_x) = load_tma.make_load_weights(spec), make_x_roles(spec, tile)
     issue_products, relay_stages = _make_issue_products(spec, tile), _make_relay_stages(tile)
-    run_epilogue = _make_run_epilogue(spec, tile)
-    free = tcgen05.free(tile.columns, tile.ctas)
+    run_epilogue = make_run_epilogue(spec, tile)
     is_producer_lane = load_tma.make_is_producer_lane(spec)
     find_work_range = make_find_work_range(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
-    consumer_threads, consumer_warps = tile.consumer_threads, tile.consumer_threads // 32
-    ctas = tile.ctas
+    consumer_warps, ctas = tile.consumer_threads // 32, tile.ctas
 
     def kernel(arguments: BlockScaledArguments) -> None:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
@@ -78,57 +61,23 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
         if warp < consumer_warps:
             take_registers()
             run_epilogue(arguments.gemm, work_range, cta, warp)
-            threads.partial_sync(consumer_threads)
-            if ctas == 2:
-                threads.cluster_sync()  # A pair must free its tensor memory together.
-            if warp == 0:
-                tcgen05.fence_after_sync()
-                free(cta.tensor)
         else:
             give_registers()
             if warp == consumer_warps and is_producer_lane():
                 load_weights(arguments, work_range, cta.operands, cta.weights)
-            elif warp == consumer_warps + 1 and is_producer_lane():
+            elif warp == consumer_warps + 1:
+                memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
-                load_x(arguments, work_range, cta.operands, cta.x)
-            elif warp == consumer_warps + 2 and threads.elect_one():
+                load_x(arguments, work_range, cta.operands, cta.prepared, cta.x)
+            elif warp == consumer_warps + 2:
+                check_x(arguments, work_range, cta.operands, cta.prepared, cta.x)
+            elif warp == consumer_warps + 3 and threads.elect_one():
                 if threads.cta_index() % ctas == 0:
                     issue_products(work_range, cta)
                 else:
                     relay_stages(work_range, cta.operands)
 
     return kernel
-
-
-@cache
-def _make_open_cta(tile: Sm100Tile) -> Callable[[int], Cta]:
-    """Builds the set-up of both rings and of tensor memory, which every thread calls."""
-    paired = tile.ctas == 2
-    stages, acc_stages = tile.stages, tile.acc_stages
-    consumer_warps = tile.consumer_threads // 32
-    x_ring_bytes, ring_bytes = stages * tile.x_bytes, tile.ring_bytes
-    allocate = tcgen05.allocate(tile.columns, tile.ctas)
-
-    @device
-    def open_cta(warp: int) -> Cta:
-        x = memory.shared_base()
-        relays = 1 if paired and threads.cta_index() % 2 == 0 else 0
-        operands = pipeline.open_ring(x + ring_bytes, stages, 2 + relays, 1)
-        after = operands.barriers + stages * STAGE_BARRIER_BYTES
-        accumulators = pipeline.open_ring(
-            after, acc_stages, 1, 2 * consumer_warps if paired else consumer_warps
-        )
-        mailbox = accumulators.barriers + acc_stages * STAGE_BARRIER_BYTES
-        if paired:
-            threads.cluster_sync()  # After this, the other CTA is running and its barriers are ready.
-        if warp == 0:
-            allocate(mailbox)
-        tcgen05.fence_before_sync()
-        threads.cta_sync()
-        tcgen05.fence_after_sync()
-        return Cta(operands, accumulators, x, u32(x + x_ring_bytes), memory.load_shared_word(mailbox))
-
-    return open_cta
 
 
 @same_for_any_epilogue
@@ -184,7 +133,8 @@ def _make_start_stage(spec: Gemm, tile: Sm100Tile) -> Callable[[MmaOperands, boo
     starts = _weight_starts(spec, tile)
     scaled, wide = spec.layout.scale_bytes > 0, tile.wide
     copy_scales = tcgen05.copy_scales(tile.ctas)
-    shape = tile.rows, tile.tokens, tile.ctas, spec.layout.long_rows * tile.steps * LONG_ROW_BYTES
+    swizzles = spec.layout.long_rows * tile.steps * LONG_ROW_BYTES, spec.x_in_place * chunks * ROW_CODE_BYTES
+    shape, x_step = (tile.rows, tile.tokens, tile.ctas, swizzles), _STEP if spec.x_in_place else x_codes
     first, second = (tcgen05.multiply(spec.mma_kind, spec.x_dtype, *shape, step) for step in (0, 1))
 
     @device
@@ -195,7 +145,7 @@ def _make_start_stage(spec: Gemm, tile: Sm100Tile) -> Callable[[MmaOperands, boo
 
     @device
     def start_chunk(i: int, stage: MmaOperands, accumulates: bool) -> None:
-        weights, x = stage.weights + starts[i][0], stage.x + i * x_codes
+        weights, x = stage.weights + starts[i][0], stage.x + i * x_step
         of_weights = stage.scales + i * chunk_columns
         of_x = of_weights + SCALE_TILE_COLUMNS
         if scaled:
@@ -236,33 +186,3 @@ def _make_relay_stages(tile: Sm100Tile) -> Callable[[WorkRange, Ring], None]:
             index = u32(index + work_range.stride)
 
     return relay_stages
-
-
-def _make_run_epilogue(spec: Gemm, tile: Sm100Tile) -> Callable[[GemmArguments, WorkRange, Cta, int], None]:
-    """Builds a consumer warp's role. A warp can reach only the tensor-memory lanes of panel `warp % 4`."""
-    tokens, warp_tokens, ctas = tile.tokens, tile.warp_tokens, tile.ctas
-    load_panel = tcgen05.load_panel(warp_tokens)
-    arrive = threads.mbarrier_arrive_at_leader_if if ctas == 2 else threads.mbarrier_arrive_if
-
-    @device
-    def next_accumulators(
-        work_range: WorkRange, ring: Ring, slot: Slot, source: int, lane: int
-    ) -> tuple[Accumulators, Slot]:
-        pipeline.wait_full(ring, slot)
-        tcgen05.fence_after_sync()
-        acc = load_panel(source + slot.stage * tokens)
-        tcgen05.fence_before_sync()
-        threads.warp_sync()  # One lane then arrives for the whole warp.
-        arrive(pipeline.empty_barrier(ring, slot), lane == 0)
-        return acc, pipeline.next_slot(ring, slot)
-
-    consume = make_consume(spec, next_accumulators)
-
-    @device
-    def run_epilogue(args: GemmArguments, work_range: WorkRange, cta: Cta, warp: int) -> None:
-        panel, token = u32(warp % _SLAB_PANELS), u32(warp // _SLAB_PANELS * warp_tokens)
-        place = Place(token, u32(threads.cta_index() % ctas * _SLAB_PANELS + panel), u32(0))
-        address = u32(cta.tensor + panel * PANEL_ROWS * tcgen05.LANE + token)
-        consume(args, work_range, cta.accumulators, place, address)
-
-    return run_epilogue

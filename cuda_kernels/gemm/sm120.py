@@ -1,4 +1,4 @@
-"""The sm_120 kernel. It is persistent: one producer warp loads weights, one loads x, and the rest consume.
+"""The sm_120 kernel. It is persistent: three warps bring the weights and x, and the rest consume.
 
 Codes go from shared memory to a block-scaled `mma.sync` undecoded, and scales go in registers. A warp
 takes one panel and all the tokens, so it ends with gate and up for the same outputs. The instructions
@@ -12,6 +12,7 @@ from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, 
 from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
+from nvfp4.cuda_kernels.mainloop.load_in_place import LANDING_ARRIVALS, make_x_roles, swizzled
 from nvfp4.cuda_kernels.mainloop.pipeline import Stage
 from nvfp4.cuda_kernels.mainloop.synchronous import MultiplyStage, make_synchronous_loop
 from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containers
@@ -25,19 +26,19 @@ Fragments = tuple[tuple[int, ...], ...]  # the A registers of each strip
 def build(spec: Gemm, target: str) -> DeviceFunction:
     tile = spec.tile
     assert isinstance(tile, Sm120Tile)
-    load_weights, load_x = load_tma.make_load_weights(spec), load_tma.make_load_quantized_x(spec, tile)
+    load_weights, (load_x, check_x) = load_tma.make_load_weights(spec), make_x_roles(spec, tile)
     consume = make_consume(spec, _make_main_loop(spec, tile))
     is_producer_lane = load_tma.make_is_producer_lane(spec)
     find_work_range = make_find_work_range(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
-    producer_warps, consumer_warps = tile.producer_warps, tile.panels
-    panel_bytes = spec.panel_bytes
+    consumer_warps, panel_bytes = tile.panels, spec.panel_bytes
 
     def kernel(arguments: BlockScaledArguments) -> None:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
-        ring = pipeline.open_ring(x + ring_bytes, stages, producer_warps, consumer_warps)
+        ring = pipeline.open_ring(x + ring_bytes, stages, 2, consumer_warps)
+        landed = pipeline.open_ring(pipeline.after(ring), stages, LANDING_ARRIVALS, 1)
         threads.cta_sync()
         work_range = find_work_range(arguments.gemm)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
@@ -49,9 +50,12 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
             give_registers()
             if warp == consumer_warps and is_producer_lane():
                 load_weights(arguments, work_range, ring, weights)
-            elif warp == consumer_warps + 1 and is_producer_lane():
+            elif warp == consumer_warps + 1:
+                memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
-                load_x(arguments, work_range, ring, x)
+                load_x(arguments, work_range, ring, landed, x)
+            elif warp == consumer_warps + 2:
+                check_x(arguments, work_range, ring, landed, x)
 
     return kernel
 
@@ -73,7 +77,8 @@ def _make_multiply_chunks(spec: Gemm, tile: Sm120Tile) -> MultiplyStage:
     """Builds a stage's reads and MMAs. Each read is of 32 neighbouring words or rows, so none conflict."""
     code_bytes, scale_bytes, x_scales = tile.x_code_bytes, tile.x_scale_bytes, tile.chunks * tile.x_code_bytes
     chunk_bytes, row_bytes = spec.layout.chunk_bytes, spec.layout.scale_bytes
-    multiply = _make_multiply_fragments(spec, tile)
+    in_place, token_bytes = spec.x_in_place, (tile.chunks if spec.x_in_place else 1) * ROW_CODE_BYTES
+    multiply = _make_multiply_fragments(spec, tile, token_bytes)
     load_row_scales = memory.load_shared_word if row_bytes == 4 else memory.load_shared_half
 
     @device
@@ -91,12 +96,19 @@ def _make_multiply_chunks(spec: Gemm, tile: Sm120Tile) -> MultiplyStage:
     load_strips = static_map(tile.strips, load_strip)
 
     @device
+    def x_offset(chunk: int, lane: int) -> int:
+        if not in_place:
+            return u32(chunk * code_bytes + 16 * lane)
+        token, piece = (lane & 7) + 8 * (lane >> 4), 2 * chunk + ((lane >> 3) & 1)
+        return swizzled(token * token_bytes + 16 * piece, token_bytes)
+
+    @device
     def multiply_chunk(i: int, acc: Accumulators, stage: Stage, lane: int) -> Accumulators:
         slab = stage.panel + i * chunk_bytes
         return multiply(
             acc,
             load_strips(slab, lane),
-            stage.x + i * code_bytes + 16 * lane,
+            stage.x + x_offset(i, lane),
             load_row_scales(slab + CHUNK_CODE_BYTES + row_bytes * lane) if row_bytes else u32(0),
             load_x_scales(stage.x + x_scales + i * scale_bytes + 4 * lane),
         )
@@ -104,10 +116,10 @@ def _make_multiply_chunks(spec: Gemm, tile: Sm120Tile) -> MultiplyStage:
     return static_fold(tile.chunks, multiply_chunk)
 
 
-def _make_multiply_fragments(spec: Gemm, tile: Sm120Tile) -> DeviceFunction:
+def _make_multiply_fragments(spec: Gemm, tile: Sm120Tile, token_bytes: int) -> DeviceFunction:
     """Builds a function that multiplies one chunk, and takes the arguments of `in_two_steps` below."""
     first, second = (
-        mma.multiply_block_scaled(spec.mma_kind, spec.x_dtype, tile.tokens, ROW_CODE_BYTES, step)
+        mma.multiply_block_scaled(spec.mma_kind, spec.x_dtype, tile.tokens, token_bytes, step)
         for step in (0, 1)
     )
     spread = static_map(tile.strips, _spread)

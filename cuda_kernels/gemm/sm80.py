@@ -13,6 +13,7 @@ from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_alone, make_finish_in_teams
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES, Sm80Tile
+from nvfp4.cuda_kernels.mainloop.decode_cvt import with_decoder
 from nvfp4.cuda_kernels.mainloop.load_cp_async import make_copy_weights, make_copy_x
 from nvfp4.cuda_kernels.mainloop.mma_sync import make_multiply_stage
 from nvfp4.cuda_kernels.mainloop.pipeline import Stage
@@ -36,14 +37,14 @@ class Task(NamedTuple):
 
 
 def build(spec: Gemm, target: str) -> DeviceFunction:
-    tile = spec.tile
+    spec, tile = with_decoder(spec, target), spec.tile
     assert isinstance(tile, Sm80Tile)
     follow_previous_kernel = threads.make_follow_previous_kernel(target)
     guess_experts = _make_guess_experts(target)
     fill_tail = make_fill_tail(spec, tile.threads)
     find_task = _make_find_task(spec, tile)
     main_loop = _make_main_loop(spec, threads.no_instruction if spec.grouped else follow_previous_kernel)
-    find_columns = make_find_columns(spec.epilogue, tile.strips, spec.grouped)
+    find_columns = make_find_columns(spec.epilogue, tile.quads, spec.grouped)
     finish_alone, finish_in_teams = make_finish_alone(spec), make_finish_in_teams(spec)
     tokens, one_team, grouped = tile.tokens, tile.teams == 1, spec.grouped
     # Finding the columns first hides the loads of an expert's scales, but it takes registers.

@@ -8,7 +8,7 @@ from typing import Any
 from nvfp4.cuda_kernels.host import operands
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WeightLayout
 from nvfp4.cuda_kernels.host.planner.choose import fastest
-from nvfp4.cuda_kernels.host.planner.preferences import Preference, narrow_layers, sparse_experts
+from nvfp4.cuda_kernels.host.planner.preferences import Preference, few_tokens, narrow_layers, sparse_experts
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule
 from nvfp4.cuda_kernels.host.specs import (
     BlockScaledArguments,
@@ -17,6 +17,7 @@ from nvfp4.cuda_kernels.host.specs import (
     Gemm,
     Sm80Arguments,
     Sm90Arguments,
+    Sm100F16Arguments,
 )
 from nvfp4.cuda_kernels.host.tiles import Tile, sm80, sm90, sm100, sm120
 
@@ -98,6 +99,13 @@ SM100 = Family(
     block_scaled=True,
     adder=_block_scaled_adder,
 )
+SM100_F16 = Family(
+    entry=Entry("nvfp4.cuda_kernels.gemm.sm100_f16:build", Sm100F16Arguments),
+    make_arguments=operands.sm100_f16_arguments,
+    tiles=sm100.F16_TILES,
+    adder=_16_bit_adder,
+    preferences=(sparse_experts, few_tokens),
+)
 SM120 = Family(
     entry=Entry("nvfp4.cuda_kernels.gemm.sm120:build", BlockScaledArguments),
     make_arguments=operands.block_scaled_arguments,
@@ -105,14 +113,19 @@ SM120 = Family(
     block_scaled=True,
     adder=_block_scaled_adder,
 )
-FAMILIES = {family.name: family for family in (SM80, SM90, SM100, SM120)}
+FAMILIES = {family.name: family for family in (SM80, SM90, SM100, SM100_F16, SM120)}
 
 
 def gemm_spec(
-    tile: Tile, x_dtype: str, epilogue: Epilogue, layout: WeightLayout = FRAGMENTS, grouped: bool = False
+    tile: Tile,
+    x_dtype: str,
+    epilogue: Epilogue,
+    layout: WeightLayout = FRAGMENTS,
+    grouped: bool = False,
+    x_in_place: bool = False,
 ) -> Gemm:
     """Returns the spec of the tile's kernel. Only the portable kernel reads more than one layout."""
-    return Gemm(FAMILIES[tile.family].entry, tile, x_dtype, epilogue, layout, grouped)
+    return Gemm(FAMILIES[tile.family].entry, tile, x_dtype, epilogue, layout, grouped, x_in_place)
 
 
 @lru_cache(maxsize=4096)

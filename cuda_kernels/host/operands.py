@@ -16,6 +16,7 @@ from nvfp4.cuda_kernels.host.specs import (
     Scalar,
     Sm80Arguments,
     Sm90Arguments,
+    Sm100F16Arguments,
 )
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, Tile
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES
@@ -62,13 +63,15 @@ class Tokens(NamedTuple):
 
 
 class Slabs(NamedTuple):
-    """Quantized x on a GPU, arranged for one tile."""
+    """Quantized x on a GPU. It is arranged for one tile, unless it is `in_place`."""
 
     codes: int
     scales: int
     m: int
     multiplier: Scalar
     dtype: str  # x's format
+    in_place: bool = False  # If so, it is row-major NVFP4, and `multiplier` is its global scale as given.
+    divides: bool = False
 
 
 def _weight_map(device: Device, tile: Tile, w: Panels, panels: int) -> bytes:
@@ -83,21 +86,29 @@ def _weight_map(device: Device, tile: Tile, w: Panels, panels: int) -> bytes:
     return device.tensor_map(TiledTensor(w.pointer, 8, sizes, strides, box))
 
 
-def _long_row_maps(device: Device, tile: BlockScaledTile, w: Panels) -> tuple[bytes, bytes]:
+def _slab_maps(device: Device, tile: Tile, w: Panels, wide: bool = False) -> tuple[bytes, bytes]:
     """Returns the tensor maps of the codes, which TMA pads for a wide tile, and of the scales."""
+    if not w.layout.long_rows:
+        both = _weight_map(device, tile, w, tile.panels // tile.ctas)
+        return both, both
     chunks, rows, slabs = w.layout.chunks(w.k), w.layout.rows, w.slabs * max(w.experts, 1)
     pitch = chunks * w.layout.slab_bytes
-    width = tile.steps * LONG_ROW_BYTES
+    width = (1 + wide) * LONG_ROW_BYTES
     scale_tile = rows * ROW_SCALE_BYTES
     sizes, box = (width, chunks // 2 * rows, slabs), (width, tile.chunks // 2 * rows, 1)
     codes = device.tensor_map(
-        TiledTensor(w.pointer, 1, sizes, (LONG_ROW_BYTES, pitch), box, width, padded_nibbles=tile.wide)
+        TiledTensor(w.pointer, 1, sizes, (LONG_ROW_BYTES, pitch), box, width, padded_nibbles=wide)
     )
     if not w.layout.scale_bytes:
         return codes, codes
     start, words = w.pointer + chunks * rows * ROW_CODE_BYTES, scale_tile // 8
     scales = TiledTensor(start, 8, (words, chunks, slabs), (scale_tile, pitch), (words, tile.chunks, 1))
     return codes, device.tensor_map(scales)
+
+
+def _token_map(device: Device, tile: Tile, x: Tokens, k: int) -> bytes:
+    box = CHUNK_K, tile.tokens // tile.ctas
+    return device.tensor_map(TiledTensor(x.pointer, 2, (k, x.m), (x.pitch,), box, swizzle_bytes=128))
 
 
 def sm80_arguments(
@@ -119,10 +130,9 @@ def sm90_arguments(
 ) -> Sm90Arguments:
     tile = schedule.tile
     panels = w.slabs // schedule.row_tiles if tile.even_rows else tile.panels // tile.ctas
-    x_box = CHUNK_K, tile.tokens // tile.ctas
     weight_map = _weight_map(device, tile, w, panels)
     return Sm90Arguments(
-        x_map=device.tensor_map(TiledTensor(x.pointer, 2, (w.k, x.m), (x.pitch,), x_box, swizzle_bytes=128)),
+        x_map=_token_map(device, tile, x, w.k),
         weight_map=weight_map,
         wider_map=_weight_map(device, tile, w, panels + 1) if tile.even_rows else weight_map,
         gemm=gemm,
@@ -134,10 +144,19 @@ def block_scaled_arguments(
 ) -> BlockScaledArguments:
     tile = schedule.tile
     assert isinstance(tile, BlockScaledTile)
-    if w.layout.long_rows:
-        weight_map, scale_map = _long_row_maps(device, tile, w)
-    else:
-        weight_map = scale_map = _weight_map(device, tile, w, tile.panels // tile.ctas)
+    weight_map, scale_map = _slab_maps(device, tile, w, tile.wide)
+    x_map = weight_map
+    if x.in_place:
+        box = tile.chunks * ROW_CODE_BYTES, tile.tokens // tile.ctas
+        x_map = device.tensor_map(TiledTensor(x.codes, 1, (w.k // 2, x.m), (w.k // 2,), box, box[0]))
     return BlockScaledArguments(
-        weight_map=weight_map, scale_map=scale_map, x_codes=x.codes, x_scales=x.scales, gemm=gemm
+        weight_map=weight_map, scale_map=scale_map, x_map=x_map, x_codes=x.codes, x_scales=x.scales, gemm=gemm
     )
+
+
+def sm100_f16_arguments(
+    device: Device, schedule: Schedule, x: Tokens, w: Panels, gemm: GemmArguments
+) -> Sm100F16Arguments:
+    weight_map, scale_map = _slab_maps(device, schedule.tile, w)
+    x_map = _token_map(device, schedule.tile, x, w.k)
+    return Sm100F16Arguments(weight_map=weight_map, scale_map=scale_map, x_map=x_map, gemm=gemm)

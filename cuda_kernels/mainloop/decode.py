@@ -3,6 +3,7 @@
 Put at the bottom of a float's exponent and the top of its mantissa, an E2M1 code is its own value
 times a power of two, the subnormal 0.5 included. Multiplying pays that power back and applies the
 scale. A code times a scale has six significant bits, so nothing is rounded. NF4 is looked up instead.
+On Blackwell, codes in slabs are converted by `decode_cvt`.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION, recodes_scales
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, WeightLayout
+from nvfp4.cuda_kernels.mainloop import decode_cvt
 from nvfp4.cuda_kernels.numerics.minifloats import decode_nf4
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import (
@@ -265,6 +267,33 @@ def _make_decode_e2m1(
     return decode_scaled
 
 
+def _make_decode_by_cvt(layout: WeightLayout, dtype: str, decoder: str) -> DeviceFunction:
+    """Builds `f(chunk, strip, step)`, which returns a Fragment from a slab. Each word serves both rows."""
+    convert_codes = decode_cvt.make_convert_codes(layout.form, dtype, decoder, 2)
+    convert_scales = decode_cvt.make_convert_scales(layout.form, dtype, decoder)
+    apply_scales = decode_cvt.make_apply_scales(layout.form, dtype)
+    row_bytes, block_steps = layout.scale_bytes, layout.form.k_unit // 16
+
+    @device
+    def scale_bytes(chunk: Chunk, strip: int, step: int) -> int:
+        own = 0x11 * (step // block_steps)
+        if row_bytes == 4:
+            return pick_bytes(chunk.scales[2 * strip], chunk.scales[2 * strip + 1], 0x40 + own)
+        return pick_bytes(chunk.scales[strip], 0, 0x20 + own) if row_bytes else u32(0)
+
+    @device
+    def decode(chunk: Chunk, strip: int, step: int) -> Fragment:
+        upper, lower = chunk.codes[strip][step // 2], chunk.codes[strip][2 + step // 2]
+        first, own = 2 * (step % 2), 0x40 + 0x11 * (chunk.lane & 3)
+        a, b = convert_codes(pick_bytes(upper[first], lower[first], own))
+        c, d = convert_codes(pick_bytes(upper[first + 1], lower[first + 1], own))
+        scales = convert_scales(scale_bytes(chunk, strip, step))
+        low, high = both_low(scales), both_high(scales)
+        return apply_scales(a, low), apply_scales(b, high), apply_scales(c, low), apply_scales(d, high)
+
+    return decode
+
+
 def _make_decode_nf4(layout: WeightLayout, dtype: str) -> DeviceFunction:
     """Builds `f(chunk, strip, step)`, which returns a Fragment of NF4 values times their scales.
 
@@ -294,12 +323,17 @@ _DECODERS: dict[tuple[Any, ...], Builder] = {
 
 
 @cache
-def make_decode_steps(layout: WeightLayout, dtype: str, strips: int, steps: int) -> DeviceFunction:
+def make_decode_steps(
+    layout: WeightLayout, dtype: str, strips: int, steps: int, decoder: str | None = None
+) -> DeviceFunction:
     """Builds `f(chunk, first step)`, which returns a lane's four A registers for each k16 step and strip.
 
     The fragments are in [step, strip] order.
     """
-    decode = look_up(_DECODERS, layout.form.encoding, "decoder of packed weights")(layout, dtype)
+    if decoder in (None, "bits"):
+        decode = look_up(_DECODERS, layout.form.encoding, "decoder of packed weights")(layout, dtype)
+    else:
+        decode = _make_decode_by_cvt(layout, dtype, decoder)
 
     @device
     def decode_fragment(i: int, chunk: Chunk, first_step: int) -> Fragment:

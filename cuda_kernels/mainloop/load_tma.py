@@ -105,15 +105,16 @@ def make_load_weights_evenly(spec: Gemm) -> Produce:
 def make_load_float_x(spec: Gemm) -> Produce:
     """Builds the producer of 16-bit x. A stage is [chunk][token][64 k], swizzled.
 
-    In a pair, each CTA fetches half the tokens and multicasts them to both.
+    In a pair, each CTA fetches half the tokens. tcgen05 reads both halves, but `wgmma` needs them multicast.
     """
     tile = spec.tile
     ctas, chunk_bytes = tile.ctas, tile.x_chunk_bytes
-    own_tokens, own_bytes = tile.tokens // ctas, chunk_bytes // ctas
-    copy = memory.copy_tile_2d_to_pair if ctas == 2 else memory.copy_tile_2d
+    multicasts = ctas == 2 and not tile.in_tensor_memory
+    own_tokens, own_bytes = tile.tokens // ctas, chunk_bytes // ctas * multicasts
+    copy = memory.copy_tile_2d_to_pair if multicasts else memory.copy_tile_2d
 
     @device
-    def copy_chunk(i: int, arguments: Sm90Arguments, to: int, work: WorkTile, k: int, barrier: int) -> None:
+    def copy_chunk(i: int, arguments: Any, to: int, work: WorkTile, k: int, barrier: int) -> None:
         rank = threads.cta_index() % ctas
         place, token = to + i * chunk_bytes + rank * own_bytes, work.token + rank * own_tokens
         copy(place, arguments.x_map, k + i * CHUNK_K, token, barrier)
@@ -122,7 +123,7 @@ def make_load_float_x(spec: Gemm) -> Produce:
 
 
 @same_for_any_epilogue
-def make_load_quantized_x(spec: Gemm, tile: BlockScaledTile) -> Produce:
+def make_load_arranged_x(spec: Gemm, tile: BlockScaledTile) -> Produce:
     """Builds the producer of arranged x. It has a stage's layout, so codes and scales take a copy each."""
     ctas, chunks = tile.ctas, tile.chunks
     code_bytes, scale_bytes = tile.x_code_bytes, tile.x_scale_bytes

@@ -60,6 +60,12 @@ def open_ring(barriers: int, stages: int, producers: int, consumers: int) -> Rin
 
 
 @device
+def after(ring: Ring) -> int:
+    """Returns the shared address that follows a ring's barriers."""
+    return u32(ring.barriers + ring.stages * STAGE_BARRIER_BYTES)
+
+
+@device
 def first_slot() -> Slot:
     return Slot(u32(0), u32(0))
 

@@ -1,19 +1,19 @@
-"""The activations of `reference.activation`, operation for operation."""
+"""The activations of `reference.activation`, operation for operation. An input may be a float or a pair."""
 
 from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.host.specs import GemmArguments
-from nvfp4.cuda_kernels.ptx.arithmetic import (
+from nvfp4.cuda_kernels.ptx.pairs import (
     add,
-    as_bits,
-    as_float,
     fma,
+    if_negative,
     magnitude,
     maximum,
     minimum,
     multiply,
     negate,
+    shift_to_exponent,
     subtract,
 )
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32
@@ -39,13 +39,12 @@ def sigmoid(z: float) -> float:
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, t))
     c5, c4, c3, c2, c1, c0 = EXP_POLYNOMIAL
     series = fma(fma(fma(fma(fma(c5, r, c4), r, c3), r, c2), r, c1), r, c0)
-    e = multiply(series, as_float(as_bits(rounded) << 23))
+    e = multiply(series, shift_to_exponent(rounded))
     d3, d2, d1, d0 = RECIPROCAL_POLYNOMIAL
     guess = fma(fma(fma(d3, e, d2), e, d1), e, d0)
     residual = fma(negate(e), guess, subtract(ONE, guess))
     q = fma(guess, fma(residual, residual, residual), guess)
-    below_zero = multiply(q, e)
-    return below_zero if z < f32(0) else q
+    return if_negative(z, multiply(q, e), q)
 
 
 @device

@@ -75,10 +75,21 @@ def make_round_through(dtype: str) -> DeviceFunction:
     return asm(text, "f", "f", pure=True)
 
 
+def make_widen_minifloat_pair(kind: str, dtype: str) -> DeviceFunction:
+    """Builds `f(word)`, which converts the two low bytes, of the PTX type `kind`, to a pair of `dtype`."""
+    convert = f"cvt.rn.{TYPES[dtype]}x2.{kind}x2 $0, pair;"
+    return asm(f"{{.reg .b16 pair; cvt.u16.u32 pair, $1; {convert}}}", "r", "r", pure=True)
+
+
+def make_widen_e2m1(dtype: str, pairs: int) -> DeviceFunction:
+    """Builds `f(word)`, which converts each of the low `pairs` bytes of codes to a pair of `dtype`."""
+    convert = "".join(f" cvt.rn.{TYPES[dtype]}x2.e2m1x2 ${i}, b{i};" for i in range(pairs))
+    split = f".reg .b8 b0, b1, b2, b3; mov.b32 {{b0, b1, b2, b3}}, ${pairs};"
+    return asm(f"{{{split}{convert}}}", "r" * pairs, "r", pure=True)
+
+
+widen_e4m3_pair = make_widen_minifloat_pair("e4m3", "float16")
 # `cvt` rounds to a minifloat to nearest even, and saturates. Its first source goes in the high half.
-widen_e4m3_pair = asm(
-    "{.reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.e4m3x2 $0, pair;}", "r", "r", pure=True
-)
 round_to_e4m3 = asm(
     "{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $1; cvt.u32.u16 $0, pair;}",
     "r",

@@ -102,6 +102,8 @@ _COPY = "{{.reg .pred p; .reg .b32 n; setp.ne.u32 p, $2, 0; selp.u32 n, {1}, 0, 
 copy_16 = asm(_COPY.format("cp.async.cg.shared.global", 16), "", "rlr")
 copy_4 = asm(_COPY.format("cp.async.ca.shared.global", 4), "", "rlr")
 commit_copies = asm("cp.async.commit_group;")
+# This makes one arrival at a barrier for each thread, once that thread's copies are done.
+arrive_after_copies = asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", "", "r")
 
 
 def wait_for_copies(pending: int) -> DeviceFunction:

@@ -26,6 +26,7 @@ _KINDS = {
 # These go around ordinary barriers, which do not order these asynchronous operations by themselves.
 fence_before_sync = asm("tcgen05.fence::before_thread_sync;")
 fence_after_sync = asm("tcgen05.fence::after_thread_sync;")
+wait_for_stores = asm("tcgen05.wait::st.sync.aligned;")
 
 
 def _descriptor(name: str, fields: int, start: str) -> str:
@@ -34,6 +35,11 @@ def _descriptor(name: str, fields: int, start: str) -> str:
         f".reg .b32 {low}, {high}; .reg .b64 {name}; or.b32 {low}, {start}, {fields & 0xFFFF_FFFF}; "
         f"mov.b32 {high}, {fields >> 32}; mov.b64 {name}, {{{low}, {high}}};"
     )
+
+
+def _codes(swizzle: int) -> int:
+    """Returns a descriptor's fields for rows of `swizzle` bytes, or for a slab if that is 0."""
+    return _VERSION | _SWIZZLED[swizzle] | (8 * swizzle // DESCRIPTOR_UNIT) << 32 if swizzle else _CODES
 
 
 def allocate(columns: int, ctas: int) -> DeviceFunction:
@@ -66,23 +72,36 @@ def _shape(kind: str, x_format: str, rows: int, tokens: int) -> int:
 
 
 def multiply(
-    kind: str, x_format: str, rows: int, tokens: int, ctas: int, swizzle: int, step: int
+    kind: str, x_format: str, rows: int, tokens: int, ctas: int, swizzles: tuple[int, int], step: int
 ) -> DeviceFunction:
     """Builds `f(acc, weight codes, x codes, weight scales, x scales, whether to accumulate)`, for one MMA.
 
-    Codes are shared starts in descriptor units, and the other three are in tensor memory. Weights have rows
-    of `swizzle` bytes, unless that is 0. `step` picks a byte of the scales, which "f8f6f4" ignores.
+    Codes are shared starts in descriptor units, and the other three are in tensor memory. `swizzles` are
+    those of the weights and of x. `step` picks a byte of the scales, which "f8f6f4" ignores.
     """
     shape, scales = _shape(kind, x_format, rows, tokens), ""
     if kind != "f8f6f4":
         shape, scales = shape | step << 4 | step << 29, "[$3], [$4], "
-    weights = _VERSION | _SWIZZLED[swizzle] | (8 * swizzle // DESCRIPTOR_UNIT) << 32 if swizzle else _CODES
+    weights, x = map(_codes, swizzles)
     return asm(
-        f"{{{_descriptor('a', weights, '$1')} {_descriptor('b', _CODES, '$2')}\n\t"
+        f"{{{_descriptor('a', weights, '$1')} {_descriptor('b', x, '$2')}\n\t"
         f".reg .b32 shape; mov.b32 shape, {shape}; .reg .pred p; setp.ne.u32 p, $5, 0;\n\t"
         f"tcgen05.mma.cta_group::{ctas}.kind::{_KINDS[kind]} [$0], a, b, shape, {scales}p;}}",
         "",
         "rrrrrr",
+    )
+
+
+def multiply_16_bit(dtype: str, rows: int, tokens: int, ctas: int) -> DeviceFunction:
+    """Builds `f(acc, weights, x, whether to accumulate)`, for one MMA whose weights are in tensor memory."""
+    kind, float32_acc = ["float16", "bfloat16"].index(dtype), 1 << 4
+    shape = float32_acc | kind << 7 | kind << 10 | (tokens // 8) << 17 | (rows // 16) << 24
+    return asm(
+        f"{{{_descriptor('b', _codes(128), '$2')}\n\t"
+        f".reg .b32 shape; mov.b32 shape, {shape}; .reg .pred p; setp.ne.u32 p, $3, 0;\n\t"
+        f"tcgen05.mma.cta_group::{ctas}.kind::f16 [$0], [$1], b, shape, p;}}",
+        "",
+        "rrrr",
     )
 
 
@@ -94,16 +113,30 @@ def commit(ctas: int) -> DeviceFunction:
     return asm(f"{{.reg .b16 both; mov.b16 both, 3; {name}.multicast::cluster.b64 [$0], both;}}", "", "r")
 
 
-def load_panel(tokens: int) -> DeviceFunction:
-    """Builds `f(address)`, which loads 32 lanes of accumulators in the layout of `mma`, and waits."""
-    per_strip = tokens // 2
-    load = f"tcgen05.ld.sync.aligned.16x256b.x{tokens // 8}.b32"
+def store_row(columns: int) -> DeviceFunction:
+    """Builds `f(address, words)`, by which each thread of a warp stores some columns of its own lane."""
     return asm(
-        f"{{.reg .b32 below; add.u32 below, ${tokens}, {16 * LANE};\n\t"
-        f"{load} {registers(0, per_strip)}, [${tokens}];\n\t"
-        f"{load} {registers(per_strip, per_strip)}, [below];\n\t"
-        "tcgen05.wait::ld.sync.aligned;}",
-        "f" * tokens,
-        "r",
-        nest=4,
+        f"tcgen05.st.sync.aligned.32x32b.x{columns}.b32 [$0], {registers(1, columns)};",
+        "",
+        "r" * (1 + columns),
     )
+
+
+def load_panel(tokens: int) -> DeviceFunction:
+    """Builds `f(address)`, which loads 32 lanes of accumulators as quads, and waits.
+
+    Lane 4g + t gets rows g and g + 8 at tokens t and t + 4 of each octet. The shape 16x256b would give the
+    layout of `mma.sync`, but a bank conflict halves its rate.
+    """
+    octets, lines = tokens // 8, []
+    for strip in range(2):
+        done = 0
+        while done < octets:
+            count = 1 << (octets - done).bit_length() - 1  # A load takes a power of two.
+            quads = range(strip * octets + done, strip * octets + done + count)
+            outputs = ", ".join(f"${4 * quad + i}" for quad in quads for i in (0, 2, 1, 3))
+            lines.append(f"add.u32 at, ${tokens}, {16 * strip * LANE + 8 * done};")
+            lines.append(f"tcgen05.ld.sync.aligned.16x128b.x{2 * count}.b32 {{{outputs}}}, [at];")
+            done += count
+    text = "\n\t".join([".reg .b32 at;", *lines, "tcgen05.wait::ld.sync.aligned;"])
+    return asm(f"{{{text}}}", "f" * tokens, "r", nest=4)

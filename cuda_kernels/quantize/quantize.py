@@ -84,6 +84,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
     """Builds the kernel that quantizes by one recipe."""
     write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
     load_block = make_load_block(spec.dtype)
+    join_stream = threads.lead_next_kernel if spec.dependent else threads.no_instruction
     in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device
@@ -104,6 +105,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
         write_block(args, index, block, other, global_scale)
 
     def whole(args: QuantizeArguments) -> None:
+        join_stream()
         index = item_index()
         global_scale = recipe_global(args, 0)
         if index == 0 and args.global_out != 0:
@@ -112,6 +114,7 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
             write(args, index, True, global_scale)
 
     def by_row(args: QuantizeArguments) -> None:
+        join_stream()
         if args.global_out != 0 and item_index() < u64(args.rows.experts if args.source_stride != 0 else 1):
             memory.store_float(args.global_out + u64(4) * item_index(), recipe_global(args, item_index()))
         expert, index, end = _warp_row(args.rows)

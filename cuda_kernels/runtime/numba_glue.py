@@ -94,6 +94,28 @@ def asm(
     return snippet
 
 
+def scalar_or_pair(scalar: DeviceFunction, pair: DeviceFunction) -> DeviceFunction:
+    """Joins two `asm` snippets on float32. `pair` runs if any argument is a pair, with the others doubled."""
+
+    @intrinsic
+    def either(typing: Any, *args: Any) -> Any:
+        paired = any(isinstance(kind, types.BaseTuple) for kind in args)
+        function = typing.resolve_value_type(pair if paired else scalar)
+        inner = typing.resolve_function_type(function, (f32,) * (1 + paired) * len(args), {})
+
+        def lower(context: Any, builder: Any, signature: Any, packed: Sequence[Any]) -> Any:
+            floats = []
+            for value, kind in zip(_unpack(builder, packed[0], len(args)), args, strict=True):
+                leaves = [context.cast(builder, *leaf, f32) for leaf in _scalars(builder, value, kind)]
+                floats += leaves * ((1 + paired) // len(leaves))
+            given = context.make_tuple(builder, inner.args[0], floats)
+            return context.get_function(function, inner)(builder, [given])
+
+        return inner.return_type(types.StarArgTuple.from_types(args)), lower
+
+    return either
+
+
 def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunction:
     @intrinsic
     def repeated(typing: Any, *args: Any) -> Any:

@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nvfp4._backends import verdicts
-from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM120, Family
+from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM100_F16, SM120, Family
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
 from nvfp4.reference.tensor import check_choice
@@ -58,7 +58,7 @@ BACKENDS = {
     "sm100": Backend(
         runs_on="B200, B300, Thor",
         evidence="emulated, never run",
-        families=(SM100, SM80),
+        families=(SM100, SM100_F16, SM80),
         targets=("sm_100a", "sm_103a", "sm_110a"),
         layout=TENSOR_SLABS,
         has_run=False,

@@ -206,7 +206,7 @@ def load_model(
     source = str(Path(source).parent) if Path(source).is_file() else source
     config, options = _config(source, {"dtype": dtype, "revision": revision, "trust_remote_code": False})
     # Given the folder, transformers would want standard file names, and would apply any adapter in it.
-    store, tensors = checkpoint._model.store, {}
+    store, tensors = checkpoint._model.store, dict[str, torch.Tensor]()
     for shard in sorted(set(store.shards.values())):
         tensors |= load_file(store.source.fetch(shard))  # This maps the file, and reads nothing yet.
     model, quantizer, _ = _load(None, config, request, options | {"state_dict": tensors})

@@ -44,7 +44,8 @@ def quantize(
 ) -> None:
     rows = arguments.rows
     spec = specs.Quantize(dtype, recipe, hardware_cvt, rows.offsets != 0)
-    for_each(queue, spec, arguments, max(32 * rows.m, rows.experts) if spec.grouped else arguments.blocks)
+    items = max(32 * rows.m, rows.experts) if spec.grouped else arguments.blocks
+    for_each(queue, spec, arguments, items, spec.dependent)
 
 
 def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:

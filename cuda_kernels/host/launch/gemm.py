@@ -65,6 +65,7 @@ def gemm(
     """Queues the one kernel that does `op`. `parameters` are those of its activation."""
     device, tile, request = queue.device, schedule.tile, results.request
     parameter0, parameter1, parameter2 = parameters + (0.0,) * (_PARAMETER_SLOTS - len(parameters))
+    in_place, divides = (x.in_place, x.divides) if isinstance(x, Slabs) else (False, False)
     shared = GemmArguments(
         out0=results.pointers[0],
         out1=results.pointers[-1],
@@ -94,9 +95,11 @@ def gemm(
         out_global_stride=results.global_scale.stride,
         out_reciprocal=request is not None and request.needs_reciprocal,
         zero_scale=0 if request is None else zero_block_scale(request.recipe),
+        x_global_value=x.multiplier.value,
+        x_divides=divides,
     )
     epilogue = _epilogue(op, is_plain(op, parameters, w), tile, w.n, results)
-    spec = gemm_spec(tile, x.dtype, epilogue, w.layout, grouped=w.experts > 0)
+    spec = gemm_spec(tile, x.dtype, epilogue, w.layout, grouped=w.experts > 0, x_in_place=in_place)
     arguments = FAMILIES[tile.family].make_arguments(device, schedule, x, w, shared)
     dependent = has_dependent_launch(device.target)
     grid = Grid(ctas=schedule.ctas, splits=schedule.split_ctas, dependent=dependent, tile_ctas=tile.ctas)

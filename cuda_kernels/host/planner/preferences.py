@@ -1,15 +1,19 @@
-"""Cases in which one tile was measured to win, though the cost model does not see it.
+"""Cases in which another kernel was measured to win, though the cost model does not see it.
 
 A kernel family lists the preferences that hold for it, and the first that returns a schedule is taken.
 """
 
 from typing import Protocol
 
+from nvfp4.cuda_kernels.host.layouts.slabs import TENSOR_SLABS
+from nvfp4.cuda_kernels.host.planner.choose import fastest
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles.base import SPARSE_ROWS
-from nvfp4.cuda_kernels.host.tiles.sm80 import NARROW_LAYERS, SPARSE_EXPERTS
+from nvfp4.cuda_kernels.host.tiles.sm80 import NARROW_LAYERS, SPARSE_EXPERTS, TILES
 
 _FULL_CARD = 0.9  # A grid counts as filling the card from this fraction of its SMs.
+# Others' timings on a B200 have `mma.sync` ahead of tcgen05 up to this many tokens, or tokens an expert.
+_FEW_TOKENS, _FEW_EXPERT_TOKENS = 48, 16
 
 
 class Preference(Protocol):
@@ -30,3 +34,11 @@ def narrow_layers(problem: Problem, card: Card, split_k: int | None) -> Schedule
     if not narrow or problem.experts or split_k is not None:
         return None
     return make_schedule(problem, card, NARROW_LAYERS, NARROW_LAYERS.max_split)
+
+
+def few_tokens(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:
+    """Keeps small batches on the portable kernel, and also NF4, which no `cvt` decodes."""
+    few = problem.m <= (_FEW_EXPERT_TOKENS * problem.experts or _FEW_TOKENS)
+    if few or not TENSOR_SLABS.holding(problem.format).block_scaled:
+        return fastest(problem, card, TILES, split_k)
+    return None

@@ -12,6 +12,7 @@ from nvfp4.cuda_kernels.host.specs.gemm import (
     GemmArguments,
     Sm80Arguments,
     Sm90Arguments,
+    Sm100F16Arguments,
     same_for_any_epilogue,
 )
 from nvfp4.cuda_kernels.host.specs.moe import (
@@ -80,6 +81,7 @@ __all__ = [
     "Scalar",
     "Sm80Arguments",
     "Sm90Arguments",
+    "Sm100F16Arguments",
     "Sort",
     "SortArguments",
     "same_for_any_epilogue",

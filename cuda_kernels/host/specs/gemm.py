@@ -94,6 +94,9 @@ class GemmArguments(NamedTuple):
     out_global_stride: U32
     out_reciprocal: U32  # whether the recipe wants the reciprocal of the global scale that was given
     zero_scale: U32  # the recipe's scale for a block of zeros
+    # These are for quantized x that is read in place, whose global scale no other kernel has prepared.
+    x_global_value: F32  # It stands in for x_multiplier if that is 0.
+    x_divides: U32
 
 
 class Sm80Arguments(NamedTuple):
@@ -116,8 +119,16 @@ class Sm90Arguments(NamedTuple):
 class BlockScaledArguments(NamedTuple):
     weight_map: TensorMap
     scale_map: TensorMap  # It is read only where the weights' scales lie apart from their codes.
-    x_codes: Pointer  # x is as the `Arrange` kernel leaves it.
+    x_map: TensorMap  # It has x's codes if they are read in place.
+    x_codes: Pointer  # Otherwise they are here, as the `Arrange` kernel leaves them.
     x_scales: Pointer
+    gemm: GemmArguments
+
+
+class Sm100F16Arguments(NamedTuple):
+    weight_map: TensorMap
+    scale_map: TensorMap
+    x_map: TensorMap
     gemm: GemmArguments
 
 
@@ -138,6 +149,8 @@ class Gemm(KernelSpec):
     epilogue: Epilogue
     layout: WeightLayout
     grouped: bool
+    x_in_place: bool = False  # whether a block-scaled tile reads NVFP4 x as the caller has it
+    decoder: str | None = None  # "bits", "cvt" or "cvt_f16"; None leaves the choice to the build
 
     @property
     def builder(self) -> str:

@@ -58,6 +58,11 @@ class Quantize(KernelSpec):
     arguments = QuantizeArguments
 
     @property
+    def dependent(self) -> bool:
+        """Says whether it is a dependent launch. On Blackwell it comes straight before a GEMM."""
+        return self.hardware_cvt
+
+    @property
     def name(self) -> str:
         return f"nvfp4_{'grouped_' * self.grouped}quantize_{self.recipe}_{self.dtype}"
 

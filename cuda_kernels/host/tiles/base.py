@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_BYTES, CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, WeightLayout
@@ -29,6 +29,15 @@ def overlapped_time(a: float, b: float, overlap: float) -> float:
     return float((a**overlap + b**overlap) ** (1 / overlap))
 
 
+class Quads(NamedTuple):
+    """How a thread holds the accumulators of 8 tokens: a quad for each strip, of two rows by two tokens."""
+
+    strips: int
+    lane_step: int = 2  # the distance between the tokens of neighbouring lanes
+    token_step: int = 1  # the distance between a quad's two tokens
+    packed: bool = False  # whether the card has instructions for a pair of float32
+
+
 @dataclass(frozen=True)
 class Tile(ABC):
     """A rectangle of the result, and the pipeline that computes it. Its name is tokens x rows x a stage's k.
@@ -53,6 +62,7 @@ class Tile(ABC):
     sm_shared_bytes: ClassVar[int]  # the shared memory of an SM, on the smallest card that runs it
     overlaps_rounds: ClassVar[bool] = False  # whether the next tile's main loop hides an epilogue
     even_rows: ClassVar[bool] = False  # whether tiles divide the panels evenly, and so may have fewer
+    in_tensor_memory: ClassVar[bool] = False  # whether tcgen05 makes its accumulators
     has_e4m3_cvt: ClassVar[bool] = False  # whether its epilogue always rounds block scales with `cvt`
 
     def __post_init__(self) -> None:
@@ -90,6 +100,11 @@ class Tile(ABC):
     @abstractmethod
     def max_split(self) -> int:
         """The largest split-K that the tile allows."""
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend that its kernel was made for."""
+        return self.family.partition("_")[0]
 
     @property
     def available_bytes(self) -> int:
@@ -131,6 +146,10 @@ class Tile(ABC):
     def warp_tokens(self) -> int:
         """The number of tokens whose epilogue one warp runs."""
         return self.tokens
+
+    @property
+    def quads(self) -> Quads:
+        return Quads(self.strips, 1, 4, packed=True) if self.in_tensor_memory else Quads(self.strips)
 
     @property
     def acc_registers(self) -> int:
@@ -192,8 +211,13 @@ class SpecialisedTile(Tile):
     producer_registers: ClassVar[int]
 
     @property
+    def prepared_stages(self) -> int:
+        """The stages of a second ring, for work on an operand between its copy and its product."""
+        return 0
+
+    @property
     def shared_bytes(self) -> int:
-        return self.ring_bytes + self.stages * STAGE_BARRIER_BYTES
+        return self.ring_bytes + (self.stages + self.prepared_stages) * STAGE_BARRIER_BYTES
 
     @property
     def max_split(self) -> int:
@@ -204,9 +228,12 @@ class SpecialisedTile(Tile):
         """The registers of a producer thread and of a consumer thread, or None where equal shares will do."""
         if self.acc_registers <= 64 or self.consumer_threads * self.ctas_per_sm <= WARPGROUP:
             return None, None
-        equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + WARPGROUP) // 8 * 8
-        spare = (equal - self.producer_registers) * WARPGROUP // self.consumer_threads // 8 * 8
-        return self.producer_registers, equal + spare
+        return self.producer_registers, self.consumer_registers(WARPGROUP)
+
+    def consumer_registers(self, givers: int) -> int:
+        """Returns a consumer thread's registers, once `givers` other threads have handed theirs over."""
+        equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
+        return equal + (equal - self.producer_registers) * givers // self.consumer_threads // 8 * 8
 
     @property
     def threads(self) -> int:
@@ -232,8 +259,12 @@ class BlockScaledTile(SpecialisedTile):
         if x_format not in _WIDE_X_FORMATS:
             return self
         tile = replace(self, wide=True, chunks=max(self.chunks // 2, 1), stages=2)
-        stage_bytes = tile.x_bytes + tile.weight_bytes + STAGE_BARRIER_BYTES
+        stage_bytes = tile.x_bytes + tile.weight_bytes + 2 * STAGE_BARRIER_BYTES
         return replace(tile, stages=2 + (tile.available_bytes - tile.shared_bytes) // stage_bytes)
+
+    @property
+    def prepared_stages(self) -> int:
+        return self.stages
 
     @property
     def steps(self) -> int:
@@ -257,6 +288,12 @@ class BlockScaledTile(SpecialisedTile):
     @property
     def x_chunk_bytes(self) -> int:
         return self.x_code_bytes + self.x_scale_bytes
+
+    @property
+    def x_bytes(self) -> int:
+        """Codes that are read in place are swizzled in groups of 8 rows, so each stage starts on one."""
+        group = 8 * self.chunks * ROW_CODE_BYTES
+        return ceil_div(super().x_bytes, group) * group
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
         multiplying = 16 * self.steps * self.tokens * self.rows / self.ctas / self.products_per_nanosecond

@@ -14,7 +14,7 @@ class Sm120Tile(BlockScaledTile):
     family = "sm120"
     layout = WARP_SLABS
     sm_shared_bytes = 100 * 1024
-    producer_warps = 2
+    producer_warps = 3
     producer_registers = 24
     # These are estimates for an RTX 5090 at 2.4 GHz, from its data sheet and others' timings.
     l2_bytes_per_nanosecond = 30.0

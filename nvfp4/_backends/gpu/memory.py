@@ -244,6 +244,10 @@ def extent(array: Array) -> range:
     )
 
 
+def overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str, Array]) -> list[Array]:
     """Adopts the caller's `out` arrays, and checks that a kernel can write straight into them.
 
@@ -261,7 +265,7 @@ def writable_in_place(memory: Memory, given_outs: list[Array], inputs: dict[str,
             )
         mine = extent(out)
         for name, span in taken.items():
-            if max(mine.start, span.start) < min(mine.stop, span.stop):
+            if overlap(mine, span):
                 raise ValueError(f"out overlaps {name}; give it its own memory")
         outs.append(out)
         taken["the other result"] = mine

@@ -8,6 +8,7 @@ from nvfp4._backends.gpu.quantize import decode
 from nvfp4._core.interop import Origin, byte_strides, pointer
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.cuda_kernels.host.launch.pack import arrange, arranged_bytes
+from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.operands import Slabs, Tokens
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.cuda_kernels.host.specs import Rows
@@ -21,25 +22,25 @@ def _multiplier_bytes(q: QuantizedTensor) -> int:
     return 4 * math.prod(q.global_scale.shape)
 
 
-def slabs_of(memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows) -> Slabs:
-    """Arranges quantized x in a workspace, for a block-scaled tensor core."""
-    m, k = math.prod(q.shape[:-1]), q.shape[-1]
-    code_bytes, scale_bytes = arranged_bytes(schedule, k)
+def slabs_of(
+    memory: Memory, q: QuantizedTensor, schedule: Schedule, rows: Rows, overwritten: bool = False
+) -> Slabs:
+    """Returns quantized x for a block-scaled tensor core: in place, or else arranged in a workspace.
+
+    The kernel reads NVFP4 in place if each chunk's scales are an aligned word, unless its results would
+    leave x `overwritten`.
+    """
+    m, k, divides = math.prod(q.shape[:-1]), q.shape[-1], q.global_kind == "divide"
     scale = memory.scalar(q.global_scale, "global_scale")
+    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
+    if q.format == "nvfp4" and k % CHUNK_K == 0 and not overwritten:
+        return Slabs(*source, m, scale, q.format, in_place=True, divides=divides)
+    code_bytes, scale_bytes = arranged_bytes(schedule, k)
     codes = memory.scratch(code_bytes + scale_bytes + _multiplier_bytes(q))
     x = Slabs(
         codes, codes + code_bytes, m, scale._replace(pointer=codes + code_bytes + scale_bytes), q.format
     )
-    source = memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")
-    arrange(
-        memory.queue,
-        schedule,
-        source,
-        scale,
-        q.global_kind == "divide",
-        rows._replace(m=m, row_blocks=k // BLOCK),
-        x,
-    )
+    arrange(memory.queue, schedule, source, scale, divides, rows._replace(m=m, row_blocks=k // BLOCK), x)
     return x
 
 

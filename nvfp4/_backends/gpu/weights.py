@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._backends.gpu.memory import Memory, check_device, memory_for, writable_in_place
+from nvfp4._backends.gpu.memory import Memory, check_device, extent, memory_for, overlap, writable_in_place
 from nvfp4._backends.gpu.prepare_x import slabs_of, tokens_of
 from nvfp4._backends.gpu.replay import Repeats
 from nvfp4._backends.select import BACKENDS
 from nvfp4._core.call import Call
-from nvfp4._core.interop import Origin, origin_of
+from nvfp4._core.interop import Origin, adopt, origin_of
 from nvfp4._core.weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels.host.families import FAMILIES, choose_schedule
 from nvfp4.cuda_kernels.host.launch import gemm as launch
@@ -24,9 +24,16 @@ from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.adders import Summation
-from nvfp4.reference.arrays import Array, to_numpy
+from nvfp4.reference.arrays import Array, on_device, to_numpy
 from nvfp4.reference.quantization import Request
 from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier, tensor_to_numpy
+
+
+def _overwrites_x(call: Call) -> bool:
+    """Says whether a caller's `out` shares GPU memory with its quantized x."""
+    parts = [part for part in (call.x.codes, call.x.scales, call.x.global_scale) if on_device(part)]
+    outs = [out for out in call.outs or () if on_device(out)]
+    return any(overlap(extent(adopt(a, "x")[0]), extent(adopt(b, "out")[0])) for a in parts for b in outs)
 
 
 class DeviceWeights(PackedWeights):
@@ -116,7 +123,7 @@ class DeviceWeights(PackedWeights):
             return
         schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
         x = (
-            slabs_of(memory, call.x, schedule, rows)
+            slabs_of(memory, call.x, schedule, rows, _overwrites_x(call))
             if FAMILIES[schedule.tile.family].block_scaled
             else tokens_of(memory, call.x, call.origin)
         )
@@ -127,7 +134,7 @@ class DeviceWeights(PackedWeights):
         if call.outs is None or call.origin.device is None:
             outs = [memory.empty(call.out_shape, call.output.dtype) for _ in range(call.op.results)]
         else:
-            # Quantized x is copied before the first result is written, so it may share their memory.
+            # Quantized x may share the results' memory, and is then copied before they are written.
             outs = writable_in_place(
                 memory, call.outs, {} if isinstance(call.x, QuantizedTensor) else {"x": call.x}
             )
