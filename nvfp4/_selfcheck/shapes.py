@@ -21,8 +21,10 @@ class Shape(NamedTuple):
 def shapes(tile: Tile, k_tail: int) -> list[Shape]:
     """Returns a call with K whole, and then those that split it. K is `k_tail` past a multiple of 64."""
     # A barrier has two phases, so a ring has been in every state once its third lap has begun.
-    rounds = 2 * getattr(tile, "acc_stages", 1) + 1 if isinstance(tile, SpecialisedTile) else 1
-    steps = ceil_div(2 * tile.stages + 1, rounds)
+    rounds, stages = 1, tile.stages
+    if isinstance(tile, SpecialisedTile):
+        rounds, stages = 2 * getattr(tile, "acc_stages", 1) + 1, max(stages, tile.prepared_stages)
+    steps = ceil_div(2 * stages + 1, rounds)
     row_tiles = max(ceil_div((rounds - 1) * tile.ctas_per_sm + 1, 2), 2)
     # K ends inside a stage, and the last of two tiles of tokens and the last tile of rows are partial.
     k = max(steps - 1, 1) * tile.stage_k + (k_tail or CHUNK_K)

@@ -88,7 +88,8 @@ def test_every_ring_begins_its_third_lap(backend, format):
     for tile, _, launches in unproven_tiles(backend, format):
         whole = [(tiles_of_the_first_cta(run), run.gemm.k) for run in launches if run.grid.splits == 1]
         assert whole, tile
-        assert max(tiles * ceil_div(k, tile.stage_k) for tiles, k in whole) > 2 * tile.stages, tile
+        steps = max(tiles * ceil_div(k, tile.stage_k) for tiles, k in whole)
+        assert steps > 2 * max(tile.stages, tile.prepared_stages), tile
         assert max(tiles for tiles, _ in whole) > 2 * getattr(tile, "acc_stages", 1), tile
 
 
@@ -109,10 +110,10 @@ def test_every_tile_is_ragged_each_way(backend, format):
 
 
 @pytest.mark.parametrize("backend", UNPROVEN)
-def test_nvfp4_x_comes_in_whole_chunks_to_every_tile_and_in_a_partial_one_to_some(backend):
+def test_every_tile_reads_nvfp4_x_in_place_and_some_tile_reads_it_arranged(backend):
     tiles = unproven_tiles(backend, "nvfp4")
-    tails = [{run.gemm.k % 64 for run in launches} for _, x_format, launches in tiles if x_format]
-    assert all(0 in tail for tail in tails) and any(tail - {0} for tail in tails)
+    forms = [{run.spec.x_in_place for run in launches} for _, x_format, launches in tiles if x_format]
+    assert all(True in form for form in forms) and any(False in form for form in forms)
 
 
 @pytest.mark.parametrize("backend", UNPROVEN)
