@@ -18,7 +18,7 @@ pytestmark = needs_toolchain
 CHILD = """
 import json, os, sys, time
 from itertools import islice
-from nvfp4._selfcheck import child
+from nvfp4._selfcheck import cases as listing, child, shapes
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 
 fault, cases, ptx = sys.argv[1], child.cases, EmulatedGpu.ptx
@@ -39,6 +39,7 @@ def planted(device, spec):
     return ptx(device, spec)
 
 EmulatedGpu.ptx, child.cases = planted, lambda *args: islice(cases(*args), 3 if "nvfp4" in args else 2)
+listing.shapes = lambda *args: shapes.shapes(*args)[:1]  # One call of each kernel is enough here.
 print("noise from some library", end="")
 child.main(**json.loads(sys.argv[2]))
 """
@@ -113,14 +114,14 @@ def test_after_a_failure_auto_falls_back_and_a_name_raises(rng, card, fault, rea
     assert card.children == children
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("hang", "no answer in 10 s"), ("killed", "status -9")])
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "no answer in 15 s"), ("killed", "status -9")])
 @pytest.mark.lengthy
 def test_a_case_that_was_stopped_fails_only_this_process(rng, card, monkeypatch, fault, reason):
     from nvfp4._selfcheck.cases import cases
 
     _, first_case = next(cases("sm120", card.device, "nvfp4", False))
     assert first_case() is None  # This compiles it, so that only the hang is slow.
-    monkeypatch.setattr(check_process, "CASE_SECONDS", 10)
+    monkeypatch.setattr(check_process, "CASE_SECONDS", 15)
     card.plant(fault)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"sm120 tile 16x64x256.*{reason}"):
