@@ -15,12 +15,12 @@ def main() -> None:
     for size in ("k", "n"):
         parser.add_argument(size, type=int)
     parser.add_argument("tokens", type=int, nargs="+")
-    parser.add_argument("--backend", choices=["auto", *FAMILIES], default="auto")
+    parser.add_argument("--backend", choices=["auto", *FAMILIES], default="auto", help="or a further kernel")
     parser.add_argument("--best", type=int, default=8, help="how many to time, by estimate (default: 8)")
     options = parser.parse_args()
     pair = random_weights(options.n, options.k)
-    w = nvfp4.pack(*pair, backend=options.backend)
-    family = FAMILIES[w.backend]
+    w = nvfp4.pack(*pair, backend=options.backend.partition("_")[0])
+    family = FAMILIES.get(options.backend, FAMILIES[w.backend])
     pinned = [PinnedWeights(w.backend, w._device, pair, family.tiles[0]) for _ in copies(w.nbytes)]
     table_head("M", "tile", "split", "estimate, us", "measured, us")
     for m in options.tokens:

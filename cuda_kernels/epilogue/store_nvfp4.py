@@ -145,7 +145,7 @@ def _make_collect_items(spec: Gemm) -> DeviceFunction:
 
 def make_gather_blocks(spec: Gemm) -> DeviceFunction:
     """Builds `f(args, columns, batch)`, which whole warps call to give a thread a block of each span."""
-    both_tokens = static_map(2, make_token_results(spec.epilogue, spec.tile.quads))
+    both_tokens = static_map(2, make_token_results(spec.epilogue, spec.quads))
     collect = _make_collect_items(spec)
     transposed = _make_transpose_in_memory(spec.exchange_offset) if spec.transposes_in_memory else _transposed
 
@@ -176,7 +176,7 @@ def make_write_blocks(spec: Gemm) -> DeviceFunction:
         epilogue.recipe, "float32", epilogue.hardware_cvt, spec.tile.has_e4m3_cvt
     )
     two_results, shuffles = epilogue.op.results == 2, not spec.transposes_in_memory
-    gathers, table, token_step = spec.gathers_scales, spec.scales_offset, spec.tile.quads.token_step
+    gathers, table, token_step = spec.gathers_scales, spec.scales_offset, spec.quads.token_step
 
     @device
     def write_span(

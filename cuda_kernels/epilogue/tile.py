@@ -140,7 +140,7 @@ def _make_finish_batch(spec: Gemm, float_octets: int) -> tuple[int, DeviceFuncti
 
         return batch_octets(spec), quantize
     batch = min(spec.tile.warp_tokens // 8, float_octets)
-    finish_octet = make_finish_octet(spec.epilogue, spec.tile.quads)
+    finish_octet = make_finish_octet(spec.epilogue, spec.quads)
 
     @device
     def finish_one(i: int, args: GemmArguments, columns: Columns, first_octet: int, quads: Batch) -> None:

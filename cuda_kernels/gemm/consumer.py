@@ -46,10 +46,11 @@ class Consume(Protocol):
 def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
     fill_tail = make_fill_tail(spec, spec.tile.consumer_threads)
     find_work_tile = make_find_work_tile(spec)
-    find_columns = make_find_columns(spec.epilogue, spec.tile.quads, spec.grouped, spec.x_in_place)
+    find_columns = make_find_columns(spec.epilogue, spec.quads, spec.grouped, spec.x_in_place)
     finish = make_finish_in_cluster(spec)
     write_scales = make_write_scales(spec)
-    warp_tokens, shares_tokens = spec.tile.warp_tokens, spec.tile.warp_tokens < spec.tile.tokens
+    warp_tokens = spec.tile.warp_tokens
+    ragged = warp_tokens < spec.tile.tokens and warp_tokens.bit_count() > 1
 
     @device
     def consume(args: GemmArguments, work_range: WorkRange, ring: Ring, place: Place, source: Any) -> None:
@@ -62,7 +63,7 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
             # The tile is looked up only now, since the main loop has no register to spare.
             work = find_work_tile(args, index)
             token = u32(work.token + place.token)
-            if shares_tokens:  # A warp's last batch may run past its tokens, into those of the next warp.
+            if ragged:  # A warp's last batch would run past its tokens, into those of the next warp.
                 work = until(work, u32(token + warp_tokens))
             columns = find_columns(args, work, token, work.panel + place.panel, place.strip, lane)
             finish(args, columns, acc, min(i32(work.token_end - token), i32(warp_tokens)))
@@ -75,7 +76,7 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
 def make_consume_evenly(spec: Gemm, next_accumulators: SynchronousLoop) -> Consume:
     """Builds the role for tiles that divide the panels evenly, in which some warps may get no panel."""
     find_work_tile = make_find_work_tile(spec)
-    find_columns = make_find_columns(spec.epilogue, spec.tile.quads, spec.grouped, spec.x_in_place)
+    find_columns = make_find_columns(spec.epilogue, spec.quads, spec.grouped, spec.x_in_place)
     finish = make_finish_in_cluster(spec)
 
     @device

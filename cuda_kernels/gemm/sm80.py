@@ -44,7 +44,7 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     fill_tail = make_fill_tail(spec, tile.threads)
     find_task = _make_find_task(spec, tile)
     main_loop = _make_main_loop(spec, threads.no_instruction if spec.grouped else follow_previous_kernel)
-    find_columns = make_find_columns(spec.epilogue, tile.quads, spec.grouped)
+    find_columns = make_find_columns(spec.epilogue, spec.quads, spec.grouped)
     finish_alone, finish_in_teams = make_finish_alone(spec), make_finish_in_teams(spec)
     tokens, one_team, grouped = tile.tokens, tile.teams == 1, spec.grouped
     # Finding the columns first hides the loads of an expert's scales, but it takes registers.

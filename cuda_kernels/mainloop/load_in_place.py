@@ -16,8 +16,15 @@ from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import advance
-from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32, u64
+from nvfp4.cuda_kernels.ptx.arithmetic import advance, advance_address
+from nvfp4.cuda_kernels.runtime.numba_glue import (
+    DeviceFunction,
+    device,
+    i32,
+    static_fold,
+    u32,
+    u64,
+)
 from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import BLOCK
 
@@ -61,11 +68,14 @@ def _make_copy_scales(tile: BlockScaledTile) -> DeviceFunction:
     assert tokens % at_once == 0
 
     @device
-    def copy_word(i: int, to: int, source: int, pitch: int, row: int, rows: int) -> None:
-        place = to + ROW_SCALE_BYTES * scale_index(i * at_once + row, layout_rows)
-        memory.copy_4(place, source + u64(u32(i * at_once * pitch)), i * at_once + row < rows)
+    def copy_word(i: int, source: int, to: int, pitch: int, rows: int) -> int:
+        """A scale's index only permutes the bits of its row, so the indices of a row's two parts add up."""
+        memory.copy_4(
+            to + ROW_SCALE_BYTES * scale_index(i * at_once, layout_rows), source, i * at_once < rows
+        )
+        return advance_address(source, pitch, at_once)
 
-    copy_words = static_map(tokens // at_once, copy_word)
+    copy_words = static_fold(tokens // at_once, copy_word)
 
     @device
     def copy_scales(arguments: BlockScaledArguments, to: int, work: WorkTile, k: int) -> None:
@@ -73,8 +83,13 @@ def _make_copy_scales(tile: BlockScaledTile) -> DeviceFunction:
         row, chunk = u32(lane // chunks), u32(lane % chunks)
         first = u32(k + chunk * CHUNK_K)
         source = arguments.x_scales + u64(u32(work.token + row)) * u64(pitch) + u64(first // BLOCK)
-        rows = u32(work.token_end - work.token if first < arguments.gemm.k else 0)
-        copy_words(u32(to + chunk * scale_bytes), source, pitch, row, rows)
+        rows = i32(work.token_end - work.token - row) if first < arguments.gemm.k else i32(0)
+        copy_words(
+            source,
+            u32(to + chunk * scale_bytes + ROW_SCALE_BYTES * scale_index(row, layout_rows)),
+            pitch,
+            rows,
+        )
 
     return copy_scales
 
@@ -156,6 +171,8 @@ def _make_check(tile: BlockScaledTile) -> Role:
     @device
     def gather_bits(i: int, bits: int, scales: int) -> int:
         a, b, c, d = memory.load_shared_4(scales + 512 * i)
+        if i % 4 == 3:
+            threads.warp_sync()  # ptxas would otherwise start all the loads at once, and spill.
         return u32(bits | a | b | c | d)
 
     all_bits = static_fold(ceil_div(scale_bytes, 512), gather_bits)

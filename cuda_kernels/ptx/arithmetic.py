@@ -32,6 +32,8 @@ pick_bytes = asm("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
 multiply_bits = asm("mul.lo.u32 $0, $1, $2;", "r", "rr", pure=True)
 # So is this add, since LLVM unrolls any loop whose trips it can count, and a main loop is unrolled enough.
 advance = asm("add.u32 $0, $1, $2;", "r", "rr", pure=True)
+# `f(address, pitch, rows)` is opaque too, or every row's offset would be kept in a register.
+advance_address = asm("mad.wide.u32 $0, $2, $3, $1;", "l", "lrr", pure=True)
 
 TYPES = {"bfloat16": "bf16", "float16": "f16"}
 

@@ -39,7 +39,7 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     """Returns the fused epilogue of one of our kernels. A plan's is `epilogue(plan.kernel, plan.tile)`.
 
     Args:
-        backend: "sm80", "sm90", "sm100" or "sm120", for its own kernel.
+        backend: the kernel's name: "sm80", "sm90", "sm100", "sm100_f16" or "sm120".
         tile: tokens x weight rows, with or without a stage's k, as "64x128" or (64, 128, 128).
             The default is the kernel's first.
     """
@@ -49,7 +49,7 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     cta, panel = np.divmod(panel, found.panels // found.ctas)
     across = found.panels // found.ctas * 2 // found.strips  # This many warps have the same tokens.
     warp = (2 * panel + strip) // found.strips + token // found.warp_tokens * across
-    thread = cta * found.consumer_threads + warp * WARP + mma().locate(g, token % 8).lane
+    thread = cta * found.consumer_threads + warp * WARP + 4 * g + token // found.quads(False).lane_step % 4
     subtile = token // 8 * found.rows + output // BLOCK * 2 + strip
     notes = ["A subtile is one 16 x 8 fragment: 8 gate rows and their 8 up rows, by 8 tokens."]
     if found.ctas > 1:

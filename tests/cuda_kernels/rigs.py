@@ -7,7 +7,7 @@ import pytest
 
 from nvfp4._backends import select
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM100, SM120
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM100, SM100_F16, SM120
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from tests.cuda_kernels.variants import turns_of, variants_of
@@ -19,6 +19,7 @@ SMALL_TILES = {
     "sm80": SM80.tile("8x128x256"),
     "sm90": SM90.tile("16x128x256"),
     "sm100": SM100.tile("16x128x256"),
+    "sm100_f16": SM100_F16.tile("64x128x128"),
     "sm120": SM120.tile("16x64x256"),
 }
 # These have one strip, several teams and two strips. The layouts' readers know no more of a tile than that.
@@ -38,6 +39,10 @@ class Rig(NamedTuple):
         if isinstance(self.tile, BlockScaledTile):
             return ["nvfp4"]
         return ["bfloat16", "float16"] + (["nvfp4"] if self.tile.family == self.backend else [])
+
+    def usual_k(self, k):
+        """Returns the next K that takes the usual path, which for a block-scaled tile reads x in place."""
+        return k + -k % 64 if isinstance(self.tile, BlockScaledTile) else k
 
     def device(self):
         if not self.emulated:
@@ -62,15 +67,15 @@ _HOSTS = ("sm90", "sm100", "sm120")
 
 def on_a_gpu_and_emulated(backend, tile):
     """Yields the tile's two rigs, each with its marks."""
-    hosts = (backend,) if tile.family == backend else _HOSTS
+    hosts = (backend,) if tile.backend == backend else _HOSTS
     yield Rig(backend, tile, emulated=False), [pytest.mark.gpu(*hosts)]
     yield Rig(backend, tile), EMULATED
 
 
 def rigs(experts=False, short=False):
     """Yields each backend's own tiles, and some portable ones on Blackwell's layouts, with their marks."""
-    for backend, family in FAMILIES.items():
-        borrowed = SOME_PORTABLE if BACKENDS[backend].layout.block_scaled else ()
+    for family in FAMILIES.values():
+        backend, borrowed = family.tiles[0].backend, SOME_PORTABLE if family.block_scaled else ()
         for tile in family.tiles + family.short_tiles * short + borrowed:
             if tile.takes_experts or not experts:
                 yield from on_a_gpu_and_emulated(backend, tile)
@@ -88,7 +93,7 @@ def rigs_and_variants():
     A short or a borrowed tile differs little from one that runs with every option, so it takes only two.
     """
     for rig, marks in rigs(short=True):
-        if rig.tile in TILES[rig.backend]:
+        if rig.tile.backend == rig.backend and rig.tile in TILES[rig.tile.family]:
             variants = variants_of(rig.tile)
         else:
             turns = turns_of(rig.tile, f"{rig.backend} {rig.tile}")

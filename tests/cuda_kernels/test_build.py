@@ -37,6 +37,7 @@ PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
     "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
     "sm100": (r"UTCOMMA(\.2CTA)?\.(4X|BLOCK16)", lambda tile: tile.chunks),
+    "sm100_f16": (r"UTCHMMA(\.2CTA)? tmem", lambda tile: tile.stage_k // 16),
     "sm120": (r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", lambda tile: tile.chunks * tile.tokens // 4),
 }
 OTHER_KINDS = {
@@ -73,6 +74,8 @@ def check(spec, target):
     if FAMILIES[spec.tile.family].block_scaled:
         product = OTHER_KINDS.get((spec.tile.family, spec.mma_kind), product)
     assert len(re.findall(product, machine_code)) == count(spec.tile) * getattr(spec.tile, "steps", 1)
+    converts = spec.layout.block_scaled and not FAMILIES[spec.tile.family].block_scaled
+    assert bool(re.search(r"F2FP\.B?F16\.E2M1", machine_code)) == converts
     assert "syscall" not in machine_code  # the software path of some bulk copies
 
 
@@ -87,7 +90,9 @@ def check_variant(tile, variant, target):
         epilogue = replace(epilogue, aligned=epilogue.span_columns(tile.strips) == 1 or not variant.odd_n)
     decoded = variant.x_dtype not in x_dtypes(tile, variant.format)
     x_dtype, layout = "bfloat16" if decoded else variant.x_dtype, layout.holding(variant.format)
-    check(gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts), target)
+    check(
+        gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts, variant.in_place), target
+    )
 
 
 def each_tile(tiles):
@@ -103,14 +108,15 @@ EVERY_TILE = [tile for family in FAMILIES.values() for tile in family.tiles_for(
         pytest.param(tile, target, id=f"{kernel}-{tile}-{target}")
         for kernel, tiles in TILES.items()
         for tile in tiles
-        for target in BACKENDS[kernel].targets
+        for target in BACKENDS[tile.backend].targets
     ],
 )
 def test_every_tile_on_each_of_its_targets(tile, target):
     """The emulator's target has the kernel that other tests run. The rest take turns at the variants."""
-    if target == BACKENDS[tile.family].targets[0]:
+    if target == BACKENDS[tile.backend].targets[0]:
         epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
-        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, own_layout(target)), target)
+        in_place = FAMILIES[tile.family].block_scaled
+        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, own_layout(target), x_in_place=in_place), target)
     else:
         turns = turns_of(tile, f"{tile} {target}")
         check_variant(tile, next(turn for turn in turns if turn.format == "nvfp4"), target)
@@ -126,7 +132,7 @@ def test_the_fallback_builds_for_blackwell(target):
 @each_tile(sum(TILES.values(), ()))
 def test_the_variants_that_are_emulated(tile):
     for variant in variants_of(tile):
-        check_variant(tile, variant, BACKENDS[tile.family].targets[0])
+        check_variant(tile, variant, BACKENDS[tile.backend].targets[0])
 
 
 @pytest.mark.slow
@@ -141,12 +147,12 @@ def test_the_variants_that_need_the_most_registers(tile):
         heaviest = in_turn(str(tile), heaviest)[:1]
     for op, format in heaviest:
         name, kinds = f"{tile} {format}", x_dtypes(tile, format)
-        target = in_turn(name, BACKENDS[tile.family].targets)[0]
+        target = in_turn(name, BACKENDS[tile.backend].targets)[0]
         for x_dtype in kinds if FAMILIES[tile.family].block_scaled else in_turn(name, kinds)[:1]:
             variant = Variant(
                 op, format, x_dtype, "nvfp4", bias=True, experts=tile.takes_experts, odd_n=False
             )
-            check_variant(tile, variant, target)
+            check_variant(tile, variant._replace(in_place=x_dtype == "nvfp4"), target)
 
 
 @pytest.mark.slow

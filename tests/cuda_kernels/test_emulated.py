@@ -9,7 +9,7 @@ import nvfp4
 from nvfp4 import reference
 from nvfp4._backends.select import BACKENDS
 from nvfp4._core.interop import Origin
-from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM120
+from nvfp4.cuda_kernels.host.families import SM80, SM90, SM100, SM100_F16, SM120
 from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.reference.emulator import EmulationError
@@ -39,6 +39,8 @@ CALLS = {
     "sm120": ("sm120", SM120.tile("32x128x128"), 2, (20, 16, 1280)),
     "sm100": ("sm100", SM100.tile("16x128x256"), 2, (9, 16, 3072)),
     "sm100 pair": ("sm100", SM100.tile("256x256x256"), 1, (140, 260, 512)),
+    "sm100_f16": ("sm100", SM100_F16.tile("64x128x128"), 2, (9, 16, 2560)),
+    "sm100_f16 pair": ("sm100", SM100_F16.tile("256x256x128"), 1, (140, 260, 384)),
 }
 
 
@@ -95,9 +97,19 @@ EARLY = "awaited|no barrier since|uninitialised|arrivals"
         ("sm100", r"tcgen05\.wait::ld[^;]*;", "", "awaited|wait::ld"),
         ("sm100", r"tcgen05\.fence::after_thread_sync;", "", "fence"),
         ("sm100", r"tcgen05\.dealloc[^;]*;", "", "leak|allocat"),
-        ("sm100", r"below, (%r\d+), 1048576", r"below, \1, 2097152", "outside its tensor-memory lanes"),
+        ("sm100", r"at, (%r\d+), 1048576", r"at, \1, 2097152", "outside its tensor-memory lanes"),
         ("sm100", r"mov\.b32 (\w+_high), 16400", r"mov.b32 \1, 16", "descriptor"),  # Hopper's, without bit 46
         ("sm100", r"mov\.b32 shape, (\d+)", lambda m: f"mov.b32 shape, {int(m[1]) | 4 << 7}", "descriptor"),
+        (
+            "sm100",
+            r"cp\.async\.mbarrier\.arrive\S+ ([^;]*);",
+            r"mbarrier.arrive.shared.b64 _, \1;",
+            "awaited",
+        ),
+        ("sm100_f16", r"tcgen05\.wait::st[^;]*;", "", "wait::st"),
+        ("sm100_f16", r"tcgen05\.fence::after_thread_sync;", "", "fence"),
+        ("sm100_f16", r"retry: [^}]*", "", EARLY),
+        ("sm100_f16 pair", r"both, 3", "both, 1", "deadlock"),
         ("sm100 pair", r"both, 3", "both, 1", "deadlock"),
         ("sm100 pair", r"tcgen05\.fence::before_thread_sync;", "", "fence"),
     ],

@@ -29,13 +29,13 @@ PAIRINGS = [(format, x) for format in OTHERS for x in ("bfloat16", "float16", *F
 def small_and_borrowed_tiles():
     """`test_pairs_of_options` gives the other tiles each format. 16-bit kernels take turns at x's types."""
     for rig, marks in rigs():
-        small, borrowed = rig.tile in SMALL_TILES.values(), rig.tile.family != rig.backend
+        small, borrowed = rig.tile in SMALL_TILES.values(), rig.tile.backend != rig.backend
         if not small and not (borrowed and rig.tile.strips == 2):
             continue
         for format in OTHERS:
             if isinstance(rig.tile, BlockScaledTile):
                 kinds = FORMATS[format].x_formats
-            elif format == "nf4" and borrowed:
+            elif format == "nf4" and (borrowed or not rig.tile.takes(format)):
                 continue  # Its layout is the same on every backend.
             else:
                 kinds = in_turn(f"{rig.backend} {rig.tile} {format}", ["bfloat16", "float16"])[:1]

@@ -31,6 +31,7 @@ from tests.support import (
 
 
 def fused(rng, rig, m, n, k, **options):
+    k = rig.usual_k(k)
     x = random_x(rng, m, k, rig.x_dtypes[0])
     run_and_compare("gate_up_swiglu", x, random_pair(rng, n, k), rig, out_dtype="float32", **options)
 
@@ -61,6 +62,7 @@ def test_pairs_of_options(rng, rig, variant):
         options["out_recipe"] = in_turn(f"{tile} {variant}", RECIPES)[0]
 
     edge, ragged_k = 16 if variant.out_dtype == "nvfp4" else 18 - variant.odd_n, RAGGED_K[format]
+    ragged_k = rig.usual_k(ragged_k) if variant.in_place else ragged_k
     m, n = tile.tokens + 3, tile.rows // op.weights + edge
     shapes = [(m, n, ragged_k - 192, 1), (5, edge, tile.stages * tile.stage_k + ragged_k - 256, 1)]
     if tile.max_split > 1:
@@ -116,7 +118,7 @@ def test_groups_of_every_size(rng, rig):
     """The groups are empty, short, exactly a tile and over two tiles, and some rows are left over."""
     tokens, rows = rig.tile.tokens, rig.tile.rows
     offsets = np.cumsum([0, 3, 0, tokens, 2 * tokens + 1, 0])
-    for split_k, n, k in [(1, rows // 2 + 2, 80), (2, 18, 272)][: rig.tile.max_split]:
+    for split_k, n, k in [(1, rows // 2 + 2, rig.usual_k(80)), (2, 18, 272)][: rig.tile.max_split]:
         x, pair = random_x(rng, offsets[-1] + 5, k, rig.x_dtypes[0]), random_stacked_pair(rng, 6, n, k)
         run_and_compare(
             "gate_up_swiglu", x, pair, rig._replace(seed=split_k), None, split_k, expert_offsets=offsets

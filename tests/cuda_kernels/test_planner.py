@@ -22,7 +22,7 @@ each_kernel = pytest.mark.parametrize("kernel", TILES)
 
 
 def plan_for(kernel, m, panels, k, split_k=None, experts=0):
-    card = schedule.Card(*CARDS[BACKENDS[kernel].targets[0]][1:])
+    card = schedule.Card(*CARDS[BACKENDS[TILES[kernel][0].backend].targets[0]][1:])
     return choose_schedule(schedule.Problem(m, panels, k, experts), card, FAMILIES[kernel], split_k)
 
 
@@ -113,7 +113,7 @@ def test_every_tile_is_found_by_its_own_name(kernel):
 @each_kernel
 def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
-    tokens = [1, 16, 32, 64, 128, 192, 256, 512, 8192]
+    tokens = [1, 16, 32, 64, 96, 128, 176, 192, 256, 512, 8192]
     if kernel == "sm90":
         layers, tokens = [*layers, (48, 8960), (352, 2048)], [1, *range(16, 1025, 16), 8192]
     dense = {plan_for(kernel, m, *layer).tile for m in tokens for layer in layers}

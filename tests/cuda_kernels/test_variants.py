@@ -12,11 +12,11 @@ from tests.test_pairs import pairs_in
 on_gpus_and_emulated = pytest.mark.parametrize("emulated", [False, True])
 
 
-def cases_run(backend, tiles, emulated):
+def cases_run(tiles, emulated):
     return [
         {"tile": rig.tile, **variant._asdict()}
         for rig, variant, _ in rigs_and_variants()
-        if (rig.backend, rig.emulated) == (backend, emulated) and rig.tile in tiles
+        if (rig.backend, rig.emulated) == (tiles[0].backend, emulated) and rig.tile in tiles
     ]
 
 
@@ -29,7 +29,7 @@ def test_every_tile_and_option_meet_in_pairs(name, emulated):
         for first, second in combinations(options, 2)
         for a, b in product(options[first], options[second])
     ]
-    cases = cases_run(name, options["tile"], emulated)
+    cases = cases_run(options["tile"], emulated)
     assert pairs_in(cases) == pairs_in(filter(possible, pairs))
     assert all(map(possible, cases))
     for option, values in options.items():
@@ -38,7 +38,7 @@ def test_every_tile_and_option_meet_in_pairs(name, emulated):
 
 @on_gpus_and_emulated
 def test_the_short_tiles_all_run_and_share_out_every_option(emulated):
-    cases = cases_run("sm90", SM90.short_tiles, emulated)
+    cases = cases_run(SM90.short_tiles, emulated)
     assert {case["tile"] for case in cases} == set(SM90.short_tiles)
     for option in Variant._fields:
         assert {case[option] for case in cases} == set(options_of(SM90)[option])

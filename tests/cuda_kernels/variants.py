@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.host.families import FAMILIES
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM100_F16
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.operations import OPERATIONS
@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     bias: bool
     experts: bool
     odd_n: bool
+    in_place: bool = False  # whether a block-scaled tile gets NVFP4 x that it need not arrange
 
     def __str__(self):
         return "-".join([*self[:4], *(name for name in self._fields[4:] if getattr(self, name))])
@@ -32,9 +33,12 @@ def options_of(family):
     if family.block_scaled:
         formats = [format for format in WEIGHT_FORMATS if FORMATS[format].x_formats]
         x_dtypes = {x for format in formats for x in FORMATS[format].x_formats}
+    elif family is SM100_F16:
+        formats, x_dtypes = [format for format in WEIGHT_FORMATS if family.tiles[0].takes(format)], FLOAT_X
     else:
         formats, x_dtypes = WEIGHT_FORMATS, [*FLOAT_X, "nvfp4"]
-    choices = [OPERATIONS, formats, x_dtypes, [*DTYPES, "nvfp4"], *[(False, True)] * 3]
+    flags = *[(False, True)] * 3, (False, True)[: 1 + family.block_scaled]
+    choices = [OPERATIONS, formats, x_dtypes, [*DTYPES, "nvfp4"], *flags]
     return dict(zip(Variant._fields, choices, strict=True))
 
 
@@ -45,6 +49,8 @@ def possible(case):
     if quantizes and case.get("odd_n"):
         return False
     if format and x_dtype not in (None, *FLOAT_X, *FORMATS[format].x_formats):
+        return False
+    if case.get("in_place") and {format, x_dtype} - {None, "nvfp4"}:
         return False
     if tile is None:
         return True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.tiles import Tile
+from nvfp4.cuda_kernels.host.tiles.base import Quads
 from nvfp4.cuda_kernels.runtime.signature import F32, U32, U64, KernelSpec, Pointer, TensorMap
 from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.operations import Operation
@@ -183,8 +184,14 @@ class Gemm(KernelSpec):
 
     @property
     def ctas_per_sm(self) -> int:
-        # Quantizing both gate and up would spill in the registers that the smallest tiles are held to.
-        return 1 if self.shares_blocks and self.epilogue.op.results == 2 else self.tile.ctas_per_sm
+        # The heaviest NVFP4 epilogues would spill in the registers that the smallest tiles are held to.
+        both = self.shares_blocks and self.epilogue.op.results == 2
+        biased = self.tile.in_tensor_memory and self.epilogue.quantizes and not self.epilogue.plain
+        return 1 if both or biased else self.tile.ctas_per_sm
+
+    @property
+    def quads(self) -> Quads:
+        return self.tile.quads(self.epilogue.quantizes)
 
     @property
     def shares_blocks(self) -> bool:

@@ -17,7 +17,7 @@ SPARSE_ROWS = 4  # When experts average no more rows than this, few have more th
 
 RESERVED_PER_CTA = 1024  # The driver keeps this much shared memory for each CTA.
 SCHEDULERS = 4  # An SM has four, and each issues one warp's instruction a cycle.
-_SM_REGISTERS = 65536
+SM_REGISTERS = 65536
 _WIDE_X_FORMATS = ("fp4", "fp8")  # Their instructions take a whole byte for each code.
 
 
@@ -147,9 +147,9 @@ class Tile(ABC):
         """The number of tokens whose epilogue one warp runs."""
         return self.tokens
 
-    @property
-    def quads(self) -> Quads:
-        return Quads(self.strips, 1, 4, packed=True) if self.in_tensor_memory else Quads(self.strips)
+    def quads(self, quantizes: bool) -> Quads:
+        """Returns how a thread holds its accumulators, for NVFP4 results or for floats."""
+        return Quads(self.strips)
 
     @property
     def acc_registers(self) -> int:
@@ -232,7 +232,7 @@ class SpecialisedTile(Tile):
 
     def consumer_registers(self, givers: int) -> int:
         """Returns a consumer thread's registers, once `givers` other threads have handed theirs over."""
-        equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
+        equal = SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
         return equal + (equal - self.producer_registers) * givers // self.consumer_threads // 8 * 8
 
     @property

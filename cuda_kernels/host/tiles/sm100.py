@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 from nvfp4.cuda_kernels.host.tiles.base import (
+    SM_REGISTERS,
     STAGE_BARRIER_BYTES,
     WARPGROUP,
     BlockScaledTile,
+    Quads,
     SpecialisedTile,
     overlapped_time,
 )
@@ -58,6 +60,12 @@ class TensorMemoryTile(SpecialisedTile):
     def warp_tokens(self) -> int:
         return self.tokens // 2
 
+    def quads(self, quantizes: bool) -> Quads:
+        """Pairs of floats need more registers, which not every tile has left beside NVFP4's quantizer."""
+        registers = self.register_split[1] or SM_REGISTERS // self.ctas_per_sm // self.threads
+        spare = registers - self.acc_registers
+        return Quads(self.strips, lane_step=1, token_step=4, packed=spare >= 96 or not quantizes)
+
     @property
     def acc_stages(self) -> int:
         """The number of accumulator buffers. Where only one fits, the epilogue's registers are the second."""
@@ -104,7 +112,7 @@ class Sm100F16Tile(TensorMemoryTile):
 
     family = "sm100_f16"
     producer_warps = 3
-    producer_registers = 48  # The decoders have this many too.
+    producer_registers = 40  # The decoders have this many too.
 
     @property
     def prepared_stages(self) -> int:

@@ -15,7 +15,7 @@ class Sm120Tile(BlockScaledTile):
     layout = WARP_SLABS
     sm_shared_bytes = 100 * 1024
     producer_warps = 3
-    producer_registers = 24
+    producer_registers = 40
     # These are estimates for an RTX 5090 at 2.4 GHz, from its data sheet and others' timings.
     l2_bytes_per_nanosecond = 30.0
     products_per_nanosecond = 4900.0

@@ -144,7 +144,8 @@ def directed_arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, mode: str
 
 
 @instruction("<op=add|sub|mul|fma>.rn.sat.f32")
-@instruction(f"<op=add|sub|mul|fma>(.rn)?{FLUSH}.sat.f32", approximate=True)
+@instruction("<op=add|sub|mul>.sat.f32", approximate=True)
+@instruction("<op=add|sub|mul|fma>(.rn)?<flush=.ftz>.sat.f32", approximate=True)
 @instruction(f"<op=cvt>{FLUSH}.sat.f32.f32")
 def saturating(lanes: Lanes, d: Any, *operands: Any, op: str, flush: str = "") -> None:
     """Clamps the result to [+0, 1], and turns NaN into +0."""

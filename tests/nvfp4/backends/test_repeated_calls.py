@@ -24,7 +24,7 @@ pytest.importorskip("cuda.bindings")
 
 from nvfp4._backends.gpu.replay import _MAX_SIGNATURES, Repeats
 from nvfp4._backends.gpu.weights import PinnedWeights
-from nvfp4.cuda_kernels.host.families import SM80
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80
 from nvfp4.cuda_kernels.host.launch import gemm as launch
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue
 from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
@@ -334,15 +334,15 @@ def idle_gpu(monkeypatch):
     )
 
 
-def launch_gemm(device, backend, starts):
+def launch_gemm(device, kernel, starts):
     x, offsets, *outs = starts
-    layout, tile = BACKENDS[backend].layout, SMALL_TILES[backend]
+    layout, tile = BACKENDS[SMALL_TILES[kernel].backend].layout, SMALL_TILES[kernel]
     w = Panels(1 << 40, N, K, True, layout, experts=3, expert_multipliers=2 << 40)
     schedule = make_schedule(Problem(M, w.total, K, 3), Card(3, 1.0), tile, 1)
     scale = Scalar(x + 4000, 0.0)
     given = (
-        Slabs(x, x + 2048, M, scale, "nvfp4")
-        if layout.block_scaled
+        Slabs(x, x + 2048, M, scale, "nvfp4", in_place=True)
+        if FAMILIES[kernel].block_scaled
         else Tokens(x, M, 2 * K, "bfloat16", scale)
     )
     results, groups = launch.Results("float32", outs), launch.Groups(offsets)

@@ -16,7 +16,7 @@ QUICK = SM80.tile("16x128x256"), SM90.tile("16x128x256"), SM100.tile("16x128x256
 
 def storing_threads(tile, rng, monkeypatch):
     """[token, output]: the thread that stored each float32 result of one whole tile in the emulator."""
-    rig, stores, results = Rig(tile.family, tile, sms=tile.ctas), [], []
+    rig, stores, results = Rig(tile.backend, tile, sms=tile.ctas), [], []
     write, launch = memory.write_global, EmulatedGpu.launch
 
     def watched_write(warp, addresses, data):

@@ -17,6 +17,7 @@ from tests.reference.emulator.snippets import assert_fault, run, run_on_register
         ("max.u16x2 r0, 0x80000001, 0x00010002;", 0x80000002),
         ("max.s16x2 r0, 0x80000001, 0x00010002;", 0x00010002),
         ("add.u16x2 r0, 0x0001FFFF, 0x00010002;", 0x00020001),
+        ("mul.rn.sat.f32 r0, 0f40000000, 0f40000000;", 0x3F800000),
         ("div.s32 r0, -7, 2;", 0xFFFFFFFD),
         ("rem.s32 r0, -7, 2;", 0xFFFFFFFF),
         ("shl.b32 r0, 1, 32;", 0),
