@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_tile, until
-from nvfp4.cuda_kernels.epilogue.store import make_fill_tail, make_find_columns
+from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, make_find_work_tile, until
+from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find_columns
 from nvfp4.cuda_kernels.epilogue.store_nvfp4 import make_write_scales
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_in_cluster
 from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments
@@ -51,6 +51,16 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
     write_scales = make_write_scales(spec)
     warp_tokens = spec.tile.warp_tokens
     ragged = warp_tokens < spec.tile.tokens and warp_tokens.bit_count() > 1
+    # Finding the columns first hides the loads of their scales, but Hopper has no register to spare.
+    columns_first = spec.layout.block_scaled
+
+    @device
+    def locate(args: GemmArguments, index: int, place: Place, lane: int) -> tuple[WorkTile, Columns]:
+        work = find_work_tile(args, index)
+        token = u32(work.token + place.token)
+        if ragged:  # A warp's last batch would run past its tokens, into those of the next warp.
+            work = until(work, u32(token + warp_tokens))
+        return work, find_columns(args, work, token, work.panel + place.panel, place.strip, lane)
 
     @device
     def consume(args: GemmArguments, work_range: WorkRange, ring: Ring, place: Place, source: Any) -> None:
@@ -59,14 +69,15 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
         fill_tail(args)
         while index < work_range.end:
             lane = u32(threads.thread_index() & 31)
-            acc, slot = next_accumulators(work_range, ring, slot, source, lane)
-            # The tile is looked up only now, since the main loop has no register to spare.
-            work = find_work_tile(args, index)
-            token = u32(work.token + place.token)
-            if ragged:  # A warp's last batch would run past its tokens, into those of the next warp.
-                work = until(work, u32(token + warp_tokens))
-            columns = find_columns(args, work, token, work.panel + place.panel, place.strip, lane)
-            finish(args, columns, acc, min(i32(work.token_end - token), i32(warp_tokens)))
+            if columns_first:
+                work, columns = locate(args, index, place, lane)
+                acc, slot = next_accumulators(work_range, ring, slot, source, lane)
+            else:
+                acc, slot = next_accumulators(work_range, ring, slot, source, lane)
+                work, columns = locate(args, index, place, lane)
+            finish(
+                args, columns, acc, min(i32(work.token_end - u32(work.token + place.token)), i32(warp_tokens))
+            )
             write_scales(args, work)
             index = u32(index + work_range.stride)
 

@@ -17,7 +17,7 @@ SPARSE_ROWS = 4  # When experts average no more rows than this, few have more th
 
 RESERVED_PER_CTA = 1024  # The driver keeps this much shared memory for each CTA.
 SCHEDULERS = 4  # An SM has four, and each issues one warp's instruction a cycle.
-SM_REGISTERS = 65536
+_SM_REGISTERS = 65536
 _WIDE_X_FORMATS = ("fp4", "fp8")  # Their instructions take a whole byte for each code.
 
 
@@ -232,7 +232,7 @@ class SpecialisedTile(Tile):
 
     def consumer_registers(self, givers: int) -> int:
         """Returns a consumer thread's registers, once `givers` other threads have handed theirs over."""
-        equal = SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
+        equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
         return equal + (equal - self.producer_registers) * givers // self.consumer_threads // 8 * 8
 
     @property

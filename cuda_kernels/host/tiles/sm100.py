@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES, TENSOR_SLABS
 from nvfp4.cuda_kernels.host.tiles.base import (
-    SM_REGISTERS,
     STAGE_BARRIER_BYTES,
     WARPGROUP,
     BlockScaledTile,
@@ -62,9 +61,8 @@ class TensorMemoryTile(SpecialisedTile):
 
     def quads(self, quantizes: bool) -> Quads:
         """Pairs of floats need more registers, which not every tile has left beside NVFP4's quantizer."""
-        registers = self.register_split[1] or SM_REGISTERS // self.ctas_per_sm // self.threads
-        spare = registers - self.acc_registers
-        return Quads(self.strips, lane_step=1, token_step=4, packed=spare >= 96 or not quantizes)
+        roomy = self.tokens < 256 and self.ctas_per_sm == 1
+        return Quads(self.strips, lane_step=1, token_step=4, packed=roomy or not quantizes)
 
     @property
     def acc_stages(self) -> int:
