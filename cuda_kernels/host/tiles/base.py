@@ -147,9 +147,9 @@ class Tile(ABC):
         """The number of tokens whose epilogue one warp runs."""
         return self.tokens
 
-    @property
-    def quads(self) -> Quads:
-        return Quads(self.strips, 1, 4, packed=True) if self.in_tensor_memory else Quads(self.strips)
+    def quads(self, quantizes: bool) -> Quads:
+        """Returns how a thread holds its accumulators, for NVFP4 results or for floats."""
+        return Quads(self.strips)
 
     @property
     def acc_registers(self) -> int:
