@@ -122,7 +122,7 @@ def _tiles(family: Family, device: Device, format: str, x_format: str | None) ->
 
 def _gemms(backend: str, device: Device, format: str, full: bool) -> Iterator[Case]:
     """Lists the GEMMs. The short list has each tile of the backend's own kernels, and one portable tile."""
-    ragged = FORMATS[format].block % CHUNK_K if FORMATS[format].block else BLOCK
+    ragged = (FORMATS[format].block or BLOCK) % CHUNK_K  # K ends as early in a chunk as the format allows.
     ops = cycle(OPERATIONS.values())  # Every backend has at least as many tiles.
 
     def gemm(tile: Tile, x: str, k_tail: int, op: Operation = _SWIGLU, extras: bool = False) -> Case:
@@ -152,7 +152,7 @@ def _gemms(backend: str, device: Device, format: str, full: bool) -> Iterator[Ca
             if own or full:
                 yield from (experts(tile, x, k_tail) for tile in (grouped if own and full else grouped[:1]))
             if full:
-                # A backend with no block-scaled kernel decodes NVFP4 x for this one.
+                # NVFP4 x goes to the backend's first kernel, which decodes it if it takes only floats.
                 others = cycle([x_format or "float16"] + ["nvfp4"] * (family is families[0]))
                 yield from (gemm(tile, next(others), ragged, next(ops), extras=True) for tile in tiles)
 
