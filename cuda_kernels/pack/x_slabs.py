@@ -1,4 +1,4 @@
-"""The kernel that arranges quantized x as the slabs of a Blackwell tensor core, before each GEMM.
+"""The kernel that arranges quantized x as slabs, where a Blackwell GEMM cannot read it in place.
 
 A thread takes 64 k of one row. FP8 and plain FP4 take a byte for each code, so their chunk is two slabs of 32
 k. An x with no block scales gets scales of one.

@@ -207,6 +207,8 @@ def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any,
     ptx = re.sub(
         r"^.*NumbaEnv.*\n", "", ptx, flags=re.MULTILINE
     )  # Numba leaves an unused global for each function.
+    if capability[0] >= 10:  # Knowing the CTA's exact shape, ptxas keeps a warp's index out of its registers.
+        ptx = ptx.replace(".maxntid", ".reqntid")
     for index, code in enumerate(field_codes(spec.arguments)):
         if code == TENSOR_MAP_CODE:
             ptx = _pass_by_value(ptx, f"{spec.name}_param_{index}")
