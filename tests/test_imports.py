@@ -25,7 +25,8 @@ def test_no_kernel_depends_on_a_file_that_the_cache_key_leaves_out(graph):
     assert all((ROOT / path).exists() for path in HOST_ONLY)
     left_out = tuple("nvfp4." + path.removesuffix(".py").rstrip("/").replace("/", ".") for path in HOST_ONLY)
     glue = "nvfp4.cuda_kernels.runtime.numba_glue"
-    kernels = {m for m in graph.find_modules_that_directly_import(glue) if ".runtime." not in m}
+    kernels = {m for m in graph.find_modules_that_directly_import(glue) if ".cuda_kernels." in m}
+    kernels = {m for m in kernels if ".runtime." not in m}
     needed = kernels.union(*map(graph.find_upstream_modules, kernels))
     assert "nvfp4.cuda_kernels.host.tiles.base" in needed
     assert not [module for module in needed if module.startswith(left_out)]

@@ -57,12 +57,12 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     def kernel(arguments: BlockScaledArguments) -> None:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         cta = open_cta(warp)
-        work_range = find_work_range(arguments.gemm)
         if warp < consumer_warps:
             take_registers()
-            run_epilogue(arguments.gemm, work_range, cta, warp)
+            run_epilogue(arguments.gemm, find_work_range(arguments.gemm), cta, warp)
         else:
             give_registers()
+            work_range = find_work_range(arguments.gemm)
             if warp == consumer_warps and is_producer_lane():
                 load_weights(arguments, work_range, cta.operands, cta.weights)
             elif warp == consumer_warps + 1:

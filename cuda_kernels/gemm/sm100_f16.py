@@ -47,12 +47,12 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     def kernel(arguments: Sm100F16Arguments) -> None:
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         cta = open_cta(warp)
-        work_range = find_work_range(arguments.gemm)
         if warp < first_decoder:
             take_registers()
-            run_epilogue(arguments.gemm, work_range, cta, warp)
+            run_epilogue(arguments.gemm, find_work_range(arguments.gemm), cta, warp)
         else:
             give_registers()
+            work_range = find_work_range(arguments.gemm)
             if warp < first_producer:
                 decode_weights(work_range, cta, u32(warp - first_decoder))
             elif warp == first_producer and is_producer_lane():
@@ -112,7 +112,7 @@ def _make_decode_chunk(spec: Gemm) -> DeviceFunction:
     convert_scales = decode_cvt.make_convert_scales(form, spec.x_dtype, spec.decoder)
     apply_scales = decode_cvt.make_apply_scales(form, spec.x_dtype)
     scaled, block = form.scale is not None, form.k_unit
-    store_piece = tcgen05.store_row(_PIECE_K // 2)
+    store_step = tcgen05.store_row(_STEP_K // 2)  # Wider stores would need more registers than a decoder has.
 
     @device
     def decode_word(i: int, piece: int, words: tuple[int, ...], scales: int) -> tuple[int, ...]:
@@ -122,8 +122,6 @@ def _make_decode_chunk(spec: Gemm) -> DeviceFunction:
         a, b, c, d = convert_codes(words[i])
         return apply_scales(a, own), apply_scales(b, own), apply_scales(c, own), apply_scales(d, own)
 
-    decode_words = static_map(4, decode_word)
-
     @device
     def load_piece(piece: int, chunk: int, row: int, stage: int) -> tuple[int, ...]:
         offset = u32(code_offset(chunk, row, piece))
@@ -131,7 +129,11 @@ def _make_decode_chunk(spec: Gemm) -> DeviceFunction:
 
     @device
     def decode_piece(piece: int, pieces: tuple[tuple[int, ...], ...], scales: int, to: int) -> None:
-        store_piece(to + piece * _PIECE_K // 2, decode_words(piece, pieces[piece], scales))
+        words, first = pieces[piece], to + piece * _PIECE_K // 2
+        store_step(first, decode_word(0, piece, words, scales), decode_word(1, piece, words, scales))
+        store_step(
+            first + _STEP_K // 2, decode_word(2, piece, words, scales), decode_word(3, piece, words, scales)
+        )
 
     load_pieces, decode_pieces = (static_map(CHUNK_K // _PIECE_K, f) for f in (load_piece, decode_piece))
 

@@ -40,14 +40,20 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
         ring = pipeline.open_ring(x + ring_bytes, stages, 2, consumer_warps)
         landed = pipeline.open_ring(pipeline.after(ring), stages, LANDING_ARRIVALS, 1)
         threads.cta_sync()
-        work_range = find_work_range(arguments.gemm)
         warp = threads.warp_uniform(threads.thread_index() >> 5)
         if warp < consumer_warps:
             take_registers()
             first_stage = Stage(x, u32(weights + warp * panel_bytes), u32(0))
-            consume(arguments.gemm, work_range, ring, Place(u32(0), warp, u32(0)), first_stage)
+            consume(
+                arguments.gemm,
+                find_work_range(arguments.gemm),
+                ring,
+                Place(u32(0), warp, u32(0)),
+                first_stage,
+            )
         else:
             give_registers()
+            work_range = find_work_range(arguments.gemm)
             if warp == consumer_warps and is_producer_lane():
                 load_weights(arguments, work_range, ring, weights)
             elif warp == consumer_warps + 1:

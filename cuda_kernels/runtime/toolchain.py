@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import warnings
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -87,9 +88,12 @@ def versions() -> dict[str, str]:
 
 
 def check_report(report: str) -> None:
-    """Refuses what ptxas only remarks on: local memory, and C75xx notes such as serialised `wgmma`."""
+    """Refuses what ptxas only remarks on in C75xx notes, such as serialised `wgmma`, and warns of spills.
+
+    A spill costs little time and no bit, and another release of ptxas may make one where ours does not.
+    """
     if re.search(r"\b[1-9]\d* bytes (stack frame|spill)", report):
-        raise BuildError(f"the kernel spills to local memory:\n{report}")
+        warnings.warn(f"a kernel spills to local memory, so it may be slower:\n{report}", RuntimeWarning, 2)
     if re.search(r"\bC75\d\d\b|Potential Performance Loss", report):
         raise BuildError(f"ptxas serialised wgmma or ignored setmaxnreg:\n{report}")
 

@@ -1,4 +1,4 @@
-"""Every kernel assembles with no GPU. The build itself refuses spills and serialised wgmma."""
+"""Every kernel assembles with no GPU. None may spill, and the build itself refuses serialised wgmma."""
 
 import itertools
 import re
@@ -76,6 +76,7 @@ def check(spec, target):
     assert len(re.findall(product, machine_code)) == count(spec.tile) * getattr(spec.tile, "steps", 1)
     converts = spec.layout.block_scaled and not FAMILIES[spec.tile.family].block_scaled
     assert bool(re.search(r"F2FP\.B?F16\.E2M1", machine_code)) == converts
+    assert not re.search(r"\b(STL|LDL)\b", machine_code)  # A cached kernel does not warn of spills again.
     assert "syscall" not in machine_code  # the software path of some bulk copies
 
 

@@ -94,13 +94,13 @@ def test_the_key_covers_spec_target_sources_and_toolchain(tmp_path, monkeypatch)
     assert len(set(keys)) == len(keys)
 
 
-def test_spills_fail_the_build():
+def test_a_spill_is_a_warning_that_fails_any_test():
     loads = "".join(f"ld.volatile.global.b32 r{i}, [p];" for i in range(100))
     stores = "".join(f"st.volatile.global.b32 [p], r{i};" for i in range(100))
     head = ".version 8.0\n.target sm_90a\n.address_size 64\n.entry k(.param .u64 a) .maxnreg {}\n"
     body = f"{{.reg .b32 r<100>; .reg .b64 p; ld.param.u64 p, [a]; {loads} {stores} ret;}}"
     assert toolchain.assemble(head.format(128) + body, "sm_90a").registers > 100
-    with pytest.raises(BuildError, match="spills"):
+    with pytest.raises(RuntimeWarning, match="spills"):
         toolchain.assemble(head.format(32) + body, "sm_90a")
 
 

@@ -110,7 +110,7 @@ class Sm100F16Tile(TensorMemoryTile):
 
     family = "sm100_f16"
     producer_warps = 3
-    producer_registers = 40  # The decoders have this many too.
+    producer_registers = 56  # The decoders have this many too.
 
     @property
     def prepared_stages(self) -> int:
