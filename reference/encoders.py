@@ -12,6 +12,7 @@ import numpy as np
 
 from nvfp4.reference import formats
 from nvfp4.reference.recipes import ONE, RECIPES, SIX, Recipe
+from nvfp4.reference.search import best_scales
 from nvfp4.reference.tensor import check_choice
 
 Encoded = tuple[np.ndarray, np.ndarray]
@@ -25,13 +26,13 @@ class Encoder(NamedTuple):
     Attributes:
         format: the name of the format.
         encode: `f(blocks [B, size], global scale, dtype)` returns the codes and the scales. `dtype` is the
-            `arithmetic_dtype` of the input.
+            `arithmetic_dtype` of the input. NVFP4's also takes `search=True`.
         global_scale: `f(amax, dtype)` derives the global scale. It is None if the format has none.
         global_kind: the kind of global scale that those two functions take and return.
     """
 
     format: str
-    encode: Callable[[np.ndarray, np.float32, str], Encoded]
+    encode: Callable[..., Encoded]
     global_scale: Callable[[np.float32, str], np.float32] | None = None
     global_kind: str = "multiply"
 
@@ -56,12 +57,19 @@ def _e2m1_bytes(y: np.ndarray, keeps_negative_zero: bool) -> np.ndarray:
     return formats.pack_nibbles(formats.encode_e2m1(y))
 
 
-def _nvfp4(recipe: Recipe, blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:
+def nvfp4_codes(recipe: Recipe, blocks: np.ndarray, scales: np.ndarray, g: np.float32) -> np.ndarray:
+    """Returns the packed codes of blocks [B, 16] under these scale bytes."""
+    y = recipe.normalize(blocks, formats.decode_e4m3(scales)[:, None], g)
+    return _e2m1_bytes(y, recipe.keeps_negative_zero)
+
+
+def _nvfp4(recipe: Recipe, blocks: np.ndarray, g: np.float32, dtype: str, search: bool = False) -> Encoded:
     maxima = _block_maxima(blocks)
     scales = recipe.block_scales(maxima, g, dtype)
+    if search:
+        scales = best_scales(recipe, blocks, scales, g)
     scales[~np.isfinite(maxima)] = formats.E4M3_NAN
-    y = recipe.normalize(blocks, formats.decode_e4m3(scales)[:, None], g)
-    return _e2m1_bytes(y, recipe.keeps_negative_zero), scales
+    return nvfp4_codes(recipe, blocks, scales, g), scales
 
 
 def _mxfp4(rule: str, blocks: np.ndarray, g: np.float32, dtype: str) -> Encoded:

@@ -274,12 +274,11 @@ def _check_whole_blocks(cols: np.ndarray) -> None:
 def _round(result: np.ndarray, output: Output, offsets: Array) -> Any:
     if output.request is None:
         return round_result(result, output.dtype)
-    recipe, _, _, global_scale, kind, _ = output.request
     return quantize(
         result,
-        recipe=recipe,
-        global_scale=global_scale,
-        global_kind=kind,
+        recipe=output.request.recipe,
+        global_scale=output.request.global_scale,
+        global_kind=output.request.global_kind,
         expert_offsets=offsets,
         check_finite=False,
     )

@@ -2,18 +2,20 @@
 
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nvfp4.reference import feedback
 from nvfp4.reference.arrays import Array, ceil_div, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.experts import check_offsets, expert_rows
 from nvfp4.reference.formats import BLOCK, FORMATS
 from nvfp4.reference.parallel import map_chunks
-from nvfp4.reference.recipes import ONE, arithmetic_dtype
+from nvfp4.reference.recipes import FLOAT32_MAX, ONE, RECIPES, arithmetic_dtype
 from nvfp4.reference.rounding import round_result
+from nvfp4.reference.search import HEADROOM
 from nvfp4.reference.tensor import (
     GLOBAL_KINDS,
     QuantizedTensor,
@@ -30,6 +32,8 @@ from nvfp4.reference.tensor import (
     tensor_to_numpy,
 )
 
+METHODS = ("nearest", "search", "hessian")
+
 _CHUNK_VALUES = 1 << 17
 
 
@@ -42,6 +46,7 @@ class Request(NamedTuple):
     global_scale: Any
     global_kind: str  # the kind of the result's global scale
     offsets: Array = None  # With these expert offsets, `amax` and `global_scale` may be [E].
+    method: str = "nearest"
 
     @property
     def format(self) -> str:
@@ -51,6 +56,10 @@ class Request(NamedTuple):
     def needs_reciprocal(self) -> bool:
         """Whether the recipe works with the other kind of global scale than the result stores."""
         return self.global_kind != ENCODERS[self.recipe].global_kind
+
+    def own(self, stored: np.float32) -> np.float32:
+        """Returns a stored global scale in the recipe's own kind."""
+        return ONE / stored if self.needs_reciprocal else stored
 
 
 def check_given_global(
@@ -79,6 +88,22 @@ def _checked_amax(amax: Any, offsets: Array) -> Any:
     if not on_device(values) and not np.all((values >= 0) & (values < np.inf)):
         raise ValueError(f"amax={values} must be finite and not negative; pass the largest |x| expected")
     return values
+
+
+def check_method(method: str, format: str) -> None:
+    check_choice("method", method, METHODS)
+    if method != "nearest" and format != "nvfp4":
+        raise ValueError(f"method={method!r} chooses NVFP4's scales, but format={format!r}; leave it out")
+
+
+def with_method(request: Request, method: str, hessian: Any) -> Request:
+    """Checks a method against the other arguments of `quantize`, and returns the request with it."""
+    check_method(method, request.format)
+    if (method == "hessian") != (hessian is not None):
+        raise ValueError("method='hessian' and hessian=X.T @ X go together; pass both or neither")
+    if method != "nearest" and request.offsets is not None:
+        raise ValueError(f"method={method!r} is for weights, and expert_offsets for activations; pass one")
+    return request._replace(method=method)
 
 
 def check_request(
@@ -127,6 +152,8 @@ def global_from_amax(request: Request, amax: Any) -> Any:
     derive = ENCODERS[request.recipe].global_scale
     assert derive is not None
     with np.errstate(all="ignore"):
+        if request.method != "nearest":
+            amax = min(amax * HEADROOM, FLOAT32_MAX)
         scale = derive(amax, request.dtype)
     return scale if 0 < scale < np.inf else ONE
 
@@ -172,6 +199,8 @@ def quantize(
     format: str = "nvfp4",
     *,
     recipe: str | None = None,
+    method: str = "nearest",
+    hessian: Any = None,
     amax: Any = None,
     global_scale: Any = None,
     global_kind: str = "multiply",
@@ -184,6 +213,9 @@ def quantize(
         to_numpy(v) if on_device(v) else v for v in (amax, global_scale, expert_offsets)
     )
     request = check_request(x, format, recipe, amax, global_scale, global_kind, offsets)
+    request = with_method(request, method, hessian)
+    if hessian is not None and not (check_finite is None or check_finite):
+        raise ValueError("method='hessian' would spread a NaN along its row; leave out check_finite=False")
     check_finite = check_finite is None or check_finite
     amax = request.amax
     stored = request.global_scale
@@ -196,6 +228,10 @@ def quantize(
         elif amax is None:
             amax = largest if check_finite else finite_amax(x, False)
         stored = global_from_amax(request, amax)
+    if hessian is not None:
+        factors, own = feedback.factor(hessian, x.shape[-1]), request.own(stored)
+        encoded = feedback.encode(x, factors, RECIPES[request.recipe], own, request.dtype)
+        return tensor_of(request, x.shape, *encoded, stored)
     if groups is None:
         return tensor_of(request, x.shape, *_encode(x, request, stored), stored)
 
@@ -224,9 +260,11 @@ def tensor_of(request: Request, shape: Any, codes: Array, scales: Array, stored:
 def _encode(x: np.ndarray, request: Request, stored: np.float32) -> tuple[np.ndarray, np.ndarray]:
     """Returns the codes and scales of x under the global scale `stored`."""
     encode = ENCODERS[request.recipe].encode
+    if request.method == "search":
+        encode = partial(encode, search=True)
     form = FORMATS[request.format]
     k = x.shape[-1]
-    own = ONE / stored if request.needs_reciprocal else stored
+    own = request.own(stored)
     codes_shape, scales_shape = form.shapes(x.shape)
     codes, scales = np.empty(codes_shape, np.uint8), np.empty(scales_shape, form.scale_dtype)
     together = form.k_unit // math.gcd(k, form.k_unit)  # This many rows end on a block's edge.

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from nvfp4 import reference
+from nvfp4._backends.wait import wait_for
 from nvfp4._core.interop import Origin, adopt, origin_of, stream_handle, tensor_from_numpy
 from nvfp4.reference.arrays import Array, on_device, result_dtype
-from nvfp4.reference.quantization import check_request
+from nvfp4.reference.quantization import check_request, with_method
 from nvfp4.reference.tensor import QuantizedTensor, check_quantized, has_expert_globals
 
 
@@ -16,6 +17,8 @@ def quantize(
     format: str = "nvfp4",
     *,
     recipe: str | None = None,
+    method: str = "nearest",
+    hessian: Any = None,
     amax: Any = None,
     global_scale: Any = None,
     global_kind: str = "multiply",
@@ -31,6 +34,10 @@ def quantize(
             MXFP4 and NF4 have no global scale.
         recipe: whose bytes to produce. For NVFP4: "modelopt" (the default), "compressed_tensors", "torchao",
             "transformer_engine" or "vllm". For MXFP4: "floor" (the default), "rceil" or "even".
+        method: how NVFP4 weights are rounded. "nearest" takes the recipe's scale for each block, and "search"
+            the one of nine with the least error. "hessian" keeps the layer's outputs close instead. It is
+            computed on the CPU wherever x is, and refuses NaN and Inf.
+        hessian: for that method, `X.T @ X` [K, K] of the layer's typical inputs X.
         amax: a calibrated largest |x| to derive the global scale from. Larger values saturate.
         global_scale: the global scale itself, which is stored as given. With neither this nor `amax`,
             the largest |x| is found. Beside a GPU array, either may be a float32 scalar on the GPU.
@@ -46,15 +53,19 @@ def quantize(
     """
     array, origin = adopt(x, "x")
     request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
-    stream_handle(stream)
-    if origin.device is not None:
+    request = with_method(request, method, hessian)
+    handle = stream_handle(stream)
+    if origin.device is not None and method == "nearest":
         from nvfp4._backends.gpu import quantize as on_gpu
 
         return on_gpu.quantize(array, origin, request, bool(check_finite), stream)
+    wait_for(origin, handle, f"method={method!r}")
     q = reference.quantize(
         array,
         format,
         recipe=recipe,
+        method=method,
+        hessian=hessian,
         amax=amax,
         global_scale=global_scale,
         global_kind=global_kind,
