@@ -2,13 +2,15 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nvfp4._checkpoints import conventions, exports
+from nvfp4._checkpoints.calibration import Inputs, input_scale, shortfalls
 from nvfp4._checkpoints.destination import check_destination, check_spares, staged
 from nvfp4._checkpoints.faults import unsupported
 from nvfp4._checkpoints.files import DTYPES
@@ -16,12 +18,16 @@ from nvfp4._checkpoints.ignore import ignore_list
 from nvfp4._checkpoints.layers import Layer
 from nvfp4._checkpoints.loaders import misreadings
 from nvfp4._checkpoints.model import Model
-from nvfp4._checkpoints.pieces import pieces, usual_name
+from nvfp4._checkpoints.pieces import Piece, pieces, usual_name
 from nvfp4._checkpoints.selection import select
 from nvfp4._checkpoints.sources import CONFIG, MODELOPT_CONFIG, Folder, Source
 from nvfp4._checkpoints.values import float_flaws
 from nvfp4._checkpoints.writer import Slot, Writer, write_json
 from nvfp4.reference.quantization import finite_amax, quantize
+from nvfp4.reference.tensor import QuantizedTensor
+
+# Given a checkpoint and the names of some layers, this yields their experts' inputs, a few layers at a time.
+Calibration = Callable[[Model, set[str]], Iterable[dict[str, list[Inputs]]]]
 
 CONVENTIONS = {"compressed-tensors": conventions.COMPRESSED_TENSORS, "modelopt": conventions.MODELOPT}
 _WEIGHT_FILES = (
@@ -63,6 +69,7 @@ class Conversion:
     Attributes:
         read_bytes, written_bytes: the total size of the source's tensors, and of the result's.
         warnings: what the user should know about the result.
+        shortfalls: after `run`, the layers and experts that calibration gave too few tokens.
     """
 
     def __init__(
@@ -73,7 +80,11 @@ class Conversion:
         include: Sequence[str],
         exclude: Sequence[str],
         overwrite: bool,
+        method: str = "nearest",
+        calibration: Calibration | None = None,
     ) -> None:
+        self._method, self._calibration = method, calibration
+        self.shortfalls: list[str] = []
         self._source = source
         self._destination = destination.expanduser().resolve()
         self._convention = CONVENTIONS[convention]
@@ -135,7 +146,8 @@ class Conversion:
         for name, shard in store.shards.items():
             entry = store.entry(name)
             if name in self._pieces:
-                shards[shard] += [s for each in self._pieces[name] for piece in each for s in piece.slots()]
+                for piece in (piece for each in self._pieces[name] for piece in each):
+                    shards[shard] += piece.slots() + [piece.input_slot()] * bool(self._calibration)
             elif name in self._decoded:
                 shards[shard].append(Slot(name, self._float_dtype, entry.shape))
             elif entry.dtype not in DTYPES:
@@ -144,15 +156,54 @@ class Conversion:
                 shards[shard].append(Slot(name, entry.dtype, entry.shape))
         return [shards[shard] for shard in sorted(shards)]
 
-    def _write_layer(self, writer: Writer, layer: Layer, shared: np.float32 | None) -> None:
+    def _quantize(self, values: np.ndarray, amax: np.float32, inputs: list[Inputs]) -> QuantizedTensor:
+        if values.ndim == 2 or self._method != "hessian":
+            options = inputs[0].options(self._method)
+            # The values have been checked, but "hessian" takes nobody's word for that.
+            return quantize(
+                values, recipe=self._recipe, amax=amax, check_finite="hessian" in options, **options
+            )
+        experts = [self._quantize(each, amax, [own]) for each, own in zip(values, inputs, strict=True)]
+        codes, scales = np.stack([q.codes for q in experts]), np.stack([q.scales for q in experts])
+        return replace(experts[0], codes=codes, scales=scales)
+
+    def _write_piece(self, writer: Writer, piece: Piece, q: QuantizedTensor, inputs: list[Inputs]) -> None:
+        for slot, tensor in zip(piece.slots(), piece.tensors(q), strict=True):
+            writer.write(slot.name, tensor)
+        if self._calibration:
+            writer.write(piece.input_slot().name, np.asarray(input_scale(inputs, self._recipe)))
+            self.shortfalls += shortfalls(piece.name, inputs)
+
+    def _write_layer(
+        self, writer: Writer, layer: Layer, shared: np.float32 | None, inputs: list[Inputs] | None
+    ) -> None:
         """Quantizes and writes a layer. `shared` is its group's largest magnitude, or None if it is alone."""
         values = layer.floats()
+        inputs = inputs or [Inputs()] * (len(values) if values.ndim == 3 else 1)
         for each in self._pieces[_tensor(layer)]:
             amax = max(_amax(layer, values[piece.part]) for piece in each) if shared is None else shared
             for piece in each:
-                q = quantize(values[piece.part], recipe=self._recipe, amax=amax, check_finite=False)
-                for slot, tensor in zip(piece.slots(), piece.tensors(q), strict=True):
-                    writer.write(slot.name, tensor)
+                own = [inputs[piece.part[0]]] if piece.part else inputs
+                self._write_piece(writer, piece, self._quantize(values[piece.part], amax, own), own)
+
+    def _write_layers(self, writer: Writer, advance: Callable[[int], object]) -> None:
+        """Writes the layers in the order in which calibration reaches them, and then those it does not."""
+        waiting = {layer.name: group for group in self.selection.groups for layer in group}
+        largest: dict[str, np.float32] = {}
+
+        def write(name: str, inputs: list[Inputs] | None) -> None:
+            layer, group = self._model.layers[name], waiting.pop(name)
+            if len(group) > 1 and name not in largest:  # Reading a group twice is cheaper than holding it.
+                amax = max(_amax(each, each.floats()) for each in group)
+                largest.update((each.name, amax) for each in group)
+            self._write_layer(writer, layer, largest.get(name), inputs)
+            advance(self._size(_tensor(layer)))
+
+        for seen in self._calibration(self._model, set(waiting)) if self._calibration else ():
+            while seen:
+                write(*seen.popitem())
+        for name in list(waiting):
+            write(name, None)
 
     def _write_other(self, writer: Writer, name: str) -> None:
         if layer := self._decoded.get(name):
@@ -165,10 +216,10 @@ class Conversion:
         for name in self._side_files:
             shutil.copyfile(self._source.require(name), folder / name)
         ignore = ignore_list(self._convention, self._kept, self._quantized, self._model.config)
-        settings = exports.quantization_config(self._convention, ignore)
+        settings = exports.quantization_config(self._convention, ignore, calibrated=bool(self._calibration))
         write_json(folder / CONFIG, _with_quantization(self._model.config, settings))
         if self._convention == conventions.MODELOPT:
-            write_json(folder / MODELOPT_CONFIG, exports.modelopt_config(ignore))
+            write_json(folder / MODELOPT_CONFIG, exports.modelopt_config(ignore, bool(self._calibration)))
 
     def run(self, advance: Callable[[int], object]) -> None:
         """Writes the new checkpoint, and calls `advance` with the size of each source tensor that is done.
@@ -179,12 +230,7 @@ class Conversion:
         with staged(self._destination, self._overwrite, self.written_bytes) as folder:
             self._write_side_files(folder)
             writer = Writer(folder, self._shards)
-            for group in self.selection.groups:
-                # Reading a group twice is cheaper than holding it.
-                shared = max(_amax(layer, layer.floats()) for layer in group) if len(group) > 1 else None
-                for layer in group:
-                    self._write_layer(writer, layer, shared)
-                    advance(self._size(_tensor(layer)))
+            self._write_layers(writer, advance)
             for name in store:
                 if name not in self._pieces:
                     self._write_other(writer, name)

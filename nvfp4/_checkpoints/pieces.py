@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     name: str
     convention: Convention
     shape: tuple[int, ...]
-    part: tuple[int | slice, ...] = ()
+    part: tuple[()] | tuple[int, slice] = ()
 
     def slots(self) -> list[Slot]:
         """Returns the name, dtype and shape of its codes, its block scales and its global scale."""
@@ -39,6 +39,10 @@ class Piece(NamedTuple):
             Slot(f"{self.name}{convention.scales}", "F8_E4M3", scales),
             Slot(f"{self.name}{convention.weight_global}", "F32", convention.global_shape),
         ]
+
+    def input_slot(self) -> Slot:
+        """Returns the slot of its input scale, which only a calibrated checkpoint has."""
+        return Slot(f"{self.name}{self.convention.input_global}", "F32", self.convention.global_shape)
 
     def tensors(self, q: QuantizedTensor) -> list[np.ndarray]:
         """Returns the arrays of `q` as they are stored, in the order of `slots`."""

@@ -10,8 +10,21 @@ import nvfp4
 from nvfp4._backends.select import BACKENDS, GPU_BACKENDS
 from nvfp4._checkpoints.arrangements import ARRANGEMENTS
 from nvfp4._checkpoints.convert import CONVENTIONS
-from nvfp4.cli import audit, bench, check_conversions, compare, convert, demo, info, layout, selftest
+from nvfp4.cli import (
+    audit,
+    bench,
+    check_conversions,
+    compare,
+    convert,
+    demo,
+    evaluate,
+    info,
+    layout,
+    model_options,
+    selftest,
+)
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
+from nvfp4.reference.quantization import METHODS
 
 _MODEL = "a folder, a safetensors file or a Hugging Face name"
 
@@ -50,8 +63,26 @@ def _add_convert(sub: argparse.ArgumentParser) -> None:
         ("--exclude", "leave these layers as floats"),
     ):
         sub.add_argument(flag, action="append", default=[], metavar="GLOB", help=f"{text}; may be repeated")
+    sub.add_argument(
+        "--method", choices=METHODS, default="nearest", help="how weights are rounded (default: %(default)s)"
+    )
+    sub.add_argument(
+        "--calibrate", type=Path, metavar="TEXT", help="a text file, for input scales and --method hessian"
+    )
+    model_options.add_arguments(sub)
     sub.add_argument("--overwrite", action="store_true", help="replace the checkpoint that is at DST")
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
+def _add_eval(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name, with 4-bit weights")
+    sub.add_argument("--reference", required=True, metavar="FLOAT_MODEL", help="the model it was made from")
+    sub.add_argument("--text", required=True, type=Path, metavar="FILE", help="the UTF-8 text to score")
+    sub.add_argument(
+        "--compute", choices=evaluate.COMPUTE, default="w4a16", help="the arithmetic (default: %(default)s)"
+    )
+    model_options.add_arguments(sub)
+    sub.add_argument("--json", action="store_true", dest="as_json", help="print the figures as JSON")
 
 
 def _add_check_conversions(sub: argparse.ArgumentParser) -> None:
@@ -91,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--output", type=Path, metavar="FILE", help="also write the report to this new file")
     _add_check_conversions(command("check-conversions", check_conversions))
     _add_convert(command("convert", convert))
+    _add_eval(command("eval", evaluate))
     check = command("audit", audit)
     check.add_argument("path", metavar="PATH", help=_MODEL)
     check.add_argument("--json", action="store_true", dest="as_json", help="print the findings as JSON")

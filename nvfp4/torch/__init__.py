@@ -2,6 +2,7 @@
 
 from nvfp4.torch._functions import (
     dequantize,
+    fake_quantize,
     gate_up,
     gate_up_geglu,
     gate_up_swiglu,
@@ -23,6 +24,7 @@ __all__ = [
     "MoE",
     "Report",
     "dequantize",
+    "fake_quantize",
     "from_pretrained",
     "gate_up",
     "gate_up_geglu",

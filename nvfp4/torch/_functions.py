@@ -19,6 +19,7 @@ from nvfp4.torch._arguments import (
     scale_tensor,
     spread,
 )
+from nvfp4.torch._autograd import StraightThrough
 from nvfp4.torch._handles import handle_of
 
 
@@ -143,6 +144,8 @@ def quantize(
     format: str = "nvfp4",
     *,
     recipe: str | None = None,
+    method: str = "nearest",
+    hessian: Any = None,
     amax: Any = None,
     global_scale: Any = None,
     global_kind: str = "multiply",
@@ -153,7 +156,8 @@ def quantize(
     check_choice("format", format, FORMATS)
     x, offsets = check_tensor(x, "x"), optional_tensor(expert_offsets)
     sources = scale_tensor(amax, "amax", x), scale_tensor(global_scale, "global_scale", x)
-    parts = torch.ops.nvfp4.quantize.default(x, format, recipe, *sources, global_kind, check_finite, offsets)
+    options = global_kind, check_finite, offsets, method, optional_tensor(hessian)
+    parts = torch.ops.nvfp4.quantize.default(x, format, recipe, *sources, *options)
     if global_scale is None and recipe in RECIPES:
         global_kind = RECIPES[recipe].global_kind
     flat_shape = tuple(x.shape) if x.shape[-1] % FORMATS[format].k_unit else None
@@ -167,3 +171,14 @@ def dequantize(q: QuantizedTensor, dtype: Any = "float32") -> Tensor:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; call quantize")
     return torch.ops.nvfp4.dequantize.default(*spread(q, "q"), q.flat_shape, dtype_string(dtype, "dtype"))
+
+
+def fake_quantize(x: Tensor, format: str = "nvfp4", **options: Any) -> Tensor:
+    """Returns the values that `quantize` with these options would store, for quantization-aware training.
+
+    They have the dtype of x. The gradient passes straight through to x, and no scale gets one.
+    """
+    with torch.no_grad():
+        q = quantize(x, format, **options)
+        values = dequantize(q, torch.float32 if x.dtype == torch.float64 else x.dtype)
+    return StraightThrough.apply(x, values)

@@ -51,14 +51,16 @@ def handle_of(w: Any, argument: str) -> torch.Tensor:
     return handle
 
 
+def look_up(handle: torch.Tensor) -> PackedWeights | None:
+    w = _by_address.get(handle.data_ptr()) if handle.is_cuda else None
+    return _by_ticket.get(tuple(handle.tolist())) if w is None else w
+
+
 def weights_of(handle: torch.Tensor, n: int, x: torch.Tensor) -> PackedWeights:
     """Returns a handle's weights, after checking that they are on x's device and have the traced N."""
     if handle.device != x.device:
         raise ValueError(f"x is on {x.device} and the weights are on {handle.device}; move one of them")
-    w = _by_address.get(handle.data_ptr()) if handle.is_cuda else None
-    if w is None:
-        w = _by_ticket.get(tuple(handle.tolist()))
-    if w is None:
+    if (w := look_up(handle)) is None:
         raise RuntimeError(
             "this graph's packed weights were freed, or belong to another process; keep them alive, "
             "and store a state_dict instead of an exported program"

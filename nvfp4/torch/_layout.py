@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4._checkpoints import namings
+from nvfp4.torch._activations import activate
 
 _FUSED = namings.FUSED, namings.GRANITE
 
@@ -51,6 +52,15 @@ class Floats(NamedTuple):
 
     weights: list[Tensor]
     biases: list[Tensor | None]
+
+    def project(self, x: Tensor, index: int, expert: Any) -> Tensor:
+        """Applies one projection of one expert. A dense block's `expert` is `...`."""
+        weight, bias = self.weights[index][expert], self.biases[index]
+        return nn.functional.linear(x.to(weight.dtype), weight, None if bias is None else bias[expert])
+
+    def hidden(self, x: Tensor, expert: Any, **options: Any) -> Tensor:
+        """Returns a block's hidden values, given the options of its activation."""
+        return activate([self.project(x, i, expert) for i in range(len(self.weights) - 1)], **options)
 
 
 def bias_name(weight: str) -> str:

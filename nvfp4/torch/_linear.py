@@ -14,7 +14,10 @@ from nvfp4.torch import _functions
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
-_NO_VALUES = "a 4-bit layer's weight has no float values; call the layer, or leave it in floats with skip="
+_NO_VALUES = (
+    "a 4-bit layer's weight has no float values; call the layer, or leave it in floats with skip=. "
+    "To merge an adapter, load it on the float model, and quantize that afterwards"
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,50 @@ class _Weight:
         raise AttributeError(f"{name}: {_NO_VALUES}")
 
 
-class Linear(PackedModule, nn.Linear):
+def project(module: Any, unit: int, x: Tensor) -> tuple[Tensor, ...]:
+    """Multiplies x by one of a module's units, and returns the result of each weight in it."""
+    packed = module._packed
+    w, scale = packed.units[unit]
+    given: Any = x
+    if module.activation_format is not None:
+        held = ActivationFormat(
+            module.activation_format, scale, None, packed.kind, module.recipe or packed.recipe
+        )
+        given = _functions.quantize(x, **held.options(scale))
+    options = {"out_dtype": None if given is x else x.dtype, "split_k": module.split_k}
+    return _functions.gate_up(given, w, **options) if w.paired else (_functions.gemm(given, w, **options),)
+
+
+class FrozenLinear(nn.Linear):
+    """A linear layer whose weight and bias are packed, and can only be looked at."""
+
+    places: tuple[int, ...] = (0,)
+    _dtype = torch.bfloat16
+
+    @property
+    def weight(self) -> Any:
+        """The weight's `shape`, `device` and `dtype`, without its values.
+
+        The dtype is the last that the module was cast to, since models cast a layer's input to it.
+        """
+        return _Weight(torch.Size((self.out_features, self.in_features)), self._dtype, self._packed.device)
+
+    @property
+    def bias(self) -> Tensor | None:
+        """A copy of the bias, or None."""
+        biases = [self._packed.rest.biases[place] for place in self.places]
+        return None if any(bias is None for bias in biases) else torch.cat(biases).to(self._packed.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self._packed.device)).dtype
+        return super()._apply(fn, recurse)
+
+
+class Linear(PackedModule, FrozenLinear):
     """A module that multiplies by one quantized matrix, as `nvfp4.gemm` does.
 
-    It is a `torch.nn.Linear`, with `in_features` and `out_features`, but has no parameters and is for
-    inference.
+    It is a `torch.nn.Linear`, with `in_features` and `out_features`, but has no parameters. A gradient
+    passes through it to x.
 
     Args:
         weight: a QuantizedTensor [N, K]. The module keeps its own packed copy.
@@ -65,33 +107,6 @@ class Linear(PackedModule, nn.Linear):
         state = State((weight,), (bias,), (x_global_scale,), global_kind)
         super().__init__(state, activation_format, recipe, split_k, device)
         self.out_features, self.in_features = weight.shape
-        self._dtype = torch.bfloat16
-
-    @property
-    def weight(self) -> Any:
-        """The weight's `shape`, `device` and `dtype`, without its values.
-
-        The dtype is the last that the module was cast to, since models cast a layer's input to it.
-        """
-        return _Weight(torch.Size((self.out_features, self.in_features)), self._dtype, self.device)
-
-    @property
-    def bias(self) -> Tensor | None:
-        """A copy of the bias, or None."""
-        (bias,) = self._packed.rest.biases
-        return None if bias is None else bias.to(self.device, copy=True)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.device)).dtype
-        return super()._apply(fn, recurse)
 
     def forward(self, x: Tensor) -> Tensor:
-        packed = self._packed
-        w, scale = packed.units[0]
-        if self.activation_format is None:
-            return _functions.gemm(x, w, split_k=self.split_k)
-        held = ActivationFormat(
-            self.activation_format, scale, None, packed.kind, self.recipe or packed.recipe
-        )
-        codes = _functions.quantize(x, **held.options(scale))
-        return _functions.gemm(codes, w, out_dtype=x.dtype, split_k=self.split_k)
+        return project(self, 0, x)[0]

@@ -107,8 +107,8 @@ def _load(
     # transformers has loaded an adapter from the folder, and `info` is about that.
     if getattr(model, "_hf_peft_config_loaded", False) and info["unexpected_keys"]:
         raise ValueError(
-            f"the adapter in {path} has {min(info['unexpected_keys'])}, which fits no layer; a fused block "
-            "takes no adapter, so name it in skip, or merge the adapter before you quantize"
+            f"the adapter in {path} has {min(info['unexpected_keys'])}, which fits no layer; 4-bit experts "
+            "take no adapter, so name them in skip, or merge the adapter before you quantize"
         )
     # From here on the model is like one that `quantize_model` made.
     quantizer.remove_quantization_config(model)
@@ -173,6 +173,15 @@ def from_pretrained(
     return (model, info) if with_info else model
 
 
+def load_quietly(path: str, **options: Any) -> Any:
+    """Loads a model that is meant to be floats, and decodes any FP8 layers with no warning."""
+    from nvfp4.torch._quantizer import Request
+
+    path = os.path.expanduser(path)
+    config, options = _config(path, options)
+    return _load(path, config, Request(linears=True, activation_format=None), options)[0]
+
+
 def load_model(
     path: str | os.PathLike[str],
     *,
@@ -206,7 +215,8 @@ def load_model(
     source = str(Path(source).parent) if Path(source).is_file() else source
     config, options = _config(source, {"dtype": dtype, "revision": revision, "trust_remote_code": False})
     # Given the folder, transformers would want standard file names, and would apply any adapter in it.
-    store, tensors = checkpoint._model.store, {}
+    store = checkpoint._model.store
+    tensors: dict[str, torch.Tensor] = {}
     for shard in sorted(set(store.shards.values())):
         tensors |= load_file(store.source.fetch(shard))  # This maps the file, and reads nothing yet.
     model, quantizer, _ = _load(None, config, request, options | {"state_dict": tensors})

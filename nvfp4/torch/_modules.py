@@ -1,21 +1,30 @@
 """Defines the `MLP` and `MoE` modules, which hold a feed-forward block's packed weights."""
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nvfp4 import QuantizedTensor
+from nvfp4._checkpoints import namings
 from nvfp4.reference.activation import ACTIVATIONS, check_parameters
 from nvfp4.reference.feed_forward import check_chain
 from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_choice, check_quantized
 from nvfp4.torch import _functions
+from nvfp4.torch._activations import activate
+from nvfp4.torch._autograd import Refusing
+from nvfp4.torch._linear import project
 from nvfp4.torch._parallel import Share
+from nvfp4.torch._projections import Projection, call, is_adapted
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule, unpickle
 
 _unpickle = unpickle  # Modules that 0.1.0 pickled have this name in them.
+
+_DIVIDED = "a block that is divided among processes {}; load the model without parallel"
 
 
 def _first_projections(gate: Any, up: Any, bias: Any, activation: str) -> tuple[list[Any], list[Any]]:
@@ -66,6 +75,10 @@ class _Block(PackedModule):
         super().__init__(state, activation_format, recipe, split_k, device)
         self.activation = activation
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
+        self._show_layers(namings.SEPARATE[-len(state.weights) :])
+
+    def _show_layers(self, names: Sequence[str]) -> None:
+        """Gives the block layers of these names for adapters to wrap, if it is of a kind that has any."""
 
     def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
         packed = self._packed
@@ -86,14 +99,16 @@ class _Block(PackedModule):
         # The parts are added in float32, so that the result is rounded once.
         routing = self._share.route(routing)
         part = function(x, first.weights, second.weights, *routing, out_dtype=torch.float32, **options)
-        torch.distributed.all_reduce(part)
-        return part.to(x.dtype)
+        torch.distributed.all_reduce(part.detach())
+        # Each process would have only its own part of the gradient.
+        return Refusing.apply(part.to(x.dtype), _DIVIDED.format("has no backward"))
 
 
 class MLP(_Block):
     """A module that runs a feed-forward block on quantized weights, as `nvfp4.mlp` does.
 
-    It has no parameters, and is for inference.
+    It has no parameters, and a gradient passes through it to x. Its children `gate_proj`, `up_proj` and
+    `down_proj` are linear layers that peft can adapt. Until one is adapted, the block stays fused.
 
     Args:
         gate, up, down: QuantizedTensors [N, K], [N, K] and [any, N]. It keeps its own packed copy. The gate
@@ -113,8 +128,33 @@ class MLP(_Block):
 
     _DIMENSIONS = 2
 
+    def _show_layers(self, names: Sequence[str]) -> None:
+        first, second = (unit.weights for unit in self._packed.units)
+        places = [(0, 1)] if first.paired and len(names) == 2 else [(0,), (1,)][: len(names) - 1]
+        self._modules.clear()
+        for name, own in zip(names, [*places, (-1,)], strict=True):
+            self.add_module(name, Projection(own, (second if own == (-1,) else first).shape))
+        self._packed = self._packed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keeps the layers in step. A reference from them to the block would keep it from being freed."""
+        super().__setattr__(name, value)
+        shared = "_packed", "activation_format", "recipe", "split_k"
+        for layer, key in product(self.modules(), shared) if name in shared else ():
+            if isinstance(layer, Projection):
+                setattr(layer, key, getattr(self, key))
+
     def forward(self, x: Tensor) -> Tensor:
-        return self._run(x)
+        layers = list(self._modules.values())
+        if not any(is_adapted(layer) for layer in layers):
+            return self._run(x)
+        if self._share is not None:
+            raise RuntimeError(_DIVIDED.format("takes no adapter or hook on its layers"))
+        results = project(self, 0, x)
+        inputs = [call(layer, x, results) for layer in layers[:-1]]
+        inputs = inputs[0].chunk(2, -1) if len(inputs) < len(results) else inputs
+        gating = {"limit": self.limit, "alpha": self.alpha, "beta": self.beta}
+        return layers[-1](activate(inputs, self.activation, **gating))
 
 
 class MoE(_Block):

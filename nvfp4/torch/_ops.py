@@ -15,6 +15,7 @@ from nvfp4 import QuantizedTensor
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.operations import OPERATIONS
 from nvfp4.reference.tensor import check_shape
+from nvfp4.torch._autograd import backward, remember
 from nvfp4.torch._handles import weights_of
 
 _X = "Tensor x, Tensor? scales, Tensor? x_global, Tensor? x_offsets, str x_format, str x_kind"
@@ -31,7 +32,7 @@ _BLOCK = (
 )
 _QUANTIZE = (
     "Tensor x, str format, str? recipe, Tensor? amax, Tensor? global_scale, str global_kind, "
-    "bool? check_finite, Tensor? expert_offsets"
+    "bool? check_finite, Tensor? expert_offsets, str method, Tensor? hessian"
 )
 
 
@@ -131,28 +132,6 @@ def _fake_dequantize(x: Tensor, x_format: str, dtype: str, flat_shape: Any, **_:
     return x.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-@torch.library.custom_op("nvfp4::no_backward", mutates_args=())
-def _no_backward(grad: Tensor, op: str) -> Tensor:
-    raise RuntimeError(
-        f"nvfp4.torch.{op} is for inference and has no backward; detach its input, or use a float layer"
-    )
-
-
-_no_backward.register_fake(lambda grad, op: grad.new_empty(()))
-
-
-def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.wanted = [
-        (t.shape, t.dtype, t.device) if isinstance(t, Tensor) and t.requires_grad else None for t in inputs
-    ]
-
-
-def _backward(op: str, ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
-    """Fails when it runs. Failing when it is traced would stop a compiled forward outside `no_grad` too."""
-    refusal = _no_backward(grads if isinstance(grads, Tensor) else grads[-1], op)
-    return tuple(like and refusal.to(like[2], like[1]).expand(like[0]) for like in ctx.wanted)
-
-
 def _register(
     op: str, arguments: str, result: str, run: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
@@ -166,7 +145,7 @@ def _register(
     schema = f"({arguments}) -> {result}"
     definition = torch.library.custom_op(f"nvfp4::{op}", by_name(run), mutates_args=(), schema=schema)
     definition.register_fake(by_name(fake))
-    definition.register_autograd(partial(_backward, op), setup_context=_remember_inputs)
+    definition.register_autograd(partial(backward, op), setup_context=partial(remember, op, names))
 
 
 for _op, _arguments in (

@@ -82,28 +82,8 @@ def _miniature(module: nn.Module, generator: torch.Generator) -> nn.Module:
     return small
 
 
-def _formula(
-    x: Tensor,
-    floats: Floats,
-    expert: Any,
-    activation: str,
-    limit: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-) -> Tensor:
-    def project(values: Tensor, index: int) -> Tensor:
-        bias = floats.biases[index]
-        return values @ floats.weights[index][expert].T + (0 if bias is None else bias[expert])
-
-    up = project(x, -2)
-    if activation == "relu2":
-        return project(up.relu().square(), -1)
-    gate = project(x, 0)
-    if activation == "geglu":
-        return project(nn.functional.gelu(gate, approximate="tanh") * up, -1)
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return project(gate * torch.sigmoid(alpha * gate) * (up + beta), -1)
+def _formula(x: Tensor, floats: Floats, expert: Any, **options: Any) -> Tensor:
+    return floats.project(floats.hidden(x, expert, **options), -1, expert)
 
 
 def _activations(module: nn.Module) -> list[dict[str, Any]]:

@@ -5,22 +5,27 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 import nvfp4
 from nvfp4 import Checkpoint, QuantizedTensor
+from nvfp4._checkpoints.calibration import Inputs, fallback_warning, input_scale, shortfalls
 from nvfp4._checkpoints.model import join
 from nvfp4._checkpoints.roles import fused_group, stays_float, tower_of
 from nvfp4.reference.encoders import ENCODERS, recipe_name
 from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.formats import WEIGHT_FORMATS
+from nvfp4.reference.quantization import check_method
 from nvfp4.reference.tensor import check_choice
+from nvfp4.torch._calibrate import Seen, calibrate
 from nvfp4.torch._layout import floats_of
 from nvfp4.torch._methods import is_transformers_model, override_methods
 from nvfp4.torch._reader import Reader
 from nvfp4.torch._recognize import NotReplaceableError
 from nvfp4.torch._sites import SKIPPED, Report, Site, build_all, by_reason, check_k, find_sites, install
 from nvfp4.torch._state import State
+from nvfp4.torch._unit import PackedModule
 
 _BY_CUSTOM = "exporters leave heads, routers, towers and projectors in floats"
 
@@ -28,10 +33,15 @@ _BY_CUSTOM = "exporters leave heads, routers, towers and projectors in floats"
 class _Quantizing:
     """Quantizes the weights of float modules."""
 
-    def __init__(self, format: str, recipe: str | None, activation_format: str | None) -> None:
+    def __init__(
+        self, format: str, recipe: str | None, activation_format: str | None, method: str = "nearest"
+    ) -> None:
         check_choice("format", format, WEIGHT_FORMATS)
+        check_method(method, format)
         check_activations(None, (format, format), activation_format)
         self.format, self.recipe = format, recipe_name(recipe, format)
+        self.method = method
+        self.seen: dict[str, Seen] = {}  # Calibration puts each site's inputs here, before it is quantized.
         # Each linear layer shares its global scale with these weights.
         self.groups: dict[str, list[Tensor]] = {}
 
@@ -42,33 +52,68 @@ class _Quantizing:
         for w in weights:
             check_k(w.shape[-1], self.format)
 
-    def _quantize(self, w: Tensor, group: list[Tensor]) -> QuantizedTensor:
+    def _quantize(self, w: Tensor, group: list[Tensor], inputs: Inputs) -> QuantizedTensor:
         amax = None
         if len(group) > 1 and ENCODERS[self.recipe].global_scale is not None:
             amax = max(float(each.detach().abs().max().nan_to_num(0, 0)) for each in group)
-        return nvfp4.quantize(w.detach(), self.format, recipe=self.recipe, amax=amax, check_finite=True)
+        options = inputs.options(self.method)
+        return nvfp4.quantize(
+            w.detach(), self.format, recipe=self.recipe, amax=amax, check_finite=True, **options
+        )
 
-    def _matrices(self, name: str, weights: list[Tensor]) -> list[QuantizedTensor]:
+    def _matrices(self, name: str, weights: list[Tensor], expert: int = 0) -> list[QuantizedTensor]:
         """Gives gate and up one global scale, as exporters do, since some servers read only one."""
         *first, last = weights
-        return [*(self._quantize(w, first) for w in first), self._quantize(last, self.groups.get(name, []))]
+        inputs = [each[expert] for each in self.seen.get(name, ())] or [Inputs()]
+        parts = [self._quantize(w, first, inputs[0]) for w in first]
+        return [*parts, self._quantize(last, self.groups.get(name, []), inputs[-1])]
 
     def state(self, name: str, module: nn.Module) -> State:
         weights, biases = floats_of(module)
         if weights[0].ndim == 2:
             parts = self._matrices(name, weights)
         else:
-            experts = [self._matrices(name, list(each)) for each in zip(*weights, strict=True)]
+            experts = [
+                self._matrices(name, list(each), e) for e, each in enumerate(zip(*weights, strict=True))
+            ]
             parts = [nvfp4.stack(column) for column in zip(*experts, strict=True)]
-        return State(tuple(parts), tuple(biases), (None,) * len(parts), "multiply")
+        if name not in self.seen:
+            return State(tuple(parts), tuple(biases), (None,) * len(parts), "multiply")
+        found = [np.array([input_scale([one], self.recipe) for one in each]) for each in self.seen[name]]
+        scales = [each if weights[0].ndim == 3 else each[0] for each in found]
+        input_scales = *[scales[0]] * (len(parts) - 1), scales[-1]
+        return State(tuple(parts), tuple(biases), input_scales, ENCODERS[self.recipe].global_kind)
 
 
-def _replace(
-    model: nn.Module, sites: dict[str, Site], source: Any, activation_format: str | None, device: Any
-) -> tuple[str, ...]:
-    install(model, build_all(sites, source.state, activation_format, device))
+def _build_calibrated(
+    model: nn.Module,
+    sites: dict[str, Site],
+    source: _Quantizing,
+    calibration: Iterable[Any],
+    activation_format: str | None,
+    device: Any,
+) -> dict[str, PackedModule]:
+    """Builds each layer's modules as soon as its inputs are known, and warns of those that saw too few."""
+    first_names = {site.module: name for name, site in reversed(sites.items())}
+    unique = {name: site for name, site in sites.items() if first_names[site.module] == name}
+    built: dict[str, PackedModule] = {}
+    short: list[str] = []
+    for seen in calibrate(model, unique, calibration, source.method == "hessian", device):
+        source.seen = seen
+        built |= build_all({name: sites[name] for name in seen}, source.state, activation_format, device)
+        short += dict.fromkeys(
+            found for name in seen for each in seen[name] for found in shortfalls(name, each)
+        )
+        seen.clear()
+    if short:
+        warnings.warn(fallback_warning(short, source.method), stacklevel=3)
+    return {name: built[first_names[site.module]] for name, site in sites.items()}
+
+
+def _replace(model: nn.Module, built: dict[str, PackedModule]) -> tuple[str, ...]:
+    install(model, built)
     override_methods(model)
-    return tuple(sites)
+    return tuple(built)
 
 
 def _stored_names(model: nn.Module) -> dict[str, str | None]:
@@ -96,6 +141,8 @@ def quantize_model(
     *,
     format: str = "nvfp4",
     recipe: str | None = None,
+    method: str = "nearest",
+    calibration: Iterable[Any] | None = None,
     activation_format: str | None = None,
     skip: str | Iterable[str] = (),
     device: Any = None,
@@ -103,10 +150,21 @@ def quantize_model(
     """Quantizes a float model in place: its blocks become `MLP` and `MoE`, and its other layers `Linear`.
 
     It leaves the layers in floats that `nvfp4 convert` does, and warns of any others. The default recipe for
-    NVFP4 is "compressed_tensors", as it is there. The arguments are those of `replace_mlps`.
+    NVFP4 is "compressed_tensors", as it is there. The other arguments are those of `replace_mlps`.
+
+    Args:
+        method: "nearest", "search" or "hessian", as in `nvfp4.quantize`. The last needs `calibration`.
+        calibration: batches of token ids [batch, tokens], or dicts of the model's arguments. The float model
+            runs on them, one layer at a time on `device`, and every new module gets its input scales.
     """
+    if calibration is None and method == "hessian":
+        raise ValueError(
+            "method='hessian' needs the layers' inputs; pass calibration=batches, or use 'search'"
+        )
+    if calibration is not None and format != "nvfp4":
+        raise ValueError(f"calibration is for NVFP4, but format={format!r}; leave one of them out")
     default = "compressed_tensors" if format == "nvfp4" else None
-    source = _Quantizing(format, recipe or default, activation_format)
+    source = _Quantizing(format, recipe or default, activation_format, method)
     stored = _stored_names(model) if isinstance(model, nn.Module) else {}
 
     def by_custom(name: str, module: nn.Module) -> bool:
@@ -128,7 +186,11 @@ def quantize_model(
     for layer, name in linears.items():
         source.groups[name] = groups[fused_group(layer, linears)]
         source.groups[name].append(sites[name].module.weight)
-    report = Report(_replace(model, sites, source, activation_format, device), left_alone)
+    if calibration is None:
+        built = build_all(sites, source.state, activation_format, device)
+    else:
+        built = _build_calibrated(model, sites, source, calibration, activation_format, device)
+    report = Report(_replace(model, built), left_alone)
     floats = {
         name: why
         for name, why in left_alone.items()
@@ -184,4 +246,4 @@ def replace_mlps(
         opened = checkpoint if isinstance(checkpoint, Checkpoint) else nvfp4.open_checkpoint(checkpoint)
         source = Reader(opened, model, transforms)
     sites, left_alone = find_sites(model, source.check, skip, linears=False)
-    return Report(_replace(model, sites, source, activation_format, device), left_alone)
+    return Report(_replace(model, build_all(sites, source.state, activation_format, device)), left_alone)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from nvfp4.reference.formats import FORMATS
-from nvfp4.torch._layout import floats_of, has_projections, layout_of
+from nvfp4.torch._layout import floats_of, has_projections, layout_of, linear_names
 from nvfp4.torch._linear import Linear
 from nvfp4.torch._modules import MLP, MoE, PreroutedMoE
+from nvfp4.torch._projections import Projection
 from nvfp4.torch._recognize import NotReplaceableError, activation_of, check_parts, takes_only_x
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
@@ -120,7 +121,9 @@ def find_sites(
 
     consider(_blocks(model))
     if linears:
-        modules = model.named_modules(remove_duplicate=False)
+        modules = (
+            (n, m) for n, m in model.named_modules(remove_duplicate=False) if type(m) is not Projection
+        )
         consider((n, m) for n, m in modules if isinstance(m, nn.Linear) and n.rpartition(".")[0] not in sites)
     return sites, left_alone
 
@@ -136,15 +139,16 @@ def build(site: Site, state: State, activation_format: str | None, device: Any) 
     }
     new: PackedModule
     if layout.projections == 1:
-        new = Linear(state.weights[0], state.biases[0], **options).to(like.dtype)
+        new = Linear(state.weights[0], state.biases[0], **options)
     else:
         kind: Any = MLP if not layout.stacked else PreroutedMoE if takes_only_x(old) else MoE
         *_, gate, up, down = None, *state.weights
         *_, gate_bias, up_bias, down_bias = None, *state.biases
         options |= {"bias": (gate_bias, up_bias), "down_bias": down_bias}
         new = kind(gate, up, down, hidden_global_scale=state.input_scales[-1], **site.options, **options)
+        new._show_layers(linear_names(old) or ())  # An adapter for the float model has these names.
     new._layout = layout
-    return new
+    return new.to(like.dtype)
 
 
 def build_all(

@@ -155,7 +155,7 @@ class PackedModule(nn.Module):
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
             self._packed = Packed(self._packed.state(self.device), device)
-        return self
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # The tensors go to the CPU, or saving a model would need room for a second copy on the GPU.
@@ -171,7 +171,14 @@ class PackedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        given = {key.removeprefix(prefix): t for key, t in state_dict.items() if key.startswith(prefix)}
+        # torch gives the children what is left here, which must be only the tensors of their adapters.
+        theirs = {
+            key
+            for name, child in self.named_children()
+            for key in child.state_dict(prefix=f"{prefix}{name}.")
+        }
+        own = [key for key in state_dict if key.startswith(prefix) and key not in theirs]
+        given = {key.removeprefix(prefix): state_dict.pop(key) for key in own}
         try:
             state, missing, unexpected = merge(self._packed.state(), given)
             if len(unexpected) < len(given):
@@ -179,5 +186,10 @@ class PackedModule(nn.Module):
         except (ValueError, TypeError) as error:
             error_msgs.append(f"{prefix[:-1] or 'the module'} keeps its old weights, since {error}")
             return
+        # peft loads with strict=False, and would drop these without a word.
+        if lost := [key for key in unexpected if "lora_" in key and state.experts]:
+            error_msgs.append(
+                f"{prefix}{lost[0]} adapts 4-bit experts, which take no adapter; name them in skip"
+            )
         missing_keys.extend(prefix + key for key in missing)
         unexpected_keys.extend(prefix + key for key in unexpected)

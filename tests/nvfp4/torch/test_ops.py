@@ -29,6 +29,7 @@ CALLS = {
     "moe": lambda lib, x, a: lib.moe(x, a.pairs, a.downs, *a.routes),
     "quantized_input": lambda lib, x, a: lib.mlp(a.q, a.pair, a.down),
     "round_trip": lambda lib, x, a: lib.dequantize(lib.quantize(x, recipe="vllm"), torch.bfloat16),
+    "search": lambda lib, x, a: lib.quantize(x, method="search"),
 }
 FORMAT_CALLS = {
     format: lambda lib, x, a, format=format: (q := lib.quantize(x, format), lib.dequantize(q))
@@ -115,20 +116,20 @@ def test_a_captured_graph_follows_its_input(name):
     assert_same(result, CALLS[name](nvfp4, x, a))
 
 
-@pytest.mark.parametrize("name", ["gemm", "gate_up", "nvfp4_result", "w4a4", "moe", "round_trip"])
-def test_backward_fails_even_beside_a_residual(device, name):
+@pytest.mark.parametrize("name", ["grouped", "nvfp4_result", "w4a4", "round_trip"])
+def test_backward_through_quantized_activations_fails_even_beside_a_residual(device, name):
     x, a = tokens(device, 5).requires_grad_(), arguments(device)
     y = CALLS[name](nt, x, a)
-    y = y[0] if name == "gate_up" else nt.dequantize(y) if name == "nvfp4_result" else y
+    y = nt.dequantize(y[0]) if name == "grouped" else nt.dequantize(y) if name == "nvfp4_result" else y
     with pytest.raises(RuntimeError, match="has no backward"):
         (y.sum() + x.sum()).backward()
 
 
-def test_a_compiled_forward_runs_with_gradients_on_and_its_backward_fails(compiler):
+def test_a_compiled_w4a4_forward_runs_with_gradients_on_and_its_backward_fails(compiler):
     device, backend = compiler
     x, a = tokens(device, 5).requires_grad_(), arguments(device)
-    y = torch.compile(lambda x: x + nt.mlp(x, a.pair, a.down), fullgraph=True, backend=backend)(x)
-    assert_same(y, x + nvfp4.mlp(x, a.pair, a.down))
+    y = torch.compile(lambda x: x + CALLS["w4a4"](nt, x, a), fullgraph=True, backend=backend)(x)
+    assert_same(y, x + CALLS["w4a4"](nvfp4, x, a))
     with pytest.raises(RuntimeError, match="has no backward"):
         y.sum().backward()
 

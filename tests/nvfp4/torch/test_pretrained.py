@@ -234,13 +234,12 @@ def test_a_revision_of_a_sharded_model_loads_from_the_hubs_cache(llama, tmp_path
     assert_same_state(loaded.state_dict(), model.state_dict())
 
 
-def test_an_adapter_in_the_folder_is_applied_whole_or_refused(llama, tmp_path):
+def test_an_adapter_in_the_folder_is_applied_whole(llama, tmp_path):
     peft = pytest.importorskip("peft")
     original, path = llama[0], shutil.copytree(llama[1], tmp_path / "adapted")
     settings = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_alpha=2, init_lora_weights=False)
     (adapted := peft.get_peft_model(copy.deepcopy(original), settings)).save_pretrained(path)
-    with pytest.raises(ValueError, match=r"mlp\.up_proj\.lora_A.*skip"):
-        nt.from_pretrained(path)
+    assert_close(nt.from_pretrained(path), adapted)
     assert_close(nt.from_pretrained(path, skip="*.up_proj"), adapted)
     assert_close(nt.load_model(path)[0], original)
 

@@ -1,0 +1,123 @@
+"""peft adapts a 4-bit model as it does the float one."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+
+from tests.nvfp4.torch.architectures import assert_close, float_model, logits
+from tests.nvfp4.torch.support import assert_same, assert_same_state, nt, tokens, torch, weights
+from tests.nvfp4.torch.test_ops import Recorder
+
+peft = pytest.importorskip("peft")
+IDS = torch.tensor([[5, 17, 40, 8, 71, 33]])
+
+
+def lora(targets="all-linear", **options):
+    return peft.LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False, **options)
+
+
+def both(model_type="llama", **changes):
+    """Returns a float model whose weights NVFP4 holds exactly, and its quantized copy."""
+    floats = float_model(model_type, num_hidden_layers=1, **changes)
+    nt.quantize_model(quantized := copy.deepcopy(floats), recipe="modelopt")
+    return floats, quantized
+
+
+def adapted_block():
+    norm = torch.nn.LayerNorm(64).requires_grad_(False)  # peft asks some parameter for the device.
+    return peft.inject_adapter_in_model(lora(), torch.nn.Sequential(norm, nt.MLP(*weights())))
+
+
+def ops_of(module, x):
+    with Recorder() as recorder:
+        module(x)
+    return [op.name().removeprefix("nvfp4::") for op, _ in recorder.calls]
+
+
+def gradients(model):
+    model.train()(IDS.to(model.device), labels=IDS.to(model.device)).loss.backward()
+    return {name: p.grad.cpu() for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("llama", 7), ("phi3", 4), ("gemma3_text", 7)])
+def test_an_adapter_of_the_float_model_loads_whole_and_trains_alike(device, model_type, layers, tmp_path):
+    floats, quantized = both(model_type)
+    fresh = peft.get_peft_model(copy.deepcopy(quantized), lora())
+    (adapted := peft.get_peft_model(floats, lora())).save_pretrained(tmp_path)
+    assert set(fresh.targeted_module_names) == set(adapted.targeted_module_names)
+    loaded = peft.PeftModel.from_pretrained(quantized.to(device), tmp_path, is_trainable=True)
+    loaded.gradient_checkpointing_enable()
+    assert_close(loaded, adapted)
+    found, expected = gradients(loaded), gradients(adapted)
+    assert found.keys() == expected.keys() and len(found) == 2 * layers
+    for name, grad in expected.items():
+        assert (found[name] - grad).norm() < 0.02 * grad.norm(), name  # Each layer rounds x to bfloat16.
+
+
+def test_an_adapter_that_changes_the_input_is_followed(tmp_path):
+    floats, quantized = both()
+    settings = peft.IA3Config(
+        target_modules=["gate_proj", "up_proj"], feedforward_modules=["gate_proj"], init_ia3_weights=False
+    )
+    (adapted := peft.get_peft_model(floats, settings)).save_pretrained(tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(quantized, tmp_path), adapted)
+
+
+def test_a_block_is_fused_unless_it_is_adapted_and_then_computes_gate_and_up_once():
+    _, model = both()
+    block, x, before = model.model.layers[0].mlp, tokens("cpu", 3).float(), logits(model)
+    peft.get_peft_model(model, lora(["q_proj"])).unload()
+    assert ops_of(block, x) == ["mlp"]
+    adapted = peft.get_peft_model(model, lora())
+    assert ops_of(block, x) == ["gate_up", "gemm"]
+    assert_same(logits(adapted.unload()), before)
+    seen = []
+    block.up_proj.register_forward_hook(lambda *given: seen.append(given[-1]))
+    block(x)
+    assert_same(seen[0], block.up_proj.forward(x))
+
+
+def test_an_adapted_block_compiles(compiler):
+    device, backend = compiler
+    block = adapted_block().to(device).float()
+    x = tokens(device, 5).float().requires_grad_()
+    compiled, inputs = torch.compile(block, fullgraph=True, backend=backend), [x, *block[1].parameters()]
+    found, expected = (torch.autograd.grad(each(x).sum(), inputs) for each in (compiled, block))
+    assert len(found) == 7
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
+
+
+def test_an_adapted_block_casts_copies_and_loads_like_any_module():
+    first, second, x = adapted_block().half(), copy.deepcopy(adapted_block()).half(), tokens("cpu", 3).half()
+    assert {parameter.dtype for parameter in first.parameters()} == {torch.float16}
+    second.load_state_dict(first.state_dict())
+    assert_same_state(second.state_dict(), first.state_dict())
+    assert_same(second(x).detach(), first(x).detach())
+
+
+def test_a_block_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        block = weakref.ref(nt.MLP(*weights()))
+        assert block() is None
+    finally:
+        gc.enable()
+
+
+def test_what_needs_a_weights_values_raises():
+    _, model = both()
+    with pytest.raises(TypeError, match="Input weight"):
+        peft.get_peft_model(copy.deepcopy(model), lora(["up_proj"], use_dora=True))
+    with pytest.raises((AttributeError, TypeError), match="To merge an adapter"):
+        peft.get_peft_model(model, lora(["up_proj"])).merge_and_unload()
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+def test_an_adapter_for_experts_is_refused(tmp_path):
+    floats, quantized = both("qwen3_moe", mlp_only_layers=[])
+    settings = lora(["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(floats, settings).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"experts\.lora_A.*take no adapter"):
+        peft.PeftModel.from_pretrained(quantized, tmp_path)
