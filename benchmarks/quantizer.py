@@ -1,4 +1,4 @@
-"""Times `quantize` to NVFP4 with each recipe, against gemlite's Triton kernel.
+"""Times `quantize` to NVFP4 with each recipe, against gemlite's Triton kernel, and then its search.
 
 It needs torch, triton and gemlite.
 """
@@ -28,9 +28,9 @@ _CHECKED_ROWS = slice(None, None, 127)
 _TOLERANCE = 0.1  # This is a relative L2 error. Rounding Gaussian data to NVFP4 costs 0.095.
 
 
-def ours(x: torch.Tensor, recipe: str) -> Callable[[torch.Tensor], Any]:
+def ours(x: torch.Tensor, recipe: str, method: str = "nearest") -> Callable[[torch.Tensor], Any]:
     """Returns our quantizer, after checking that it gives the oracle's bytes on some rows of x."""
-    quantize = partial(nvfp4.quantize, recipe=recipe, amax=_AMAX)
+    quantize = partial(nvfp4.quantize, recipe=recipe, method=method, amax=_AMAX)
     found, expected = quantize(x), quantize(x[_CHECKED_ROWS].cpu())
     assert torch.equal(found.codes[_CHECKED_ROWS].cpu(), expected.codes), f"{recipe}: the codes differ"
     assert torch.equal(found.scales[_CHECKED_ROWS].cpu(), expected.scales), f"{recipe}: the scales differ"
@@ -63,6 +63,13 @@ def main() -> None:
     table_head(f"{SIZE} x {SIZE} bfloat16, scale given", "us", "TB/s read and written", "over gemlite")
     for name, time in times.items():
         table_row(name, time, f"{moved / time / 1e6:.2f}", f"{times['gemlite'] / time:.2f}")
+
+    weights = [gaussian(14336, 4096) for _ in range(3)]
+    methods = {method: ours(weights[0], "compressed_tensors", method) for method in ("nearest", "search")}
+    calls = {name: [partial(quantize, w) for w in weights] for name, quantize in methods.items()}
+    table_head("14336 x 4096 bfloat16, scale given", "us")
+    for name, time in microseconds(calls, options.rounds).items():
+        table_row(name, time)
 
 
 if __name__ == "__main__":

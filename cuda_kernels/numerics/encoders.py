@@ -59,7 +59,7 @@ def positive_and_finite(x: float) -> bool:
     return u32(as_bits(x) - 1) < INFINITY - 1
 
 
-def _make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
+def make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFunction:
     """Builds `f(block, factor)`, which normalizes 16 values and returns their E2M1 codes in two words."""
 
     @device
@@ -88,7 +88,7 @@ def make_quantize_block(
     _, block_scale, block_factor, normalize = DEVICE_RECIPES[recipe](
         dtype, make_encode_scale(hardware_cvt or has_e4m3)
     )
-    encode_block = _make_encode_block(normalize, hardware_cvt)
+    encode_block = make_encode_block(normalize, hardware_cvt)
 
     @device
     def quantize_block(block: Block, global_scale: float) -> tuple[int, int, int]:
@@ -126,7 +126,7 @@ def _make_global_scale(largest: float) -> DeviceFunction:
 
 
 def _make_mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    encode_block = _make_encode_block(signed_product, hardware_cvt)
+    encode_block = make_encode_block(signed_product, hardware_cvt)
     ceiling = recipe == "rceil"
     carry = (recipe == "even") << 21
 
@@ -154,7 +154,7 @@ def _make_mxfp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
 
 
 def _make_fp4(recipe: str, dtype: str, hardware_cvt: bool) -> DeviceEncoder:
-    encode_block = _make_encode_block(quotient, hardware_cvt)
+    encode_block = make_encode_block(quotient, hardware_cvt)
 
     @device
     def write(args: QuantizeArguments, index: int, block: Block, other: Block, g: float) -> None:

@@ -80,12 +80,7 @@ def build_amax(spec: Amax, target: str) -> DeviceFunction:
     return by_row if spec.grouped else whole
 
 
-def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
-    """Builds the kernel that quantizes by one recipe."""
-    write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
-    load_block = make_load_block(spec.dtype)
-    in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
-
+def make_recipe_global(global_from_amax: DeviceFunction) -> DeviceFunction:
     @device
     def recipe_global(args: QuantizeArguments, expert: int) -> float:
         """Returns the global scale in the recipe's own kind, from whichever source the caller gave."""
@@ -96,6 +91,16 @@ def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
             return as_float(INFINITY)
         derived = global_from_amax(given)
         return derived if positive_and_finite(derived) else f32(1)
+
+    return recipe_global
+
+
+def build_quantize(spec: Quantize, target: str) -> DeviceFunction:
+    """Builds the kernel that quantizes by one recipe."""
+    write_block, global_from_amax = make_encoder(spec.recipe, arithmetic_dtype(spec.dtype), spec.hardware_cvt)
+    load_block = make_load_block(spec.dtype)
+    recipe_global = make_recipe_global(global_from_amax)
+    in_pairs = FORMATS[ENCODERS[spec.recipe].format].block == 2 * BLOCK
 
     @device
     def write(args: QuantizeArguments, index: int, exists: bool, global_scale: float) -> None:

@@ -55,7 +55,7 @@ def quantize(
     request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
     request = with_method(request, method, hessian)
     handle = stream_handle(stream)
-    if origin.device is not None and method == "nearest":
+    if origin.device is not None and method != "hessian":
         from nvfp4._backends.gpu import quantize as on_gpu
 
         return on_gpu.quantize(array, origin, request, bool(check_finite), stream)

@@ -89,7 +89,7 @@ def _same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     return np.array_equal(a.codes, b.codes) and np.array_equal(a.scales, b.scales)
 
 
-def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
+def _quantizer(backend: str, device: Device, recipe: str, method: str = "nearest") -> str | None:
     """Checks blocks of every magnitude, and blocks with a scale of 1 that hold every tie and both zeros."""
     rng = np.random.default_rng(0)
     x = np.ldexp(rng.standard_normal((256, BLOCK)), rng.integers(-14, 13, (256, 1)))
@@ -98,10 +98,10 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
     )
     x[8], x[9, 3] = 0, np.nan
     x = x.astype("bfloat16")
-    request = check_request(x, "nvfp4", recipe, None, 1.0, "multiply")
+    request = check_request(x, "nvfp4", recipe, None, 1.0, "multiply")._replace(method=method)
     hardware_cvt = BACKENDS[backend].layout.block_scaled
     got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, hardware_cvt)
-    expected = reference.quantize(x, recipe=recipe, global_scale=1.0, check_finite=False)
+    expected = reference.quantize(x, recipe=recipe, method=method, global_scale=1.0, check_finite=False)
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
 
 
@@ -143,6 +143,7 @@ def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
     if full:
         yield from (
             *quantizers[1:],
+            ("quantize, search", partial(_quantizer, backend, device, "modelopt", "search")),
             *map(gemm, borrowed[1:]),
             *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
         )

@@ -199,6 +199,15 @@ def test_blackwell_multiplies_the_other_formats_natively(kernel, format, x_forma
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_KB)
+def test_the_search_kernel_builds_for_any_target(target):
+    index = list(SHARED_KB).index(target)
+    binary = compile_kernel(specs.Search(DTYPES[index % 3], RECIPES[index % 5]), target)
+    assert f".target {target}" in binary.ptx and binary.cubin.startswith(b"\x7fELF")
+    assert ".f64" not in binary.ptx and ".local" not in binary.ptx
+
+
 @pytest.mark.parametrize("target", SHARED_KB)
 def test_the_small_kernels_build_for_any_target(target):
     index, layout = list(SHARED_KB).index(target), own_layout(target)

@@ -217,6 +217,34 @@ def test_the_quantizer_kernels_give_the_oracle_s_bytes(rng, target, recipe, dtyp
     assert_bits(memory.download(back), reference.dequantize(q))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "target"),
+    [
+        ("compressed_tensors", "bfloat16", "sm_90a"),
+        pytest.param("modelopt", "float32", "sm_80", marks=pytest.mark.slow),
+        pytest.param("torchao", "float16", "sm_100a", marks=pytest.mark.slow),
+        pytest.param("transformer_engine", "float64", "sm_120a", marks=pytest.mark.slow),
+        pytest.param("vllm", "float32", "sm_89", marks=pytest.mark.slow),
+    ],
+)
+def test_the_search_kernel_gives_the_oracle_s_bytes(rng, recipe, dtype, target):
+    from nvfp4._backends.gpu.memory import HostMemory
+    from nvfp4._backends.gpu.quantize import quantize_in
+    from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+
+    sparse = rng.integers(-12, 13, (60, 64)) * (rng.random((60, 64)) < 0.15) / 2  # Many of their scales tie.
+    ordinary = np.concatenate([sparse, rng.standard_t(3, (41, 64))]).astype(dtype)
+    awkward, memory = awkward_values(rng, 41, dtype), HostMemory(EmulatedGpu(target), None)
+    for x, amax, scale in (
+        *((ordinary, *given) for given in ((None, None), (2.0, None), (None, 1.0))),
+        *((awkward, None, scale) for scale in (None, 1.0, 1e-38, 3e37)),
+    ):
+        options = {"recipe": recipe, "amax": amax, "global_scale": scale, "check_finite": False}
+        request = check_request(x, "nvfp4", recipe, amax, scale, "multiply")._replace(method="search")
+        found = quantize_in(memory, x, Origin("numpy"), request, False, False)
+        assert_same_tensor(found, reference.quantize(x, method="search", **options))
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_division_by_a_reciprocal_gives_the_codes_of_true_division(rng, target):
     """Beside every tie, and where quotients vanish, with divisors from all of float32's range."""

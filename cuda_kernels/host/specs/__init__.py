@@ -40,6 +40,7 @@ from nvfp4.cuda_kernels.host.specs.quantize import (
     Nf4Arguments,
     Quantize,
     QuantizeArguments,
+    Search,
 )
 
 __all__ = [
@@ -78,6 +79,7 @@ __all__ = [
     "RepackArguments",
     "Rows",
     "Scalar",
+    "Search",
     "Sm80Arguments",
     "Sm90Arguments",
     "Sort",

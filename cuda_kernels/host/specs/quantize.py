@@ -62,6 +62,21 @@ class Quantize(KernelSpec):
         return f"nvfp4_{'grouped_' * self.grouped}quantize_{self.recipe}_{self.dtype}"
 
 
+@dataclass(frozen=True)
+class Search(KernelSpec):
+    """The kernel that quantizes weights of one dtype to NVFP4 by one recipe, with searched scales."""
+
+    dtype: str
+    recipe: str
+
+    builder = "nvfp4.cuda_kernels.quantize.search:build"
+    arguments = QuantizeArguments
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_search_{self.recipe}_{self.dtype}"
+
+
 class DequantizeArguments(NamedTuple):
     codes: Pointer
     scales: Pointer

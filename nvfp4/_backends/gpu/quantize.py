@@ -80,7 +80,10 @@ def quantize_in(
             global_out=0 if found is None else memory.pointer(found),
             rows=rows,
         )
-        launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
+        if request.method == "search":
+            launch.for_each(queue, specs.Search(dtype, request.recipe), arguments, blocks)
+        else:
+            launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
         stored = stored if found is None else result(found)
         return tensor_of(request, x.shape, result(codes), result(scales), stored)
 
