@@ -17,8 +17,9 @@ from nvfp4.reference.parallel import map_chunks
 from nvfp4.reference.recipes import Recipe
 from nvfp4.reference.search import candidates, rounded
 
-# This share of the mean diagonal is added to it, so that no error is thought free for want of samples.
-DAMPING = 0.05
+# A diagonal entry grows by these shares of itself and of the mean entry. The first weakens every correlation
+# alike, since other text will not repeat the sample's. The second keeps a dead input from being singular.
+OWN_DAMPING, MEAN_DAMPING = 0.5, 0.01
 _CHUNK_ROWS = 2048
 
 
@@ -51,7 +52,7 @@ def factor(hessian: Any, k: int) -> Factors:
     # Cholesky's lower factor of the reversed matrix is the upper factor, reversed.
     h = h[np.ix_(order[::-1], order[::-1])].astype(np.float64)
     h += h.T
-    h[np.diag_indices(k)] += DAMPING * h.diagonal().mean()
+    h[np.diag_indices(k)] += OWN_DAMPING * h.diagonal() + MEAN_DAMPING * h.diagonal().mean()
     try:
         r = np.linalg.cholesky(h)[::-1, ::-1]
     except np.linalg.LinAlgError:

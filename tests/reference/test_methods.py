@@ -128,7 +128,7 @@ def test_hessian_is_gptq_with_the_largest_inputs_first(rng):
     h = x.T @ x
     energy = h.diagonal()
     order = sorted(range(48), key=lambda k: (-energy[k // 16 * 16 :][:16].sum(), -energy[k]))
-    damped = (h + 0.05 * energy.mean() * np.eye(48))[np.ix_(order, order)]
+    damped = (h + np.diag(0.5 * energy + 0.01 * energy.mean()))[np.ix_(order, order)]
     q = nvfp4.quantize(w, method="hessian", hessian=h)
     expected = [by_gptq(row[order], damped, q.global_scale) for row in w]
     np.testing.assert_allclose(nvfp4.dequantize(q)[:, order], expected, rtol=1e-6, atol=1e-9)

@@ -1,4 +1,6 @@
-"""The whole-model benchmark runs correctly."""
+"""The whole-model benchmarks and examples run correctly."""
+
+import re
 
 import pytest
 
@@ -30,3 +32,27 @@ def test_the_benchmark_of_generate_reports_every_case(shape, capsys):
     cases = [[weights, mode] for mode in ("eager", "compiled") for weights in ("bf16", "W4A16")]
     assert [row[:2] for row in rows] == cases
     assert all(float(cell) > 0 for row in rows for cell in (row[3], row[5]))
+
+
+def test_the_lora_example_learns_and_reloads(tmp_path, capsys):
+    pytest.importorskip("peft")
+    from examples.lora import main
+    from nvfp4 import cli
+    from tests.nvfp4.torch.test_calibration import rough_model, saved
+
+    floats, text = saved(rough_model(num_hidden_layers=1), tmp_path)
+    assert cli.main(["convert", floats, str(tmp_path / "nvfp4"), "--quiet"]) == 0
+    main([str(tmp_path / "nvfp4"), text, str(tmp_path / "adapter"), "--context", "384", "--device", "cpu"])
+    before, after, reloaded = map(float, re.findall(r"^loss \D+([\d.]+)$", capsys.readouterr().out, re.M))
+    assert reloaded == after < before - 0.01
+
+
+@pytest.mark.slow
+def test_the_lora_benchmark_reports_every_case(capsys):
+    pytest.importorskip("peft")
+    from benchmarks.lora import main
+
+    sizes = "--layers 1 --hidden 128 --intermediate 64 --tokens 8 16 --steps 1 --weights nvfp4 nf4"
+    main(["--device", "cpu", *sizes.split()])
+    rows = re.findall(r"^\| (\d+) \| (\w+) \| [\d.]+ \|", capsys.readouterr().out, re.M)
+    assert rows == [(tokens, weights) for tokens in ("8", "16") for weights in ("nvfp4", "nf4")]
