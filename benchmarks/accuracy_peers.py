@@ -63,14 +63,17 @@ def modelopt(algorithm: Any, model: Any, batches: Any, folder: Path) -> None:
 
 
 _LOCAL_HESSIAN = {"method": "local_hessian", "fp8_scale_sweep": True}
-_GPTQ = {"method": "gptq", "layerwise": {"enable": True}}
+_LAYERWISE = {"layerwise": {"enable": True}}  # ModelOpt recommends this for both calibrated methods.
 # Each method has its function, and whether it is calibrated.
 METHODS = {
     "llm-compressor-mse": (partial(llm_compressor, "nvfp4_expanded_mse", False), False),
     "modelopt-mse": (partial(modelopt, {"method": "mse", "fp8_scale_sweep": True}), False),
     "llm-compressor-imatrix-gptq": (partial(llm_compressor, "nvfp4_expanded_imatrix", True), True),
-    "modelopt-local-hessian": (partial(modelopt, _LOCAL_HESSIAN), True),
-    "modelopt-local-hessian-gptq": (partial(modelopt, [_LOCAL_HESSIAN, _GPTQ]), True),
+    "modelopt-local-hessian": (partial(modelopt, _LOCAL_HESSIAN | _LAYERWISE), True),
+    "modelopt-local-hessian-gptq": (
+        partial(modelopt, [_LOCAL_HESSIAN, {"method": "gptq"} | _LAYERWISE]),
+        True,
+    ),
 }
 
 

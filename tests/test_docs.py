@@ -73,6 +73,7 @@ MARKS = {
     "docs/emulator.md": needs_toolchain,
     "docs/layouts.md": needs("matplotlib"),
     "docs/torch.md": needs("transformers"),
+    "docs/training.md": needs("peft"),
 }
 BEFORE = {"docs/checkpoints.md": convert_a_small_model}
 AFTER = {

@@ -1,7 +1,7 @@
 """Gathers what a float model's projections are given, as it runs on sample batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,15 +21,16 @@ class _Sums:
     """The running statistics of one matrix's inputs."""
 
     def __init__(self, hessians: bool) -> None:
-        self.hessians, self.tokens = hessians, 0
-        self.amax, self.hessian = torch.zeros(()), None
+        self.hessians, self.tokens, self.amax = hessians, 0, torch.zeros(())
+        self.hessian: Any = None
 
     def add(self, x: Tensor) -> None:
         x = x.float()
         self.tokens += len(x)
         self.amax = torch.maximum(x.abs().max(), self.amax.to(x.device))
         if self.hessians:
-            self.hessian = x.T @ x if self.hessian is None else self.hessian.addmm_(x.T, x)
+            self.hessian = x.new_zeros(x.shape[1], x.shape[1]) if self.hessian is None else self.hessian
+            self.hessian.addmm_(x.T, x)
 
 
 class _Observer:
@@ -37,29 +38,23 @@ class _Observer:
 
     def __init__(self, name: str, site: Site, hessians: bool) -> None:
         self.name, self.site = name, site
-        self.mask: Tensor | None = None  # This says which tokens of the present batch are not padding.
+        self.mask: Tensor | None = None  # that of the present batch
         weights = floats_of(site.module).weights
         self.experts = len(weights[0]) if weights[0].ndim == 3 else None
         self.sums = [[_Sums(hessians) for _ in range(self.experts or 1)] for _ in weights[:2]]
 
     def _unpadded(self, rows: Tensor) -> Tensor:
         rows = rows.reshape(-1, rows.shape[-1])
-        mask = self.mask
-        return (
-            rows[mask.flatten().to(rows.device) != 0]
-            if mask is not None and mask.numel() == len(rows)
-            else rows
-        )
+        if self.mask is None or self.mask.numel() != len(rows):
+            return rows
+        return rows[self.mask.flatten().to(rows.device) != 0]
 
     def _each_expert(self, x: Tensor, *others: Any) -> Iterable[Tensor]:
         if self.experts is None:
             return [self._unpadded(x)]
-        if (
-            not others
-        ):  # Llama 4 gives each expert a copy of x, with zeros for the tokens that are not its own.
-            return (
-                rows[rows.any(-1)] for rows in map(self._unpadded, x.reshape(self.experts, -1, x.shape[-1]))
-            )
+        if not others:  # Llama 4 gives each expert a copy of x, in which the others' tokens are zeros.
+            copies = map(self._unpadded, x.reshape(self.experts, -1, x.shape[-1]))
+            return (rows[rows.any(-1)] for rows in copies)
         x, ids = self._unpadded(x), self._unpadded(next(t for t in others if not t.is_floating_point()))
         return (x[(ids == expert).any(-1)] for expert in range(self.experts))
 
@@ -95,6 +90,17 @@ def _batches(calibration: Iterable[Any]) -> list[Batch]:
     return [Batch(batch) for batch in batches]
 
 
+@contextmanager
+def _watching(model: nn.Module, observers: list[_Observer]) -> Iterator[None]:
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        for each in observers:
+            stack.enter_context(each.site.module.register_forward_pre_hook(each, with_kwargs=True))
+        yield
+
+
 def calibrate(
     model: nn.Module,
     sites: dict[str, Site],
@@ -107,29 +113,23 @@ def calibrate(
 
     Only one layer's Hessians exist at a time, if the caller is done with them when it asks for the next.
     """
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError(
+            "calibration cannot run offloaded weights; load the model on the CPU, and pass device"
+        )
     batches, names = _batches(calibration), decoder_layers(model, sites)
     layers = [model.get_submodule(name) for name in names]
     rounds = [[site for site in sites if site.startswith(f"{name}.")] for name in names]
     rest = [site for site in sites if not any(site in each for each in rounds)]
+    rounds += [rest] if rest else []
     most = 0
-    for index, own in enumerate(
-        tqdm(rounds + [rest] * bool(rest), "calibrating", unit="layer", disable=quiet)
-    ):
+    for index, own in enumerate(tqdm(rounds, "calibrating", unit="layer", disable=quiet)):
         observers = [_Observer(name, sites[name], hessians) for name in own]
         place = visiting(layers[index], device) if index < len(layers) else nullcontext()
-        with ExitStack() as stack, torch.no_grad(), place:
-            for module in model.modules():
-                stack.callback(setattr, module, "training", module.training)
-            model.eval()
-            for observer in observers:
-                stack.enter_context(
-                    observer.site.module.register_forward_pre_hook(observer, with_kwargs=True)
-                )
+        with _watching(model, observers), place:
             for batch in batches:
                 for observer in observers:
-                    observer.mask = (
-                        batch.given.get("attention_mask") if isinstance(batch.given, Mapping) else None
-                    )
+                    observer.mask = batch.mask
                 run_up_to(model, layers, index, batch)
         most = max([most, *(sum(sums.tokens for sums in observer.sums[0]) for observer in observers)])
         yield {observer.name: observer.seen() for observer in observers}

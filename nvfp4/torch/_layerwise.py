@@ -5,13 +5,12 @@ The earlier layers only hand on the output that was kept for the batch, and the 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -34,6 +33,11 @@ class Batch:
     given: Tensor | Mapping[str, Any]
     output: Any = None
     shared: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """Says which tokens are not padding."""
+        return self.given.get("attention_mask") if isinstance(self.given, Mapping) else None
 
 
 def decoder_layers(model: nn.Module, names: Collection[str]) -> list[str]:
@@ -62,23 +66,22 @@ def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, old) if own else delattr(owner, name)
 
 
-def run_whole(model: nn.Module, batch: Batch) -> None:
-    given = _to(
-        next(model.parameters()).device, batch.given if isinstance(batch.given, Tensor) else dict(batch.given)
-    )
+def _run_model(model: nn.Module, given: Any) -> None:
+    device = next(model.parameters()).device
     options = {"use_cache": False} if is_transformers_model(model) else {}
-    model(given, **options) if isinstance(given, Tensor) else model(**options | given)
+    if isinstance(given, Tensor):
+        model(given.to(device), **options)
+    else:
+        model(**options | _to(device, dict(given)))
 
 
-def _run_layer(
-    batch: Batch, forward: Callable[..., Any], device: Any, *arguments: Any, **options: Any
-) -> None:
+def _run_layer(batch: Batch, layer: nn.Module, forward: Any, *arguments: Any, **options: Any) -> None:
     for name, value in options.items():
         if isinstance(value, Mapping) and not value:
             batch.shared.setdefault(name, value)
-    home = (*arguments, *options.values())[0].device
-    output = forward(*_to(device or home, arguments), **_to(device or home, options) | batch.shared)
-    batch.output = _to(home, output)
+    x = (*arguments, *options.values())[0]
+    device = next(layer.parameters(), x).device
+    batch.output = _to(x.device, forward(*_to(device, arguments), **_to(device, options) | batch.shared))
     raise _LayerDoneError
 
 
@@ -88,11 +91,9 @@ def run_up_to(model: nn.Module, layers: list[nn.Module], index: int, batch: Batc
         for layer in layers[:index]:
             stack.enter_context(_replacing(layer, "forward", lambda *_, **__: batch.output))
         for layer in layers[index : index + 1]:
-            device = next(layer.parameters(), torch.empty(0)).device
-            stack.enter_context(
-                _replacing(layer, "forward", partial(_run_layer, batch, layer.forward, device))
-            )
-        run_whole(model, batch)
+            last = partial(_run_layer, batch, layer, layer.forward)
+            stack.enter_context(_replacing(layer, "forward", last))
+        _run_model(model, batch.given)
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import warnings
 import weakref
+from functools import partial
 
 import pytest
 
@@ -48,7 +50,10 @@ def test_an_adapter_of_the_float_model_loads_whole_and_trains_alike(device, mode
     (adapted := peft.get_peft_model(floats, lora())).save_pretrained(tmp_path)
     assert set(fresh.targeted_module_names) == set(adapted.targeted_module_names)
     loaded = peft.PeftModel.from_pretrained(quantized.to(device), tmp_path, is_trainable=True)
-    loaded.gradient_checkpointing_enable()
+    with warnings.catch_warnings(
+        action="ignore", category=FutureWarning
+    ):  # Older versions lack its new name.
+        loaded.gradient_checkpointing_enable()
     assert_close(loaded, adapted)
     found, expected = gradients(loaded), gradients(adapted)
     assert found.keys() == expected.keys() and len(found) == 2 * layers
@@ -79,14 +84,17 @@ def test_a_block_is_fused_unless_it_is_adapted_and_then_computes_gate_and_up_onc
     assert_same(seen[0], block.up_proj.forward(x))
 
 
-def test_an_adapted_block_compiles(compiler):
+def test_an_adapted_block_compiles_with_checkpointing(compiler):
     device, backend = compiler
     block = adapted_block().to(device).float()
     x = tokens(device, 5).float().requires_grad_()
-    compiled, inputs = torch.compile(block, fullgraph=True, backend=backend), [x, *block[1].parameters()]
+    checkpointed = partial(torch.utils.checkpoint.checkpoint, block, use_reentrant=False)
+    compiled = torch.compile(lambda x: checkpointed(x), fullgraph=True, backend=backend)
+    inputs = [x, *block[1].parameters()]
     found, expected = (torch.autograd.grad(each(x).sum(), inputs) for each in (compiled, block))
     assert len(found) == 7
-    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
+    for actual, right in zip(found, expected, strict=True):  # Inductor's last bits can tip a bfloat16 x.
+        assert (actual - right).norm() < 2**-8 * right.norm()
 
 
 def test_an_adapted_block_casts_copies_and_loads_like_any_module():
@@ -121,3 +129,25 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
     peft.get_peft_model(floats, settings).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match=r"experts\.lora_A.*take no adapter"):
         peft.PeftModel.from_pretrained(quantized, tmp_path)
+
+
+def test_an_adapter_of_zeros_changes_only_roundings_even_in_w4a4():
+    (_, model), x = both(), tokens("cpu", 3).float()
+    block = model.model.layers[0].mlp
+    block.activation_format = "nvfp4"
+    fused = block(x)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    assert ops_of(block, x) == ["quantize", "gate_up", "quantize", "gemm"]
+    torch.testing.assert_close(block(x), fused)
+
+
+def test_a_block_that_is_divided_among_processes_is_not_trained(monkeypatch):
+    from nvfp4.torch._parallel import Share
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda part: None)
+    whole, adapted, x = nt.MLP(*weights()), adapted_block()[1], tokens("cpu", 3).requires_grad_()
+    whole._share = adapted._share = Share()
+    with pytest.raises(RuntimeError, match="has no backward; load the model without parallel"):
+        (x + whole(x)).sum().backward()
+    with pytest.raises(RuntimeError, match="takes no adapter"):
+        adapted(x)

@@ -95,7 +95,10 @@ def test_layer_by_layer_gives_the_inputs_of_one_pass(model_type):
 
 @each_architecture("qwen3_moe", "gpt_oss", "llama4")
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_convert_calibrates_as_quantize_model_does(model_type, tmp_path):
+def test_convert_calibrates_as_quantize_model_does(model_type, tmp_path, monkeypatch):
+    # For some families, AutoTokenizer would put its own rules in place of our tiny tokenizer's.
+    plain_tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", plain_tokenizer)
     model = rough_model(model_type)
     floats, text = saved(model, tmp_path)
     convention = "modelopt" if model_type == "gpt_oss" else "compressed-tensors"
