@@ -316,3 +316,22 @@ def drift(distances: Mapping[int, Mapping[str, float]]) -> None:
     ax.set_xticks(sizes, [str(size) for size in sizes])
     ax.minorticks_off()
     ax.set(xlabel="K", ylabel="RMS distance / RMS output", title="Distance from the float64 sum")
+
+
+def errors_by_layer(errors: Mapping[str, Series]) -> None:
+    """Draws a panel for each projection, with a line for each method along the model's layers."""
+    projections = list(next(iter(errors.values())))
+    figure, axes = subplots(2, (len(projections) + 1) // 2, figsize=(WIDTH, 4.6), sharex=True, sharey=True)
+    colours = dict(zip(errors, (GREY, ORANGE, BLUE), strict=True))
+    for ax, projection in zip(axes.flat, projections, strict=False):
+        for method, colour in colours.items():
+            ax.plot(errors[method][projection], color=colour)
+        ax.set_title(projection)
+    for ax in axes.flat[len(projections) :]:
+        ax.set_axis_off()
+    axes.flat[0].set_ylim(bottom=0)
+    axes.flat[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.supylabel("error of the layer's output")
+    for ax in axes[1]:
+        ax.set_xlabel("decoder layer")
+    legend_below(axes.flat[0], colours)

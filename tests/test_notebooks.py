@@ -133,9 +133,18 @@ def test_its_links_lead_somewhere(path):
     assert links and not [link for link in links if not (FOLDER / link).exists()]
 
 
-@every_notebook
+def runs_a_model(path):
+    """Such a notebook takes minutes, and its figures depend on the CPU's bfloat16 arithmetic."""
+    return any("nvfp4.torch" in cell.source for cell in code_cells(read(path)))
+
+
+@pytest.mark.parametrize(
+    "path", [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * runs_a_model(p)) for p in NOTEBOOKS]
+)
 @pytest.mark.lengthy
 def test_it_runs_and_its_outputs_are_current(path):
+    if runs_a_model(path):
+        pytest.importorskip("transformers")
     committed = code_cells(read(path))
     reads_model, other_model = (
         any(MODEL_VARIABLE in c.source for c in committed),
@@ -145,7 +154,7 @@ def test_it_runs_and_its_outputs_are_current(path):
         fetch_model_or_skip()
     fresh = execute(path) if importlib.util.find_spec("numba_cuda") else execute(path, NEEDS_TOOLCHAIN)
     for old, new in zip(committed, code_cells(fresh), strict=True):
-        if reads_model and other_model:  # its numbers may differ
+        if (reads_model and other_model) or runs_a_model(path):  # its numbers may differ
             assert len(shown(new)) == len(shown(old))
         else:
             assert shown(new) == shown(old), f"cell {old.execution_count} is stale: {REFRESH}"
