@@ -1,6 +1,7 @@
 """Turns a text file into the sequences of tokens that a model is calibrated or scored on."""
 
 import os
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ def windows(path: Path, model: str, context: int = CONTEXT) -> list[Tensor]:
 
     model = os.path.expanduser(model)
     try:
-        text = path.expanduser().read_text("utf-8-sig").strip()
+        text = unicodedata.normalize("NFC", path.expanduser().read_text("utf-8-sig")).strip()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}); save it as UTF-8 text") from None
     config = transformers.AutoConfig.from_pretrained(model).get_text_config()

@@ -282,3 +282,14 @@ def test_each_window_starts_as_the_tokenizer_starts_a_text(tmp_path):
     tokenizer.save_pretrained(floats)
     found = [ids[0].tolist() for ids in windows(tmp_path / "text.txt", floats, 501)]
     assert found == [[95, *WORDS[:500]], [95, *WORDS[500:]]]
+
+
+def test_an_accent_is_the_same_however_it_is_stored(tmp_path):
+    from nvfp4.torch._text import windows
+
+    floats, _ = saved(rough_model(num_hidden_layers=1), tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(floats)
+    tokenizer.add_tokens("caf\N{LATIN SMALL LETTER E WITH ACUTE}")
+    tokenizer.save_pretrained(floats)
+    (tmp_path / "text.txt").write_text("w5 cafe\N{COMBINING ACUTE ACCENT}", "utf-8")
+    assert windows(tmp_path / "text.txt", floats)[0].tolist() == [[5, 96]]
