@@ -80,6 +80,7 @@ MARKS = {
     "docs/emulator.md": [needs_toolchain, needs("triton"), needs("torch")],
     "docs/layouts.md": needs("matplotlib"),
     "docs/torch.md": needs("transformers"),
+    "docs/training.md": needs("peft"),
 }
 BEFORE = {"docs/checkpoints.md": convert_a_small_model}
 AFTER = {

@@ -96,7 +96,7 @@ def _same_bytes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     return np.array_equal(a.codes, b.codes) and np.array_equal(a.scales, b.scales)
 
 
-def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
+def _quantizer(backend: str, device: Device, recipe: str, method: str = "nearest") -> str | None:
     """Checks blocks of every magnitude, and blocks with a scale of 1 that hold every tie and both zeros."""
     rng = np.random.default_rng(0)
     x = np.ldexp(rng.standard_normal((256, BLOCK)), rng.integers(-14, 13, (256, 1)))
@@ -107,10 +107,12 @@ def _quantizer(backend: str, device: Device, recipe: str) -> str | None:
     x = x.astype("bfloat16").reshape(-1, CHUNK_K)
     format = ENCODERS[recipe].format
     global_scale = 1.0 if FORMATS[format].has_global_scale else None
-    request = check_request(x, format, recipe, None, global_scale, "multiply")
+    request = check_request(x, format, recipe, None, global_scale, "multiply")._replace(method=method)
     hardware_cvt = BACKENDS[backend].layout.block_scaled
     got = quantize_in(HostMemory(device, None), x, Origin("numpy"), request, False, hardware_cvt)
-    expected = reference.quantize(x, format, recipe=recipe, global_scale=global_scale, check_finite=False)
+    expected = reference.quantize(
+        x, format, recipe=recipe, method=method, global_scale=global_scale, check_finite=False
+    )
     return None if _same_bytes(got, expected) else "its bytes differ from the oracle's"
 
 
@@ -174,4 +176,6 @@ def cases(backend: str, device: Device, format: str, full: bool) -> Iterator[Cas
         (f"quantize to {ENCODERS[recipe].format} by {recipe}", partial(_quantizer, backend, device, recipe))
         for recipe in _recipes(format, full)
     ]
+    if full and format == "nvfp4":
+        quantizers.append(("quantize by search", partial(_quantizer, backend, device, "modelopt", "search")))
     yield from (*quantizers[:1], *_gemms(backend, device, format, full), *quantizers[1:])

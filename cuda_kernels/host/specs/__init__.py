@@ -41,6 +41,7 @@ from nvfp4.cuda_kernels.host.specs.quantize import (
     Nf4Arguments,
     Quantize,
     QuantizeArguments,
+    Search,
 )
 
 __all__ = [
@@ -79,6 +80,7 @@ __all__ = [
     "RepackArguments",
     "Rows",
     "Scalar",
+    "Search",
     "Sm80Arguments",
     "Sm90Arguments",
     "Sm100F16Arguments",
