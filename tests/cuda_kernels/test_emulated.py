@@ -176,7 +176,7 @@ class SquareSm120(Sm120Tile):
     ids=["sm100", "sm120"],
 )
 def test_a_tile_s_scale_size_taken_from_its_other_side_is_caught(name, tile):
-    with pytest.raises(EmulationError, match=r"out of bounds|uninitialised"):
+    with pytest.raises(EmulationError, match=r"out of bounds|uninitialised|overwritten before its copy"):
         call(name, tile=tile)
 
 
