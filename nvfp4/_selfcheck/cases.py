@@ -137,13 +137,13 @@ def _nvfp4(backend: str, device: Device, full: bool) -> Iterator[Case]:
     quantizers: list[Case] = [
         (f"quantize, {recipe}", partial(_quantizer, backend, device, recipe)) for recipe in RECIPES
     ]
+    quantizers.append(("quantize, search", partial(_quantizer, backend, device, "modelopt", "search")))
     first, *others = BACKENDS[backend].families
     own, borrowed = first.tiles, tuple(tile for family in others for tile in family.tiles)
     yield from (quantizers[0], *map(gemm, own + borrowed[:1]), experts(own[0]))
     if full:
         yield from (
             *quantizers[1:],
-            ("quantize, search", partial(_quantizer, backend, device, "modelopt", "search")),
             *map(gemm, borrowed[1:]),
             *(experts(tile) for tile in own[1:] + borrowed[:1] if tile.takes_experts),
         )
