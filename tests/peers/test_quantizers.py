@@ -124,7 +124,9 @@ def test_nf4(k, dtype, name):
     ours, (codes, state) = nvfp4.quantize(x, "nf4"), bnb.quantize_4bit(x, blocksize=64, quant_type="nf4")
     assert_bits(ours.scales.flatten(), state.absmax)
     assert_bits(ours.codes.flatten(), codes.flatten())
-    assert_bits(nvfp4.dequantize(ours, dtype), dequantize_nf4(codes, state))
+    if dtype == "bfloat16":  # On a CPU with AVX512-BF16, their own rounding flushes subnormals to zero.
+        state.dtype = torch.float32
+    assert_bits(nvfp4.dequantize(ours, dtype), dequantize_nf4(codes, state).to(x.dtype))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (128, 4), (127, 3), (129, 5), (384, 16), (300, 11)])
