@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import driver
 from triton.runtime.jit import TensorWrapper
@@ -98,7 +99,11 @@ def redirected(card: Card) -> Iterator[None]:
         return partial(_launch, card, kernel)
 
     choices: dict[Any, dict[Any, Any]] = {}
-    tune = Autotuner.run
+    tune, source_hash = Autotuner.run, ASTSource.hash
+
+    def hash_with_file(source: Any) -> str:
+        """Triton's cache ignores a kernel's file, so its PTX could name an old one, such as a past cell."""
+        return sha256(f"{source_hash(source)} {source.fn.fn.__code__.co_filename!a}".encode()).hexdigest()
 
     def tune_apart(tuner: Any, *args: Any, **options: Any) -> Any:
         """Keeps the choices made here from outlasting the emulation, in memory or on disk."""
@@ -110,6 +115,7 @@ def redirected(card: Card) -> Iterator[None]:
     with (
         patch.object(driver, "_active", _driver(card)),
         patch.object(CompiledKernel, "run", property(launcher)),
+        patch.object(ASTSource, "hash", hash_with_file),
         patch.object(Autotuner, "run", tune_apart),
     ):
         yield

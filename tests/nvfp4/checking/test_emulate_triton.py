@@ -1,6 +1,7 @@
 """Triton's own launches inside `emulate`, against the oracle."""
 
 import re
+import runpy
 from itertools import product
 from pathlib import Path
 
@@ -196,6 +197,19 @@ def test_a_bad_address_names_the_user_s_line():
         kernels.softmax[(2,)](torch.ones(2, 781), torch.empty(781), 781, BLOCK=1024)
     file, line = re.search(r"from (.*):(\d+)\)", str(caught.value)).groups()
     assert Path(file).read_text().splitlines()[int(line) - 1].strip().startswith("tl.store(out + places")
+
+
+def test_a_kernel_that_has_moved_is_quoted_from_its_new_file(tmp_path):
+    """A notebook's cell has a new path after every restart, while Triton's cache on disk stays."""
+    text = "import triton.language\n\n@triton.jit\ndef overrun(x):\n    triton.language.store(x + 4096, 1)\n"
+    for name in ("first.py", "second.py"):
+        path = tmp_path / name
+        path.write_text(text)
+        overrun = runpy.run_path(str(path))["overrun"]
+        with emulate("sm_80"), pytest.raises(EmulationError) as caught:
+            overrun[(1,)](torch.ones(1))
+        assert str(caught.value).endswith(f"from {path}:5)\n    triton.language.store(x + 4096, 1)")
+        path.unlink()
 
 
 def test_an_autotuner_tries_each_configuration_and_remembers_nothing():
