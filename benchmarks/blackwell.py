@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nvfp4
-from benchmarks.machine_code import build, main_loop
+from benchmarks.machine_code import build, main_loop, print_table
 from nvfp4._backends.gpu.memory import HostMemory
 from nvfp4._backends.gpu.quantize import quantize_in
 from nvfp4._backends.gpu.weights import DeviceWeights
@@ -95,19 +95,13 @@ def occupancy(m: int, n: int, k: int) -> Occupancy:
     return Occupancy(tile, sms, round(rounds * k / schedule.split_k * (token_bytes + 128 * 9 / 16)))
 
 
-def _table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
-    for row in (head, ["---"] * len(head), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print()
-
-
 def main() -> None:
     print(f"ptxas {versions()['ptxas']}\n")
     counts = zip(launches("sm100"), launches("sm120"), strict=True)
     rows: list[tuple[object, ...]] = [
         (name, len(a), len(b), sum(a + b) == len(a + b)) for (name, a), (_, b) in counts
     ]
-    _table(("call", "launches on `sm100`", "on `sm120`", "all dependent"), rows)
+    print_table(("call", "launches on `sm100`", "on `sm120`", "all dependent"), rows)
     rows = [
         (
             f"`{ours.family}` {ours}",
@@ -117,10 +111,10 @@ def main() -> None:
         )
         for ours, theirs in SAME_SHAPE.items()
     ]
-    _table(("tile on a B200", "instructions", "Hopper's tile", "instructions"), rows)
+    print_table(("tile on a B200", "instructions", "Hopper's tile", "instructions"), rows)
     found = {shape: occupancy(*shape) for shape in DUAL_GEMM_SHAPES}
     rows = [(*shape, tile, sms, round(nbytes / 1024)) for shape, (tile, sms, nbytes) in found.items()]
-    _table(("M", "N", "K", "tile", "SMs of 148", "KB for each SM"), rows)
+    print_table(("M", "N", "K", "tile", "SMs of 148", "KB for each SM"), rows)
 
 
 if __name__ == "__main__":

@@ -54,12 +54,17 @@ def _row(tile: Tile) -> tuple[object, ...]:
     )
 
 
+def print_table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
+    for row in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print()
+
+
 def main() -> None:
     print(f"ptxas {versions()['ptxas']}\n")
     head = ("kernel", "tile", "stages", "threads", "registers", "shared KB", "instructions", "MMAs", "loads")
     tiles = [tile for family in FAMILIES.values() for tile in family.tiles]
-    for row in (head, ["---"] * len(head), *map(_row, tiles)):
-        print("|", " | ".join(map(str, row)), "|")
+    print_table(head, [_row(tile) for tile in tiles])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_a
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring
+from nvfp4.cuda_kernels.numerics.minifloats import E2M1_SIGNS
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import advance, advance_address
 from nvfp4.cuda_kernels.runtime.numba_glue import (
@@ -29,7 +30,7 @@ from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.formats import BLOCK
 
 LANDING_ARRIVALS = 33  # Each lane arrives for its scales, and one of them for the codes too.
-_SCALE_SIGNS, _CODE_SIGNS = 0x8080_8080, 0x8888_8888
+_SCALE_SIGNS = 0x8080_8080
 
 # This takes the arguments, the work range, the rings `operands` and `landed`, and the address of stage 0's x.
 Role = Callable[[BlockScaledArguments, WorkRange, Ring, Ring, int], None]
@@ -156,7 +157,7 @@ def _make_move_signs(tile: BlockScaledTile) -> Callable[[int], None]:
                     codes = x + swizzled(
                         row % own_tokens * row_bytes + chunk * ROW_CODE_BYTES + byte, row_bytes
                     )
-                    memory.store_shared_word(codes, memory.load_shared_word(codes) ^ _CODE_SIGNS)
+                    memory.store_shared_word(codes, memory.load_shared_word(codes) ^ E2M1_SIGNS)
                 byte = advance(byte, 4)
             item = advance(item, 32)
 

@@ -21,6 +21,7 @@ from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static
 from nvfp4.reference.formats import E4M3_MAX, E4M3_NAN, E8M0_NAN, NF4_VALUES
 
 SIGN = 0x8000_0000
+E2M1_SIGNS = 0x8888_8888  # the signs of a word's eight codes
 INFINITY = 0x7F80_0000  # It is also the mask of the exponent.
 NAN = 0x7FFF_FFFF
 

@@ -13,15 +13,13 @@ from nvfp4.cuda_kernels.common.weight_offsets import code_offset, scale_index
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
 from nvfp4.cuda_kernels.host.specs import Arrange, ArrangeArguments
-from nvfp4.cuda_kernels.numerics.minifloats import even_containers, odd_containers
+from nvfp4.cuda_kernels.numerics.minifloats import E2M1_SIGNS, even_containers, odd_containers
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import pick_bytes
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u32, u64
 from nvfp4.reference.formats import BLOCK, E2M1, E4M3, E4M3_NAN, E8M0, E8M0_ONE, FORMATS, Format, look_up
 
 Piece = tuple[int, int, int, int]  # 16 bytes, which are one row of an 8 x 16-byte matrix
-
-_CODE_SIGNS = 0x8888_8888
 
 
 class Block(NamedTuple):
@@ -53,7 +51,7 @@ def _make_load_block(form: Format) -> DeviceFunction:
         low, high = memory.load_2(args.codes + index * u64(8))
         scale = memory.load_byte(args.scales + index // u64(per_scale)) if scaled else u32(E8M0_ONE)
         if signed and scale > E4M3_NAN:  # The tensor core ignores a scale's sign, so the codes take it.
-            low, high, scale = u32(low ^ _CODE_SIGNS), u32(high ^ _CODE_SIGNS), u32(scale & E4M3_NAN)
+            low, high, scale = u32(low ^ E2M1_SIGNS), u32(high ^ E2M1_SIGNS), u32(scale & E4M3_NAN)
         return Block((low, high, zero, zero), scale)
 
     return load_block
