@@ -14,6 +14,7 @@ from nvfp4._api.shard import shard
 from nvfp4._api.stack import stack
 from nvfp4._api.swizzle import swizzle_scales, unswizzle_scales
 from nvfp4._api.verify import Verification, verify
+from nvfp4._api.warm_up import warm_up
 from nvfp4._checkpoints.blocks import Block, PackedBlock
 from nvfp4._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nvfp4._core.weights import PackedWeights
@@ -51,6 +52,7 @@ __all__ = [
     "unpack",
     "unswizzle_scales",
     "verify",
+    "warm_up",
 ]
 
 _LAZY_MODULES = ("layout", "testing")

@@ -80,10 +80,30 @@ def as_bytes(x: Any, argument: str, other_dtypes: tuple[str, ...]) -> Array:
     return x
 
 
+def _has_own_memory(x: Array) -> bool:
+    torch = sys.modules["torch"]
+    wraps = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or x.is_meta or x.is_nested or not torch._C._has_storage(x):
+        return False
+    return bool(x.data_ptr() or not x.numel())
+
+
+def plain_tensor(x: Array, argument: str) -> Array:
+    """Returns a torch tensor whose memory holds its values as they are, or raises TypeError."""
+    if hasattr(type(x), "trigger_wait"):  # A functional collective returns its result in such a wrapper.
+        x = x.trigger_wait()
+    if not _has_own_memory(x):
+        raise TypeError(
+            f"{argument} is a {type(x).__name__} on {x.device} whose values are not in plain memory, as with "
+            "a DTensor, a sparse or meta tensor, or vmap; pass an ordinary dense tensor, such as x.to_local()"
+        )
+    return x.resolve_neg()
+
+
 def to_numpy(x: Any) -> np.ndarray:
     """Returns `x` as a NumPy array, without a copy if it is on the host already."""
     if is_torch(x):
-        x = x.detach().cpu()
+        x = plain_tensor(x, "the array").detach().cpu()
         name = dtype_name(x.dtype)
         if name == "bfloat16":  # torch refuses to export the dtypes that NumPy itself lacks.
             return x.view(sys.modules["torch"].int16).numpy().view(BFLOAT16)

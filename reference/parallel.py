@@ -12,6 +12,10 @@ T = TypeVar("T")
 _MAX_THREADS = 8  # More threads would mostly queue for the GIL.
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def slices(count: int, step: int) -> list[slice]:
     """Cuts range(count) into consecutive slices of `step` items, of which the last may be shorter."""
     step = max(step, 1)
@@ -26,8 +30,7 @@ def map_chunks(work: Callable[[slice], T], count: int, step: int) -> list[T]:
             return work(piece)
 
     pieces = slices(count, step)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, len(pieces), _MAX_THREADS)
+    threads = min(usable_cores(), len(pieces), _MAX_THREADS)
     if threads <= 1:
         return [quietly(piece) for piece in pieces]
     with ThreadPoolExecutor(threads) as pool:

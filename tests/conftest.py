@@ -9,7 +9,6 @@ import pytest
 from hypothesis import settings
 
 from nvfp4._backends import select
-from tests.builds import bounded_builds
 from tests.support import EMULATED, LIBRARIES, Library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -74,12 +73,6 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"{count} GPU tests were left out: {reason}", yellow=True)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _bounded_builds():
-    with bounded_builds():
-        yield
-
-
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -137,6 +130,27 @@ def library(request):
 @pytest.fixture(params=_libraries("cupy", "torch-cuda"))
 def gpu_library(request):
     return Library(request.param)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """An H100 and CuPy, both simulated. Returns the driver."""
+    pytest.importorskip("numba_cuda")
+    from tests.simulation import install
+
+    yield from install(monkeypatch)
+
+
+SIMULATED = pytest.param("simulated", marks=pytest.mark.lengthy)
+
+
+@pytest.fixture(params=[SIMULATED, *_libraries("cupy", "torch-cuda")])
+def stream_library(request):
+    """A library with streams and graphs."""
+    if request.param != "simulated":
+        return Library(request.param)
+    request.getfixturevalue("simulated")
+    return Library("cupy")
 
 
 @pytest.fixture(params=_libraries("numpy", "cupy"))

@@ -9,7 +9,7 @@ from nvfp4.cuda_kernels.host import operands
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, WeightLayout
 from nvfp4.cuda_kernels.host.planner.choose import fastest
 from nvfp4.cuda_kernels.host.planner.preferences import Preference, few_tokens, narrow_layers, sparse_experts
-from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule
+from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule, planned_size
 from nvfp4.cuda_kernels.host.specs import (
     BlockScaledArguments,
     Entry,
@@ -131,6 +131,9 @@ def gemm_spec(
 @lru_cache(maxsize=4096)
 def choose_schedule(problem: Problem, card: Card, family: Family, split_k: int | None) -> Schedule:
     """Plans a GEMM for this family. A preference may borrow the tile of another that reads its weights."""
+    if (size := planned_size(problem.m)) != problem.m:
+        chosen = choose_schedule(problem._replace(m=size), card, family, split_k)
+        return make_schedule(problem, card, chosen.tile, chosen.split_k)
     for prefer in family.preferences:
         if schedule := prefer(problem, card, split_k):
             return schedule

@@ -1,22 +1,19 @@
 """Turns a spec into a cubin, through the cache."""
 
-import gc
+import atexit
 import hashlib
-import importlib
+import os
 import threading
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from nvfp4 import cuda_kernels, reference
 from nvfp4.cuda_kernels.runtime import cache, toolchain
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
-from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
-
-# A build patches Numba, and threads that want the same kernel should share it.
-_compiling = threading.Lock()
-
+from nvfp4.cuda_kernels.runtime.toolchain import Binary
+from nvfp4.cuda_kernels.runtime.worker import Worker
+from nvfp4.reference.parallel import usable_cores
 
 # No kernel imports these, so a change to them leaves the compiled kernels as they are.
 HOST_ONLY = (
@@ -31,9 +28,11 @@ HOST_ONLY = (
     "cuda_kernels/runtime/emulated.py",
     "cuda_kernels/runtime/gpu.py",
     "cuda_kernels/runtime/kernel.py",
+    "cuda_kernels/runtime/lifetimes.py",
     "cuda_kernels/runtime/recording.py",
     "cuda_kernels/runtime/tensor_maps.py",
     "cuda_kernels/runtime/timing.py",
+    "cuda_kernels/runtime/worker.py",
 )
 _EMULATOR = "reference/emulator/"  # It only reads PTX.
 
@@ -60,36 +59,57 @@ def cache_key(spec: KernelSpec, target: str) -> str:
     return f"{spec.name}-{target}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector, whose scans of Numba's millions of objects are a quarter of a build."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+_compiling, _worker = threading.Lock(), Worker()  # Threads that want the same kernel share its build.
 
 
-def generate_ptx(spec: KernelSpec, target: str) -> str:
-    # Numba's own deprecation warnings are nothing that a caller can act on.
-    with _collector_paused(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        try:
-            from nvfp4.cuda_kernels.runtime.numba_glue import compile_ptx
-        except ImportError as error:
-            raise BuildError(f"compiling needs numba-cuda ({error}); {toolchain.INSTALL_HINT}") from error
-        module, function = spec.builder.split(":")
-        build = getattr(importlib.import_module(module), function)
-        return compile_ptx(build(spec, target), spec, toolchain.capability(target))
+def _leave_the_parent_s_worker() -> None:
+    global _compiling, _worker
+    _compiling, _worker = threading.Lock(), Worker()
+
+
+atexit.register(lambda: _worker.stop())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_parent_s_worker)
+
+
+def _build(spec: KernelSpec, target: str, worker: Worker) -> Binary:
+    toolchain.check_target(target)
+    binary = toolchain.assemble(worker.ptx(spec, target), target)
+    cache.store(cache_key(spec, target), binary)
+    return binary
+
+
+def cached(spec: KernelSpec, target: str) -> Binary | None:
+    return cache.load(cache_key(spec, target))
 
 
 def compile_kernel(spec: KernelSpec, target: str) -> Binary:
-    key = cache_key(spec, target)
     with _compiling:
-        binary = cache.load(key)
-        if binary is None:
-            toolchain.check_target(target)
-            binary = toolchain.assemble(generate_ptx(spec, target), target)
-            cache.store(key, binary)
-    return binary
+        return cached(spec, target) or _build(spec, target, _worker)
+
+
+def compile_together(
+    batches: Sequence[Sequence[KernelSpec]], target: str, on_built: Callable[[KernelSpec, Binary], object]
+) -> None:
+    """Builds kernels on every core. A batch stays in one process, so its kernels share what they can."""
+    workers = [Worker() for _ in range(min(usable_cores(), len(batches)))]
+    waiting, stopped = iter(list(batches)), threading.Event()
+
+    def work(worker: Worker) -> None:
+        for spec in (spec for batch in waiting for spec in batch):
+            if stopped.is_set():
+                return
+            on_built(spec, _build(spec, target, worker))
+
+    try:
+        with ThreadPoolExecutor(max(len(workers), 1)) as pool:
+            try:
+                for finished in as_completed([pool.submit(work, worker) for worker in workers]):
+                    finished.result()
+            finally:
+                stopped.set()
+                for worker in workers:
+                    worker.interrupt()
+    finally:
+        for worker in workers:
+            worker.stop()

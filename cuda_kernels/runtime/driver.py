@@ -28,6 +28,11 @@ def check(result: tuple[Any, ...]) -> Any:
         return result[1] if len(result) > 1 else None
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # We always start the driver first.
+        raise CudaError(
+            f"{status.name}: CUDA does not work in a process that was forked after its parent had used it; "
+            "start such processes with multiprocessing's 'spawn' method, or keep their work on the CPU"
+        )
     raise CudaError(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
 
 
@@ -37,6 +42,13 @@ def checked_version() -> tuple[int, int]:
     version = divmod(check(cu.cuDriverGetVersion()) // 10, 100)
     check_driver(version, bindings.__version__)
     return version
+
+
+def record_event(stream: int) -> Any:
+    """Returns a new event that marks the stream's present end. The caller destroys it."""
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+    check(cu.cuEventRecord(event, stream))
+    return event
 
 
 @contextmanager

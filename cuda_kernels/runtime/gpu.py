@@ -1,6 +1,7 @@
 """A real GPU. Everything runs in its primary context, which CuPy and torch use too."""
 
 import math
+import os
 import weakref
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -8,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from nvfp4.cuda_kernels.runtime import compatibility, tensor_maps
+from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Allocation, Device, Grid, TiledTensor
-from nvfp4.cuda_kernels.runtime.driver import check, checked_version, cu, outside_capture
+from nvfp4.cuda_kernels.runtime.driver import check, checked_version, cu, outside_capture, record_event
 from nvfp4.cuda_kernels.runtime.kernel import Kernel, largest_cluster
+from nvfp4.cuda_kernels.runtime.lifetimes import Keeper
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
+from nvfp4.cuda_kernels.runtime.toolchain import Binary
 
 
 @cache
@@ -39,6 +43,7 @@ class Gpu(Device):
         self._handle = check(cu.cuDeviceGet(index))
         self._context: Any = None
         self._kernels: dict[KernelSpec, Kernel] = {}
+        self.keeper = Keeper(self)
         self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self.driver = "CUDA {}.{}".format(*checked_version())
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
@@ -83,6 +88,15 @@ class Gpu(Device):
             status = check(cu.cuStreamIsCapturing(stream))
         return bool(status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
+    def follow(self, stream: int, other: int) -> None:
+        """Has a stream wait for what another holds now. In a capture, that order is the caller's to make."""
+        if any(each and self.is_capturing(each) for each in (stream, other)):
+            return
+        with self:
+            event = record_event(other)
+            check(cu.cuStreamWaitEvent(stream, event, 0))
+            check(cu.cuEventDestroy(event))
+
     def allocate(self, nbytes: int) -> Allocation:
         return _Allocation(self, nbytes)
 
@@ -107,13 +121,15 @@ class Gpu(Device):
     def tensor_map(self, tensor: TiledTensor) -> bytes:
         return _encode(self, tensor)
 
-    def kernel(self, spec: KernelSpec) -> Kernel:
+    def kernel(self, spec: KernelSpec, binary: Binary | None = None) -> Kernel:
+        """Returns the loaded kernel. It is compiled if need be, unless its `binary` is given."""
         kernel = self._kernels.get(spec)
         if kernel is None:
             if self.capability < (8, 0):
                 raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
+            binary = binary or compile_kernel(spec, self.target)
             with self:
-                kernel = self._kernels[spec] = Kernel(spec, self.target, self.takes_ptx)
+                kernel = self._kernels[spec] = Kernel(spec, binary, self.takes_ptx)
         return kernel
 
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
@@ -132,12 +148,14 @@ class _Allocation:
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         with gpu, outside_capture():
             self.pointer = int(check(cu.cuMemAlloc(max(nbytes, 1))))
-        weakref.finalize(self, self._free, gpu, self.pointer).atexit = False
+        weakref.finalize(self, self._free, gpu, self.pointer, os.getpid()).atexit = False
 
     @staticmethod
-    def _free(gpu: Gpu, pointer: int) -> None:
-        with gpu, outside_capture():
-            cu.cuMemFree(pointer)
+    def _free(gpu: Gpu, pointer: int, owner: int) -> None:
+        """Frees the memory, for which the driver first waits for every stream."""
+        if os.getpid() == owner:  # A forked child has no driver.
+            with gpu, outside_capture():
+                cu.cuMemFree(pointer)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from nvfp4.cuda_kernels.runtime import toolchain
-from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.driver import check, cu, outside_capture
 from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_values
@@ -75,9 +74,8 @@ class Parameters:
 class Kernel:
     """A loaded kernel. It belongs to the context that is current when it is made, and runs in that one."""
 
-    def __init__(self, spec: KernelSpec, target: str, as_ptx: bool = False) -> None:
+    def __init__(self, spec: KernelSpec, binary: toolchain.Binary, as_ptx: bool = False) -> None:
         self._threads, self._shared_bytes = spec.threads, spec.shared_bytes
-        binary = compile_kernel(spec, target)
         image = binary.ptx.encode() + b"\0" if as_ptx else binary.cubin
         self._function = _load(image, spec.name, spec.shared_bytes)
 

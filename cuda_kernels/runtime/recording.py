@@ -1,8 +1,8 @@
 """Records launches as they are made, so that they can be made again on arrays at other addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.runtime.device import Grid, TiledTensor
 from nvfp4.cuda_kernels.runtime.driver import check, cu
@@ -52,12 +52,25 @@ class PreparedLaunch:
             self._kernel.launch_packed(self._parameters, self._grid, stream)
 
 
+class PreparedZero(NamedTuple):
+    """A recorded clearing of the first words of a region."""
+
+    region: int
+    words: int
+
+    def launch(self, starts: Sequence[int], stream: int) -> None:
+        check(cu.cuMemsetD32Async(starts[self.region], 0, self.words, stream))
+
+
+Prepared = PreparedLaunch | PreparedZero
+
+
 class Recorder:
     """Stands in for a GPU during one call, and passes everything on to it."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._launches: list[tuple[KernelSpec, tuple[Any, ...], Grid]] = []
+        self._steps: list[Callable[[Sequence[range]], Prepared]] = []
         self._map_addresses: dict[bytes, int] = {}
         self._only_launched = True
 
@@ -73,14 +86,18 @@ class Recorder:
 
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
         self._gpu.launch(spec, arguments, grid, stream)
-        self._launches.append((spec, arguments, grid))
+        kernel, maps = self._gpu.kernel(spec), self._map_addresses
+        self._steps.append(lambda regions: PreparedLaunch(kernel, arguments, grid, regions, maps))
 
-    def prepare(self, regions: Sequence[range]) -> list[PreparedLaunch]:
+    def zero(self, pointer: int, words: int, stream: int) -> None:
+        self._gpu.zero(pointer, words, stream)
+        self._steps.append(
+            lambda regions: PreparedZero([r and r.start for r in regions].index(pointer), words)
+        )
+
+    def prepare(self, regions: Sequence[range]) -> list[Prepared]:
         """Returns the launches, or none if the call did more or if an address could mean two regions."""
         spans = sorted((region.start, region.stop) for region in regions if region)
         if not self._only_launched or any(stop > start for (_, stop), (start, _) in pairwise(spans)):
             return []
-        return [
-            PreparedLaunch(self._gpu.kernel(spec), arguments, grid, regions, self._map_addresses)
-            for spec, arguments, grid in self._launches
-        ]
+        return [prepare(regions) for prepare in self._steps]

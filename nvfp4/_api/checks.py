@@ -17,7 +17,7 @@ from nvfp4._core.interop import (
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.cuda_kernels.host.tiles import MAX_SPLIT_K
 from nvfp4.reference.activation import check_parameters
-from nvfp4.reference.arrays import Array, dtype_name, float_dtype, result_dtype
+from nvfp4.reference.arrays import Array, dtype_name, float_dtype, is_torch, result_dtype
 from nvfp4.reference.operations import (
     OPERATIONS,
     Operation,
@@ -75,6 +75,10 @@ def check_outs(
         if isinstance(given, tuple | list | np.generic):
             raise TypeError(f"out is a {type(given).__name__}; pass an array of shape {shape}")
         array, where = adopt(given, "out")
+        if is_torch(given) and given.is_neg():
+            raise TypeError(
+                "out is a negative view, whose memory does not hold its values; pass a new tensor"
+            )
         dtype = dtype or result_dtype(array.dtype, "out.dtype")
         if tuple(array.shape) != shape or dtype_name(array.dtype) != dtype:
             raise ValueError(

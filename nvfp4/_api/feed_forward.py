@@ -1,11 +1,13 @@
 """The whole feed-forward block, dense and routed, made of the operations."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from nvfp4 import reference
 from nvfp4._api.checks import check_call, check_outs, check_split, check_x
-from nvfp4._api.quantize import quantize
+from nvfp4._api.quantize import check_quantize
 from nvfp4._backends.cpu import HostWeights
+from nvfp4._backends.run import Job, perform, run
 from nvfp4._core.interop import Origin, adopt, deliver, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.reference.activation import check_parameters
@@ -18,29 +20,73 @@ from nvfp4.reference.tensor import QuantizedTensor, checked_globals, with_one_gl
 class _Block(NamedTuple):
     """The checked arguments that `mlp` and `moe` share."""
 
+    x: Any
+    origin: Origin
     w_gate_up: PackedWeights
     w_down: PackedWeights
     activation: dict[str, Any]  # This has its name and SwiGLU's parameters, as options.
     held: ActivationFormat
     out_dtype: str
+    outs: list[Array] | None
     split_k: int | None
     stream: int | None
 
-    def run(self, x: Any, offsets: Any, outs: list[Array] | None = None, fills_tail: bool = True) -> Array:
+    def job(self, work: Any) -> Job:
+        return Job(self.origin, self.stream, (self.w_gate_up, self.w_down), work)
+
+    def _quantized(self, memory: Any, x: Any, global_scale: Any, offsets: Any) -> Any:
+        """Returns x in the block's activation format. Host x is quantized on the host."""
+        if not self.held.format or isinstance(x, QuantizedTensor):
+            return x
+        job = check_quantize(x, **self.held.options(global_scale), expert_offsets=offsets, stream=self.stream)
+        return (run(job) if memory is None or job.origin.device is None else job.work(memory))[0]
+
+    def mlp(self, memory: Any, offsets: Any, fills_tail: bool = True) -> list[Array]:
         """Runs both GEMMs. Rows that no expert has are zeroed only if `fills_tail`, or if they are read."""
-        held, shared = self.held, {"expert_offsets": offsets, "stream": self.stream}
-        if held.format and not isinstance(x, QuantizedTensor):
-            x = quantize(x, **held.options(held.x_global_scale), **shared)
-        options = self.activation | held.hidden_options(x)
-        first = check_call(None, x, self.w_gate_up, split_k=self.split_k, **options, **shared)
+        held, shared = self.held, {"expert_offsets": offsets, "split_k": self.split_k, "stream": self.stream}
+        x = self._quantized(memory, self.x, held.x_global_scale, offsets)
+        first = check_call(None, x, self.w_gate_up, **self.activation, **held.hidden_options(x), **shared)
         read_whole = first.origin.device is None or first.output.request is not None
-        (hidden,) = self.w_gate_up._run(first._replace(fills_tail=read_whole))
-        if held.format and not isinstance(hidden, QuantizedTensor):
-            hidden = quantize(hidden, **held.options(held.hidden_global_scale), **shared)
-        second = check_call(
-            "gemm", hidden, self.w_down, out_dtype=self.out_dtype, split_k=self.split_k, **shared
+        first = first._replace(origin=first.origin.inner, fills_tail=read_whole)
+        (hidden,) = self.w_gate_up._run(memory, first)
+        hidden = self._quantized(memory, hidden, held.hidden_global_scale, offsets)
+        second = check_call("gemm", hidden, self.w_down, out_dtype=self.out_dtype, **shared)
+        return self.w_down._run(
+            memory, second._replace(origin=self.origin, outs=self.outs, fills_tail=fills_tail)
         )
-        return self.w_down._run(second._replace(outs=outs, fills_tail=fills_tail))[0]
+
+    def moe(self, memory: Any, ids: Array, weights: Array) -> list[Array]:
+        if memory is None:
+            return deliver([self._moe_by_the_oracle(ids, weights)], self.origin, self.outs)
+        from nvfp4._backends.gpu.routing import Router
+
+        router = Router(memory, self.w_gate_up.shape[0], self.origin, ids)
+        rows, offsets = router.gather(self.x)
+        experts = self._replace(x=rows, origin=router.rows_origin, outs=None)
+        (results,) = experts.mlp(memory, offsets, fills_tail=router.on_host)
+        return [router.combine(results, weights, self.outs)]
+
+    def _moe_by_the_oracle(self, ids: Array, weights: Array) -> Array:
+        first, second, held = self.w_gate_up, self.w_down, self.held
+        assert isinstance(first, HostWeights) and isinstance(second, HostWeights)
+        first.check_stream(self.origin, self.stream)
+        return reference.moe(
+            self.x,
+            first._parts[0] if first.paired else None,
+            first._parts[-1],
+            second._parts[0],
+            ids,
+            weights,
+            bias=first._biases if first.paired else first._biases[0],
+            down_bias=second._biases[0],
+            **self.activation,
+            activation_format=held.format,
+            x_global_scale=held.x_global_scale,
+            hidden_global_scale=held.hidden_global_scale,
+            global_kind=held.global_kind,
+            recipe=held.recipe,
+            out_dtype=self.out_dtype,
+        )
 
 
 def _check_activation(
@@ -55,20 +101,54 @@ def _check_activation(
 
 
 def _check_block(
-    x: Any, origin: Origin, w_gate_up: Any, w_down: Any, held: ActivationFormat, out: Any, out_dtype: Any
-) -> tuple[str, list[Array] | None]:
-    """Checks that the weights fit together, and returns the result's dtype and any array for it."""
+    w_gate_up: PackedWeights,
+    w_down: PackedWeights,
+    *,
+    x: Any,
+    activation: str,
+    limit: Any,
+    alpha: Any,
+    beta: Any,
+    activation_format: str | None,
+    out_dtype: Any,
+    split_k: Any,
+    stream: Any,
+    out: Any = None,
+    **quantizing: Any,
+) -> _Block:
+    check_packed(w_down, "w_down")
+    x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
+    held = check_activations(x, (w_gate_up.format, w_down.format), activation_format, **quantizing)
+    options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
     check_chain(w_gate_up.shape, w_down.shape)
     if len({(w.backend, w.device, w.emulated) for w in (w_gate_up, w_down)}) > 1:
         raise ValueError(f"{w_gate_up} and {w_down} run in different places; pack both the same way")
     for name in ("x_global_scale", "hidden_global_scale"):
         if getattr(held, name) is not None:
             checked_globals(getattr(held, name), w_gate_up.experts, name)
-    dtype = None if out_dtype is None else result_dtype(out_dtype, "out_dtype")
-    if out is None:
-        return dtype or default_out_dtype(x), None
-    outs, dtype = check_outs(out, 1, origin, (*x.shape[:-1], w_down.shape[-2]), dtype)
-    return dtype, outs
+    dtype, outs = None if out_dtype is None else result_dtype(out_dtype, "out_dtype"), None
+    if out is not None:
+        outs, dtype = check_outs(out, 1, origin, (*x.shape[:-1], w_down.shape[-2]), dtype)
+    dtype, split_k = dtype or default_out_dtype(x), check_split(split_k)
+    return _Block(x, origin, w_gate_up, w_down, options, held, dtype, outs, split_k, stream_handle(stream))
+
+
+def _check_mlp(*weights: PackedWeights, expert_offsets: Any, **options: Any) -> Job:
+    block = _check_block(*weights, **options)
+    return block.job(partial(block.mlp, offsets=check_groups(block.x, weights[0].shape, expert_offsets)))
+
+
+def _check_moe(*weights: PackedWeights, x: Any, topk_ids: Any, topk_weights: Any, **options: Any) -> Job:
+    x = with_one_global(x, "x") if isinstance(x, QuantizedTensor) else x
+    block = _check_block(*weights, x=x, **options)
+    (ids, ids_origin), (factors, factors_origin) = (
+        adopt(topk_ids, "topk_ids"),
+        adopt(topk_weights, "topk_weights"),
+    )
+    check_routing(tuple(block.x.shape), weights[0].shape, ids, factors)
+    borrows = block.origin.borrowed or ids_origin.borrowed or factors_origin.borrowed
+    block = block._replace(origin=block.origin._replace(borrowed=borrows))
+    return block.job(partial(block.moe, ids=ids, weights=factors))
 
 
 def mlp(
@@ -109,22 +189,24 @@ def mlp(
         recipe: the recipe of both quantizations. NaN and Inf spoil only their own rows.
         out_dtype: "bfloat16", "float16" or "float32".
     """
-    check_packed(w_down, "w_down")
-    x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
-    held = check_activations(
-        x,
-        (w_gate_up.format, w_down.format),
-        activation_format,
-        x_global_scale,
-        hidden_global_scale,
-        global_kind,
-        recipe,
-    )
-    options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
-    dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
-    block = _Block(w_gate_up, w_down, options, held, dtype, split_k, stream_handle(stream))
-    result = block.run(x, check_groups(x, w_gate_up.shape, expert_offsets), outs)
-    return result if out is not None or isinstance(x, QuantizedTensor) else origin.export(result)
+    operands = {
+        "x": x,
+        "x_global_scale": x_global_scale,
+        "hidden_global_scale": hidden_global_scale,
+        "expert_offsets": expert_offsets,
+    }
+    options = {
+        "activation": activation,
+        "limit": limit,
+        "alpha": alpha,
+        "beta": beta,
+        "activation_format": activation_format,
+        "global_kind": global_kind,
+        "recipe": recipe,
+        "out_dtype": out_dtype,
+        "split_k": split_k,
+    }
+    return perform(_check_mlp, (w_gate_up, w_down), operands, options, stream, out)[0]
 
 
 def moe(
@@ -161,48 +243,22 @@ def moe(
             Any other id outside the experts is an error on the host, and is skipped on a GPU.
         topk_weights: floats of the same shape. They are used as they are, with no normalising.
     """
-    check_packed(w_down, "w_down")
-    x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
-    x = with_one_global(x, "x") if isinstance(x, QuantizedTensor) else x
-    ids, weights = adopt(topk_ids, "topk_ids")[0], adopt(topk_weights, "topk_weights")[0]
-    check_routing(tuple(x.shape), w_gate_up.shape, ids, weights)
-    held = check_activations(
-        x,
-        (w_gate_up.format, w_down.format),
-        activation_format,
-        x_global_scale,
-        hidden_global_scale,
-        global_kind,
-        recipe,
-    )
-    options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
-    dtype, outs = _check_block(x, origin, w_gate_up, w_down, held, out, out_dtype)
-    block = _Block(w_gate_up, w_down, options, held, dtype, split_k, stream_handle(stream))
-    if not isinstance(w_gate_up, HostWeights):
-        from nvfp4._backends.gpu.routing import Router
-
-        router = Router(w_gate_up, origin, block.stream, ids)
-        return router.combine(block.run(*router.gather(x), fills_tail=router.on_host), weights, outs)
-
-    assert isinstance(w_down, HostWeights)
-    w_gate_up.check_stream(origin, block.stream)
-    check_split(split_k)
-    gate = w_gate_up._parts[0] if w_gate_up.paired else None
-    result = reference.moe(
-        x,
-        gate,
-        w_gate_up._parts[-1],
-        w_down._parts[0],
-        ids,
-        weights,
-        bias=w_gate_up._biases if w_gate_up.paired else w_gate_up._biases[0],
-        down_bias=w_down._biases[0],
-        **options,
-        activation_format=activation_format,
-        x_global_scale=x_global_scale,
-        hidden_global_scale=hidden_global_scale,
-        global_kind=global_kind,
-        recipe=recipe,
-        out_dtype=dtype,
-    )
-    return deliver([result], origin, outs)[0]
+    operands = {
+        "x": x,
+        "x_global_scale": x_global_scale,
+        "hidden_global_scale": hidden_global_scale,
+        "topk_ids": topk_ids,
+        "topk_weights": topk_weights,
+    }
+    options = {
+        "activation": activation,
+        "limit": limit,
+        "alpha": alpha,
+        "beta": beta,
+        "activation_format": activation_format,
+        "global_kind": global_kind,
+        "recipe": recipe,
+        "out_dtype": out_dtype,
+        "split_k": split_k,
+    }
+    return perform(_check_moe, (w_gate_up, w_down), operands, options, stream, out)[0]

@@ -3,7 +3,8 @@
 from typing import Any
 
 from nvfp4._api.swizzle import Shape, swizzled_shapes, unpermute, unswizzle
-from nvfp4._core.array_ops import contiguous, device_of
+from nvfp4._backends.wait import copying
+from nvfp4._core.array_ops import contiguous
 from nvfp4._core.interop import adopt, check_same_place
 from nvfp4.reference.arrays import Array, as_bytes, is_torch
 from nvfp4.reference.formats import BLOCK
@@ -141,7 +142,7 @@ def from_packed(
     scales, scales_origin = adopt(as_bytes(scales, "scales", ("int8", "float8_e4m3fn")), "scales")
     check_same_place(origin, "codes", scales_origin, "scales")
     if order == "nkl" or (order == "nk" and _is_batched_last(codes, scales, scale_layout)):
-        with device_of(codes):
+        with copying(codes, origin, scales):
             codes, scales = _batches_first(codes, scales, scale_layout)
         order, scale_layout = "nk", "linear"
     given = tuple(codes.shape)
@@ -155,7 +156,7 @@ def from_packed(
             f"which is not a positive multiple of {BLOCK}; "
             + (_diagnose(given, tuple(scales.shape), order) or "check the order, or pad K with zero codes")
         )
-    with device_of(codes):
+    with copying(codes, origin, scales):
         if scale_layout == "linear":
             scales = _linear_scales(scales, given, shape, order)
         else:

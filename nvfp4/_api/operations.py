@@ -3,23 +3,13 @@
 from typing import Any
 
 from nvfp4._api.checks import check_call
+from nvfp4._backends.run import Job, job_of, perform
 from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.arrays import Array
 
 
-def _perform(
-    name: str, x: Any, w: Any, offsets: Any, out: Any, stream: Any, options: dict[str, Any]
-) -> list[Array]:
-    """Replays a call like an earlier one, and checks and runs any other.
-
-    `options` is one dict, since passing keywords on would take a tenth of a replayed call's time.
-    """
-    repeats: Any = getattr(w, "_repeats", None)
-    operands = repeats and repeats.read(name, x, offsets, out, options)
-    if operands and (results := repeats.replay(operands, stream)):
-        return results
-    call = check_call(name, x, w, expert_offsets=offsets, out=out, stream=stream, **options)
-    return repeats.record(operands, call, w._run_in) if operands else w._run(call)
+def _check(w: PackedWeights, name: str, x: Any, **options: Any) -> Job:
+    return job_of(check_call(name, x, w, **options), w)
 
 
 def gate_up_swiglu(
@@ -61,17 +51,18 @@ def gate_up_swiglu(
         out: an array to fill and return. On a GPU it must be contiguous.
         stream: a CuPy or torch stream or a raw handle; the current stream of x's library by default.
     """
+    operands = {"x": x, "expert_offsets": expert_offsets, "out_global_scale": out_global_scale}
     options = {
+        "name": "gate_up_swiglu",
         "limit": limit,
         "alpha": alpha,
         "beta": beta,
         "out_dtype": out_dtype,
-        "out_global_scale": out_global_scale,
         "out_global_kind": out_global_kind,
         "out_recipe": out_recipe,
         "split_k": split_k,
     }
-    return _perform("gate_up_swiglu", x, w, expert_offsets, out, stream, options)[0]
+    return perform(_check, (w,), operands, options, stream, out)[0]
 
 
 def gate_up_geglu(
@@ -91,14 +82,15 @@ def gate_up_geglu(
 
     It has the options of `gate_up_swiglu`, but for `limit`, `alpha` and `beta`.
     """
+    operands = {"x": x, "expert_offsets": expert_offsets, "out_global_scale": out_global_scale}
     options = {
+        "name": "gate_up_geglu",
         "out_dtype": out_dtype,
-        "out_global_scale": out_global_scale,
         "out_global_kind": out_global_kind,
         "out_recipe": out_recipe,
         "split_k": split_k,
     }
-    return _perform("gate_up_geglu", x, w, expert_offsets, out, stream, options)[0]
+    return perform(_check, (w,), operands, options, stream, out)[0]
 
 
 def gate_up(
@@ -115,14 +107,15 @@ def gate_up(
     stream: Any = None,
 ) -> tuple[Array, Array]:
     """Returns `(x @ Wg.T, x @ Wu.T)`, plus any biases. The options are those of `gate_up_swiglu`."""
+    operands = {"x": x, "expert_offsets": expert_offsets, "out_global_scale": out_global_scale}
     options = {
+        "name": "gate_up",
         "out_dtype": out_dtype,
-        "out_global_scale": out_global_scale,
         "out_global_kind": out_global_kind,
         "out_recipe": out_recipe,
         "split_k": split_k,
     }
-    gate, up = _perform("gate_up", x, w, expert_offsets, out, stream, options)
+    gate, up = perform(_check, (w,), operands, options, stream, out)
     return gate, up
 
 
@@ -145,12 +138,13 @@ def gemm(
     `activation="relu2"` makes it `max(y, 0) ** 2` of the float32 values, rounded once. The other options
     are those of `gate_up_swiglu`.
     """
+    operands = {"x": x, "expert_offsets": expert_offsets, "out_global_scale": out_global_scale}
     options = {
+        "name": "gemm",
         "activation": activation,
         "out_dtype": out_dtype,
-        "out_global_scale": out_global_scale,
         "out_global_kind": out_global_kind,
         "out_recipe": out_recipe,
         "split_k": split_k,
     }
-    return _perform("gemm", x, w, expert_offsets, out, stream, options)[0]
+    return perform(_check, (w,), operands, options, stream, out)[0]

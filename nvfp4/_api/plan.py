@@ -23,6 +23,7 @@ class Plan:
         tile: the (tokens, weight rows, k for each pipeline stage), or None with no kernel.
         split_k: how many parts K is summed in.
         summation: the order and rounding of the sums, with which the oracle gives this call's bits.
+        tuned: whether the tile and the split were chosen by the times that `warm_up` measured on this card.
     """
 
     op: str
@@ -33,10 +34,11 @@ class Plan:
     tile: tuple[int, int, int] | None
     split_k: int
     summation: Summation
+    tuned: bool = False
 
 
 def plan_of(call: Call, w: PackedWeights) -> Plan:
-    schedule, summation = w._schedule(call), w._summation(call)
+    (schedule, tuned), summation = w._schedule(call), w._summation(call)
     tile = (schedule.tile.tokens, schedule.tile.rows, schedule.tile.stage_k) if schedule else None
     return Plan(
         op=call.op.function,
@@ -47,6 +49,7 @@ def plan_of(call: Call, w: PackedWeights) -> Plan:
         tile=tile,
         split_k=len(summation.k_splits) + 1,
         summation=summation,
+        tuned=tuned,
     )
 
 

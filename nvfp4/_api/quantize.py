@@ -1,15 +1,51 @@
 """`quantize` and `dequantize`, on the CPU or the GPU according to where the data is."""
 
-import math
-from dataclasses import replace
 from typing import Any
 
 from nvfp4 import reference
+from nvfp4._backends.run import Job, perform
 from nvfp4._backends.wait import wait_for
-from nvfp4._core.interop import Origin, adopt, origin_of, stream_handle, tensor_from_numpy
+from nvfp4._core.interop import adopt, origin_of, stream_handle, tensor_from_numpy
 from nvfp4.reference.arrays import Array, on_device, result_dtype
 from nvfp4.reference.quantization import check_request, with_method
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized, has_expert_globals
+from nvfp4.reference.tensor import QuantizedTensor, check_quantized
+
+
+def check_quantize(
+    x: Array,
+    *,
+    format: str,
+    recipe: str | None,
+    method: str = "nearest",
+    hessian: Any = None,
+    amax: Any = None,
+    global_scale: Any,
+    global_kind: str,
+    check_finite: bool | None,
+    expert_offsets: Any,
+    stream: Any,
+) -> Job:
+    array, origin = adopt(x, "x")
+    request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
+    request, handle = with_method(request, method, hessian), stream_handle(stream)
+
+    def on_a_gpu(memory: Any) -> list[QuantizedTensor]:
+        from nvfp4._backends.gpu import quantize as on_gpu
+
+        return [on_gpu.quantize(memory, array, origin, request, bool(check_finite))]
+
+    def on_the_cpu(memory: Any) -> list[QuantizedTensor]:
+        inputs = {"hessian": hessian, "amax": amax, "global_scale": global_scale}
+        inputs["expert_offsets"] = expert_offsets
+        if memory:
+            memory.wait(f"method={method!r}")
+        for value in filter(on_device, inputs.values()):
+            wait_for(adopt(value, "x")[1], handle, "quantizing on the CPU")
+        options: dict[str, Any] = {"recipe": recipe, "method": method, "global_kind": global_kind}
+        q = reference.quantize(array, format, check_finite=check_finite, **inputs, **options)
+        return [tensor_from_numpy(q, origin)]
+
+    return Job(origin, handle, (), on_the_cpu if origin.device is None or method == "hessian" else on_a_gpu)
 
 
 def quantize(
@@ -51,58 +87,37 @@ def quantize(
             count as zeros.
         stream: for a GPU array; its library's current stream by default.
     """
-    array, origin = adopt(x, "x")
-    request = check_request(array, format, recipe, amax, global_scale, global_kind, expert_offsets)
-    request = with_method(request, method, hessian)
-    handle = stream_handle(stream)
-    if origin.device is not None and method != "hessian":
+    operands = {
+        "x": x,
+        "hessian": hessian,
+        "amax": amax,
+        "global_scale": global_scale,
+        "expert_offsets": expert_offsets,
+    }
+    options = {
+        "format": format,
+        "recipe": recipe,
+        "method": method,
+        "global_kind": global_kind,
+        "check_finite": check_finite,
+    }
+    return perform(check_quantize, (), operands, options, stream)[0]
+
+
+def _check_dequantize(q: QuantizedTensor, dtype: Any, stream: Any) -> Job:
+    check_quantized(q, "q")
+    dtype, origin = result_dtype(dtype, "dtype"), origin_of(q)
+
+    def work(memory: Any) -> list[Array]:
+        if memory is None:
+            return [origin.from_numpy(reference.dequantize(q, dtype))]
         from nvfp4._backends.gpu import quantize as on_gpu
 
-        return on_gpu.quantize(array, origin, request, bool(check_finite), stream)
-    wait_for(origin, handle, f"method={method!r}")
-    q = reference.quantize(
-        array,
-        format,
-        recipe=recipe,
-        method=method,
-        hessian=hessian,
-        amax=amax,
-        global_scale=global_scale,
-        global_kind=global_kind,
-        check_finite=check_finite,
-        expert_offsets=expert_offsets,
-    )
-    return tensor_from_numpy(q, origin)
+        return [on_gpu.dequantize(memory, q, origin, dtype)]
 
-
-def _dequantize_experts(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
-    """Dequantizes a stack on a GPU with a launch for each expert, as the kernel takes one global scale."""
-    from nvfp4._backends.gpu.memory import memory_for
-    from nvfp4._backends.gpu.quantize import decode
-
-    memory = memory_for(origin, stream)
-    with memory.scope():
-        # Indexing a borrowed array gives views, where its own library might make short-lived copies.
-        stored = adopt(q.global_scale, "global_scale")[0] if on_device(q.global_scale) else q.global_scale
-        codes, scales = adopt(q.codes, "codes")[0], adopt(q.scales, "scales")[0]
-        q = replace(q, codes=codes, scales=scales, global_scale=stored)
-        values = memory.empty(q.shape, dtype)
-        expert_bytes = math.prod(q.shape[1:]) * values.itemsize
-        for expert in range(q.shape[0]):
-            decode(memory, q[expert], dtype, memory.pointer(values) + expert * expert_bytes)
-        return origin.export(values)
+    return Job(origin, stream_handle(stream), (), work)
 
 
 def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
     """Returns the values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
-    check_quantized(q, "q")
-    dtype = result_dtype(dtype, "dtype")
-    origin = origin_of(q)
-    stream_handle(stream)
-    if origin.device is None:
-        return origin.from_numpy(reference.dequantize(q, dtype))
-    if has_expert_globals(q):
-        return _dequantize_experts(q, origin, dtype, stream)
-    from nvfp4._backends.gpu import quantize as on_gpu
-
-    return on_gpu.dequantize(q, origin, dtype, stream)
+    return perform(_check_dequantize, (), {"q": q}, {"dtype": dtype}, stream)[0]

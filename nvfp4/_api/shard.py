@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._core.array_ops import device_of, zeros_beside
+from nvfp4._backends.wait import copying
+from nvfp4._core.array_ops import zeros_beside
 from nvfp4._core.interop import adopt
 from nvfp4.reference.arrays import Array, ceil_div, dtype_name
 from nvfp4.reference.formats import FORMATS
@@ -43,7 +44,7 @@ def _span(size: int, index: int, count: int, multiple_of: int | None, unit: int,
 def _copy(array: Array, where: Any) -> Array:
     """Returns a copy of `array[where]`, since a view would keep the whole tensor alive."""
     array, origin = adopt(array, "q")
-    with device_of(array):
+    with copying(array, origin):
         part = array[where]
         copy = zeros_beside(array, tuple(part.shape), dtype_name(array.dtype))
         copy[...] = part

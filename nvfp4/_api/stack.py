@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._core.array_ops import device_of, fill, zeros_beside
+from nvfp4._backends.wait import copying
+from nvfp4._core.array_ops import fill, zeros_beside
 from nvfp4._core.interop import Origin, adopt, check_same_place
 from nvfp4.reference.arrays import Array, dtype_name, is_torch, on_device
 from nvfp4.reference.formats import FORMATS
@@ -80,7 +81,7 @@ def stack(experts: Iterable[QuantizedTensor]) -> QuantizedTensor:
     """
     parts = _checked_experts(experts)
     like, origin = adopt(parts[0].codes, "experts[0].codes")
-    with device_of(like):
+    with copying(like, origin, parts):
         return replace(
             parts[0],
             codes=_stack_bytes([q.codes for q in parts], "codes", like, origin),

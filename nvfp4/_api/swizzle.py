@@ -9,7 +9,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from nvfp4._core.array_ops import contiguous, device_of, zeros_beside
+from nvfp4._backends.wait import copying
+from nvfp4._core.array_ops import contiguous, zeros_beside
 from nvfp4._core.interop import adopt
 from nvfp4.reference.arrays import Array, as_bytes, ceil_div
 
@@ -118,7 +119,7 @@ def swizzle_scales(scales: Array) -> Array:
     *leading, rows, columns = array.shape
     down, across = _tile_counts(rows, columns)
     size = math.prod(_padded(rows, columns))
-    with device_of(array):
+    with copying(array, origin):
         padded = zeros_beside(array, (*leading, *_padded(rows, columns)), "uint8")
         padded[..., :rows, :columns] = array
         tiles = padded.reshape(*leading, down, _QUARTERS, _LANES, across, _TILE_COLUMNS).swapaxes(-4, -2)
@@ -137,5 +138,5 @@ def unswizzle_scales(swizzled: Array, shape: Sequence[int]) -> Array:
         A new array of that shape, and of the same dtype, library and device.
     """
     array, origin = adopt(as_bytes(swizzled, "swizzled", _DTYPES), "swizzled")
-    with device_of(array):
+    with copying(array, origin):
         return origin.export(unswizzle(array, _checked_shape(shape), "swizzled")).view(swizzled.dtype)

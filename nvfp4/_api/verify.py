@@ -7,6 +7,7 @@ import numpy as np
 
 from nvfp4._api.checks import check_call
 from nvfp4._api.plan import Plan, plan_of
+from nvfp4._backends.run import job_of, run
 from nvfp4._backends.wait import wait_for
 from nvfp4._core.call import Call
 from nvfp4._core.interop import adopt
@@ -134,7 +135,7 @@ def verify(
     if call.output.request is not None:
         rows, cols = np.sort(rows), (np.unique(cols // BLOCK)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     if result is None:
-        results = w._run(call)
+        results = run(job_of(call, w))
     else:
         results = list(result) if isinstance(result, tuple | list) else [result]
     actual = [array.reshape(call.m, n)[np.ix_(rows, cols)] for array in _to_host(results, call)]

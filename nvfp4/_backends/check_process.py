@@ -1,7 +1,6 @@
 """Runs the cases in child processes, each case within a time limit."""
 
 import json
-import os
 import queue
 import signal
 import subprocess
@@ -13,6 +12,7 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from nvfp4.cuda_kernels.runtime.device import Device
+from nvfp4.cuda_kernels.runtime.worker import start_child
 
 CASE_SECONDS = 120.0  # A case compiles up to three kernels, perhaps on a busy machine.
 MARK = "nvfp4-case "  # This starts the child's messages, among whatever libraries print.
@@ -30,15 +30,8 @@ class Outcome(NamedTuple):
 def _child(request: dict[str, Any], errors: IO[bytes]) -> Iterator[queue.Queue[Any]]:
     """Passes on the child's messages, and then its exit status as an int."""
     messages = queue.Queue[Any]()
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    process = subprocess.Popen(
-        [*COMMAND, json.dumps(request)],
-        env=os.environ | {"PYTHONPATH": path},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=errors,
-        errors="replace",
-    )
+    options = {"stdin": subprocess.DEVNULL, "stderr": errors, "errors": "replace"}
+    process = start_child([*COMMAND, json.dumps(request)], **options)
 
     def listen() -> None:
         assert process.stdout is not None

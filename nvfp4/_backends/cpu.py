@@ -30,7 +30,7 @@ class HostWeights(PackedWeights):
                 "the 'reference' backend runs on the CPU, and takes no stream for GPU arrays; leave it out"
             )
 
-    def _run(self, call: Call) -> list[Array]:
+    def _run(self, memory: None, call: Call) -> list[Array]:
         self.check_stream(call.origin, call.stream)
         return call.deliver(self._oracle(call, self._parts))
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device
+from nvfp4._core.placeholder import Placeholder
+from nvfp4.reference.arrays import Array, dtype_name, is_cupy, is_torch, on_device, plain_tensor
 from nvfp4.reference.tensor import QuantizedTensor
 
 
@@ -17,6 +18,13 @@ class Origin(NamedTuple):
     library: str  # the library whose arrays are worked on: "numpy", "torch" or "cupy"
     device: int | None = None  # a GPU's index, or None for the host
     namespace: Any = None  # the caller's own library if it is another, such as jax.numpy
+    borrowed: bool = False  # whether the GPU memory is that other library's
+    rehearsal: Any = None  # the one that a Placeholder belongs to
+
+    @property
+    def inner(self) -> "Origin":
+        """The origin of a result that only the next step reads, and that so stays in `library`."""
+        return self._replace(namespace=None)
 
     def export(self, array: Array) -> Array:
         """Returns an array of `library` as an array of the library that the caller used."""
@@ -54,15 +62,17 @@ def _borrow(x: Any, argument: str) -> Array:
 def adopt(x: Any, argument: str) -> tuple[Array, Origin]:
     """Returns x as a NumPy, CuPy or torch array over the same memory, and where it came from."""
     if is_torch(x):
-        return x, Origin("torch", x.device.index if x.is_cuda else None)
+        return plain_tensor(x, argument), Origin("torch", x.device.index if x.is_cuda else None)
     if is_cupy(x):
         return x, Origin("cupy", x.device.id)
     if isinstance(x, np.ndarray | np.generic | list | tuple):
         return np.asarray(x), Origin("numpy")
+    if isinstance(x, Placeholder):
+        return x, Origin("placeholder", x.device, rehearsal=x.rehearsal)
     namespace = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
     if on_device(x):
         array, origin = adopt(_borrow(x, argument), argument)
-        return array, origin._replace(namespace=namespace)
+        return array, origin._replace(namespace=namespace, borrowed=True)
     if hasattr(x, "__array__"):
         return np.asarray(x), Origin("numpy", None, namespace)
     if hasattr(x, "__dlpack__"):
@@ -123,5 +133,5 @@ def deliver(results: list[Any], origin: Origin, outs: list[Array] | None) -> lis
         ]
     for out, result in zip(outs, results, strict=True):
         array, where = adopt(out, "out")
-        array[...] = where._replace(namespace=None).from_numpy(result)
+        array[...] = where.inner.from_numpy(result)
     return outs

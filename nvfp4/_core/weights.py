@@ -59,12 +59,17 @@ class PackedWeights(ABC):
     @abstractmethod
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]: ...
 
+    def _open(self, origin: Origin, stream: int | None) -> Any:
+        """Returns the Memory for a call on arrays from there, or None if the backend needs none."""
+        return None
+
     @abstractmethod
-    def _run(self, call: Call) -> list[Array]:
+    def _run(self, memory: Any, call: Call) -> list[Array]:
         """Returns the call's results in x's library. They are `call.outs` if it has them."""
 
-    def _schedule(self, call: Call) -> Schedule | None:
-        return None
+    def _schedule(self, call: Call) -> tuple[Schedule | None, bool]:
+        """Returns the schedule of the call's kernel, and whether tuning chose it."""
+        return None, False
 
     def _summation(self, call: Call) -> reference.Summation:
         return reference.Summation("exact")

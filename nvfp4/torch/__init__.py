@@ -17,6 +17,7 @@ from nvfp4.torch._load import from_pretrained, load_model
 from nvfp4.torch._modules import MLP, MoE
 from nvfp4.torch._replace import quantize_model, replace_mlps
 from nvfp4.torch._sites import Report
+from nvfp4.torch._warm_up import warm_up
 
 __all__ = [
     "MLP",
@@ -37,4 +38,5 @@ __all__ = [
     "quantize",
     "quantize_model",
     "replace_mlps",
+    "warm_up",
 ]

@@ -41,6 +41,10 @@ def quantized(parts: list[Tensor], **fields: Any) -> QuantizedTensor:
 def check_tensor(value: Any, argument: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{argument} is a {type(value).__name__}; pass a torch tensor")
+    if hasattr(type(value), "to_local"):
+        raise TypeError(
+            f"{argument} is a DTensor, whose values are not in plain memory; pass {argument}.to_local()"
+        )
     return value
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nvfp4 import QuantizedTensor
 from nvfp4.reference.feed_forward import ActivationFormat
 from nvfp4.reference.tensor import check_quantized
-from nvfp4.torch import _functions
+from nvfp4.torch._eager import functions_for
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
@@ -36,18 +36,19 @@ class _Weight:
         raise AttributeError(f"{name}: {_NO_VALUES}")
 
 
-def project(module: Any, unit: int, x: Tensor) -> tuple[Tensor, ...]:
+def project(module: Any, unit: int, x: Tensor, functions: Any = None) -> tuple[Tensor, ...]:
     """Multiplies x by one of a module's units, and returns the result of each weight in it."""
     packed = module._packed
     w, scale = packed.units[unit]
-    given: Any = x
+    functions, given, dtype = functions or functions_for(packed.device, x), x, None
     if module.activation_format is not None:
         held = ActivationFormat(
             module.activation_format, scale, None, packed.kind, module.recipe or packed.recipe
         )
-        given = _functions.quantize(x, **held.options(scale))
-    options = {"out_dtype": None if given is x else x.dtype, "split_k": module.split_k}
-    return _functions.gate_up(given, w, **options) if w.paired else (_functions.gemm(given, w, **options),)
+        given, dtype = functions.quantize(x, **held.options(scale)), x.dtype
+    if w.paired:
+        return functions.gate_up(given, w, out_dtype=dtype, split_k=module.split_k)
+    return (functions.gemm(given, w, out_dtype=dtype, split_k=module.split_k),)
 
 
 class FrozenLinear(nn.Linear):

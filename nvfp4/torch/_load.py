@@ -14,6 +14,7 @@ import nvfp4
 from nvfp4._checkpoints.sources import MODELOPT_CONFIG
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.tensor import check_choice
+from nvfp4.torch import _warm_up
 from nvfp4.torch._methods import override_methods
 from nvfp4.torch._parallel import join_group
 from nvfp4.torch._sites import SKIPPED, Report, by_reason
@@ -123,6 +124,7 @@ def from_pretrained(
     activation_format: str | None = None,
     skip: str | Iterable[str] = (),
     parallel: str | None = None,
+    warm_up: bool = True,
     **options: Any,
 ) -> Any:
     """Loads a transformers model from a 4-bit checkpoint, and keeps every 4-bit layer in 4 bits.
@@ -137,6 +139,7 @@ def from_pretrained(
         skip: patterns of module names to decode to floats, such as "*.kv_b_proj".
         parallel: "tensor" gives each process of `torchrun` some hidden values of every block. "expert" gives
             it whole experts instead, where a block has them.
+        warm_up: whether to compile now all that the layers on a GPU can need, as `nvfp4.torch.warm_up` does.
         options: those of transformers' `from_pretrained`, such as `device_map`, `dtype` and `revision`.
     """
     transformers = _transformers()
@@ -170,6 +173,8 @@ def from_pretrained(
             "each process holds the whole model",
             stacklevel=2,
         )
+    if warm_up and quantizer.report.replaced:
+        _warm_up.warm_up(model)
     return (model, info) if with_info else model
 
 

@@ -13,9 +13,9 @@ from nvfp4.reference.activation import ACTIVATIONS, check_parameters
 from nvfp4.reference.feed_forward import check_chain
 from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_choice, check_quantized
-from nvfp4.torch import _functions
 from nvfp4.torch._activations import activate
 from nvfp4.torch._autograd import Refusing
+from nvfp4.torch._eager import functions_for
 from nvfp4.torch._linear import project
 from nvfp4.torch._parallel import Share
 from nvfp4.torch._projections import Projection, call, is_adapted
@@ -80,7 +80,7 @@ class _Block(PackedModule):
     def _show_layers(self, names: Sequence[str]) -> None:
         """Gives the block layers of these names for adapters to wrap, if it is of a kind that has any."""
 
-    def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+    def _call(self, functions: Any, x: Tensor, *routing: Tensor) -> Tensor:
         packed = self._packed
         first, second = packed.units
         options: dict[str, Any] = {"activation": self.activation, "limit": self.limit, "alpha": self.alpha}
@@ -93,12 +93,16 @@ class _Block(PackedModule):
                 "global_kind": packed.kind,
                 "recipe": self.recipe or packed.recipe,
             }
-        function: Any = _functions.moe if routing else _functions.mlp
+        if self._share is not None:  # The parts are added in float32, so that the result is rounded once.
+            options["out_dtype"] = torch.float32
+        function = functions.moe if routing else functions.mlp
+        return function(x, first.weights, second.weights, *routing, **options)
+
+    def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+        functions = functions_for(self._packed.device, x, *routing)
         if self._share is None:
-            return function(x, first.weights, second.weights, *routing, **options)
-        # The parts are added in float32, so that the result is rounded once.
-        routing = self._share.route(routing)
-        part = function(x, first.weights, second.weights, *routing, out_dtype=torch.float32, **options)
+            return self._call(functions, x, *routing)
+        part = self._call(functions, x, *self._share.route(routing))
         torch.distributed.all_reduce(part.detach())
         # Each process would have only its own part of the gradient.
         return Refusing.apply(part.to(x.dtype), _DIVIDED.format("has no backward"))

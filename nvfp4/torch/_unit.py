@@ -46,7 +46,9 @@ def _unit(weights: Sequence[QuantizedTensor], biases: Any, scale: Any, device: t
     parts = [_moved(q, device) for q in weights]
     device = parts[0].codes.device
     packed = pack(*parts, bias=biases if len(parts) == 2 else biases[0], device=device)
-    return Unit(packed, None if scale is None else torch.tensor(scale, device=device))
+    # Whatever keeps the weights alive for a kernel or a graph then keeps this too.
+    vars(packed)["_input_scale"] = tensor = None if scale is None else torch.tensor(scale, device=device)
+    return Unit(packed, tensor)
 
 
 class Packed:

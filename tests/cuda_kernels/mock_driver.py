@@ -2,7 +2,7 @@
 
 import ctypes
 import inspect
-from functools import partial
+from functools import cache, partial
 
 from nvfp4._backends import select
 from nvfp4.cuda_kernels.runtime import driver, gpu
@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.runtime.driver import cu
 
 SHARED_BYTES = 227 << 10
 _CACHES = gpu.device_count, gpu.get_gpu, driver.checked_version
+_signature = cache(inspect.signature)
 
 
 def forget_the_driver():
@@ -47,17 +48,23 @@ class MockDriver:
             "cuOccupancyMaxPotentialClusterSize": lambda function, config: self._in_context(max_cluster),
             "cuTensorMapEncodeTiled": lambda *_: self._in_context(_map_of_ones()),
             **dict.fromkeys(["cuInit", "cuFuncSetAttribute"], lambda *_: None),
-        }
+        } | self.answers()
         for name in filter(lambda name: name.startswith("cu") and name[2].isupper(), dir(cu)):
             monkeypatch.setattr(cu, name, partial(self._call, name, getattr(cu, name), answers.get(name)))
         monkeypatch.setattr(select, "_gpu_present", lambda: True)
         forget_the_driver()
 
+    def answers(self):
+        """Returns more functions. Each gives its value, or else a whole result with its status."""
+        return {}
+
     def _call(self, name, real, answer, *arguments):
         assert answer, f"the mock has no {name}"
-        inspect.signature(real).bind(*arguments)
+        _signature(real).bind(*arguments)
         self.calls.append((name, arguments))
         value = answer(*arguments)
+        if isinstance(value, tuple):
+            return value
         return (cu.CUresult.CUDA_SUCCESS,) + (() if value is None else (value,))
 
     def _enter(self, step):

@@ -164,3 +164,13 @@ def test_the_portable_ptx_has_the_oracle_s_bits_and_compiles_for_a_later_card(rn
     assert len(texts) >= 3
     for text in texts:
         assert "\n.target sm_90\n" in text and toolchain.assemble(text, "sm_120").cubin
+
+
+def test_a_forked_process_is_told_why_it_has_no_gpu(rng, mock, monkeypatch):
+    mock((9, 0))
+    get_gpu(0)
+    monkeypatch.setattr(
+        driver.cu, "cuCtxGetCurrent", lambda: (driver.cu.CUresult.CUDA_ERROR_NOT_INITIALIZED, None)
+    )
+    with pytest.raises(RuntimeError, match=r"forked.*'spawn'"):
+        nvfp4.pack(random_tensor(rng, 8, 32))

@@ -255,7 +255,7 @@ def test_a_gpu_arranges_x_as_the_emulator_does(rng, tile, format):
             [random_tensor(rng, 1, k, format="fp4" if format == "fp8" else format)]
         )
         call, memory = check_call(None, x, w), w._memory(w._origin)
-        slabs = slabs_of(memory, x, w._schedule(call), memory.rows(x.shape, None))
+        slabs = slabs_of(memory, x, w._schedule(call)[0], memory.rows(x.shape, None))
         workspaces.append(
             w._device.read(slabs.codes, (slabs.multiplier.pointer + 4 - slabs.codes,), "uint8", 0)
         )

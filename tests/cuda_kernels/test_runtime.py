@@ -1,17 +1,17 @@
 import dataclasses
-import multiprocessing
 import os
+import signal
+import sys
+import threading
 
 import pytest
 
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.families import gemm_spec
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
-from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain
+from nvfp4.cuda_kernels.runtime import cache, compiler, toolchain, worker
 from nvfp4.cuda_kernels.runtime.toolchain import Binary, BuildError
 from nvfp4.reference.operations import OPERATIONS
-from tests.builds import bounded_builds
-from tests.cuda_kernels.rigs import SMALL_TILES
 from tests.support import needs_toolchain, output_of, python
 
 pytestmark = needs_toolchain
@@ -21,8 +21,10 @@ BUILD = """
 import hashlib, sys
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
+from nvfp4.cuda_kernels.runtime.compiler import _worker
 cubin = compile_kernel(specs.Dequantize("float16"), "sm_90a").cubin
-print(hashlib.sha256(cubin).hexdigest(), "numba" in sys.modules)
+assert "numba" not in sys.modules
+print(hashlib.sha256(cubin).hexdigest(), _worker._process is not None)
 """
 
 
@@ -129,14 +131,15 @@ def test_import_loads_no_heavy_library():
 @pytest.mark.gpu
 def test_start_up_compiles_each_planned_kernel_once(folder):
     script = """
-import sys, numpy as np, nvfp4
+import numpy as np, nvfp4
+from nvfp4.cuda_kernels.runtime.compiler import _worker
 w = nvfp4.pack(*[nvfp4.quantize(np.ones((8960, 1536), np.float32))] * 2)
 tiles = set()
 for m in range(1, 301):
     x = np.ones((m, 1536), "bfloat16")
     nvfp4.gate_up_swiglu(x, w)
     tiles.add(nvfp4.plan(x, w).tile)
-print("numba" in sys.modules, len(tiles))
+print(_worker._process is not None, len(tiles))
 """
     first, kernels = output_of(python("-c", script)), len(list(folder.glob("*gate_up_swiglu*")))
     assert first == f"True {kernels}"
@@ -145,12 +148,78 @@ print("numba" in sys.modules, len(tiles))
 
 
 @pytest.mark.lengthy
-def test_the_tests_child_processes_build_the_same_code_and_are_replaced():
-    spec = gemm_spec(SMALL_TILES["sm80"], "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32"))
-    before, cubins, children = set(multiprocessing.active_children()), set(), []
-    with bounded_builds(limit=1):
-        for _ in range(3):
-            cubins.add(toolchain.assemble(compiler.generate_ptx(spec, "sm_90a"), "sm_90a").cubin)
-            children.append(set(multiprocessing.active_children()) - before)
-    assert len(cubins) == 1
-    assert list(map(len, children)) == [0, 1, 1] and children[1] != children[2]
+def test_a_worker_is_replaced_and_builds_the_same_code(monkeypatch):
+    monkeypatch.setattr(worker, "BUILDS_PER_PROCESS", 2)
+    own, children, cubins = worker.Worker(), [], set()
+    for _ in range(3):
+        cubins.add(toolchain.assemble(own.ptx(SPEC, "sm_90a"), "sm_90a").cubin)
+        children.append(own._process)
+    own.stop()
+    assert len(cubins) == 1 and children[0] is children[1] is not children[2]
+    assert None not in [child.poll() for child in children]
+
+
+@pytest.mark.lengthy
+def test_an_error_in_a_kernel_comes_with_its_traceback(folder):
+    with pytest.raises(BuildError, match=r"(?s)did not compile.*dequantize\.py.*int3"):
+        compiler.compile_kernel(specs.Dequantize("int3"), "sm_90a")
+    assert compiler.compile_kernel(SPEC, "sm_90a").cubin
+
+
+def stand_in(monkeypatch, script):
+    """Has each new worker run this script once it has been asked for a kernel."""
+    monkeypatch.setattr(
+        worker, "COMMAND", (sys.executable, "-c", f"import os, time; os.read(0, 1); {script}")
+    )
+    monkeypatch.setattr(compiler, "_worker", worker.Worker())
+
+
+def build_together():
+    compiler.compile_together([[SPEC] * 3, [specs.Narrow("float32")]] * 2, "sm_90a", print)
+
+
+each_way = pytest.mark.parametrize("build", [lambda: compiler.compile_kernel(SPEC, "sm_90a"), build_together])
+
+
+@each_way
+def test_a_worker_that_dies_is_reported(folder, monkeypatch, build):
+    stand_in(monkeypatch, "os.kill(os.getpid(), 9)")
+    with pytest.raises(BuildError, match=r"ended with status -9.*memory"):
+        build()
+
+
+@each_way
+@pytest.mark.lengthy
+def test_ctrl_c_ends_the_workers_and_the_next_build_succeeds(folder, monkeypatch, build):
+    command, start_child, children = worker.COMMAND, worker.start_child, []
+    stand_in(monkeypatch, "time.sleep(600)")
+    monkeypatch.setattr(
+        worker, "start_child", lambda *a, **o: children.append(start_child(*a, **o)) or children[-1]
+    )
+    compiler.cache_key(SPEC, "sm_90a"), toolchain.targets()
+    threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        build()
+    assert children and None not in [child.poll() for child in children]
+    monkeypatch.setattr(worker, "COMMAND", command)
+    assert compiler.compile_kernel(SPEC, "sm_90a").cubin
+    compiler._worker.stop()
+
+
+_FORK = """
+import os, sys
+from nvfp4.cuda_kernels.host import specs
+from nvfp4.cuda_kernels.runtime import compiler
+compiler.compile_kernel(specs.Narrow("float32"), "sm_90a")
+parents, child = compiler._worker._process.pid, os.fork()
+dtype = "float16" if child else "bfloat16"
+assert dtype in compiler.compile_kernel(specs.Dequantize(dtype), "sm_90a").ptx
+assert (compiler._worker._process.pid == parents) == bool(child)
+sys.exit(child and os.wait()[1] and 1)
+"""
+
+
+@pytest.mark.lengthy
+def test_a_forked_process_gets_a_worker_of_its_own(folder):
+    output_of(python("-c", _FORK))
+    assert len(list(folder.iterdir())) == 3

@@ -1,6 +1,7 @@
 """The grid of one GEMM, for a given tile and split-K."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ _GPCS = (8, 16, 16, 16, 16, 16, 18, 18)
 _GPC_CARD_SMS = 132
 _GUESSED_NANOSECONDS = 2700  # the gap between one kernel's last read of weights and the next one's first
 _SMALL_LAYER_RINGS = 1.5  # A layer is small if each SM's weights fill no more rings than this.
+_EXACT_SIZES = 64
+_SIZE_BITS = 9  # Beyond 8192 tokens, a planned M has this many significant bits.
 _RASTER_GROUP_BYTES = 16 << 20  # This is a third of an H100's L2, whose two halves each keep their own copy.
 
 
@@ -56,6 +59,23 @@ class Schedule:
     @property
     def split_k(self) -> int:
         return len(self.k_splits) + 1
+
+
+def planned_size(m: int) -> int:
+    """Returns the M whose tile and split-K a GEMM takes, so that there are few enough plans to list.
+
+    Tiles are multiples of 16 tokens high, so rounding up to one adds no tile.
+    """
+    step = 1 if m <= _EXACT_SIZES else max(16, 1 << (m - 1).bit_length() >> _SIZE_BITS)
+    return ceil_div(m, step) * step
+
+
+def planned_sizes(most: int) -> Iterator[int]:
+    """Yields one M for each plan that a GEMM on up to this many rows can have."""
+    m = 0
+    while m < most:
+        m = min(planned_size(m + 1), most)
+        yield m
 
 
 def clusters_at_once(card: Card, cluster: int, ctas_per_sm: int) -> int:

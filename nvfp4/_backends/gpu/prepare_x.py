@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from nvfp4._backends.gpu.memory import ALIGNMENT, Memory
+from nvfp4._backends.gpu.memory import Memory
 from nvfp4._backends.gpu.quantize import decode
+from nvfp4._backends.signatures import ALIGNMENT
 from nvfp4._core.interop import Origin, byte_strides, pointer
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.cuda_kernels.host.launch.pack import arrange, arranged_bytes
@@ -60,5 +61,5 @@ def tokens_of(memory: Memory, x: Any, origin: Origin) -> Tokens:
     elif x.ndim == 2:
         pitch, step = byte_strides(x)
         if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:
-            return Tokens(pointer(x), m, pitch, dtype_name(x.dtype))
+            return Tokens(pointer(memory.use(x, "x")), m, pitch, dtype_name(x.dtype))
     return Tokens(memory.stage(x, "x"), m, 2 * k, dtype_name(x.dtype))

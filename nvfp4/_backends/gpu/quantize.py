@@ -1,12 +1,13 @@
 """The GPU side of `quantize` and `dequantize`."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nvfp4._backends.gpu.memory import Memory, memory_for, synchronize
+from nvfp4._backends.gpu.memory import Memory
 from nvfp4._backends.select import trusts_conversions
 from nvfp4._core.interop import Origin
 from nvfp4.cuda_kernels.host import specs
@@ -15,7 +16,7 @@ from nvfp4.cuda_kernels.host.specs import Scalar
 from nvfp4.reference.arrays import Array, dtype_name, on_device, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.quantization import Request, finite_amax, global_from_amax, tensor_of
-from nvfp4.reference.tensor import QuantizedTensor
+from nvfp4.reference.tensor import QuantizedTensor, has_expert_globals
 
 
 def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Scalar, int, Any]:
@@ -32,10 +33,13 @@ def _global_source(memory: Memory, request: Request, maxima: Array) -> tuple[Sca
     return memory.scalar(request.amax, "amax"), specs.FROM_AMAX, known
 
 
-def quantize(x: Array, origin: Origin, request: Request, check_finite: bool, stream: Any) -> QuantizedTensor:
+def quantize(
+    memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool
+) -> QuantizedTensor:
     """Quantizes a GPU array, with the hardware's conversions if the card has them and they are trusted."""
-    memory = memory_for(origin, stream)
-    return quantize_in(memory, x, origin, request, check_finite, trusts_conversions(memory.queue.device))
+    # Only a rehearsal brings the emulator here, and that must not start a self-check.
+    hardware_cvt = memory.device.index is not None and trusts_conversions(memory.device)
+    return quantize_in(memory, x, origin, request, check_finite, hardware_cvt)
 
 
 def quantize_in(
@@ -49,61 +53,59 @@ def quantize_in(
     blocks = math.prod(x.shape) // BLOCK
     result = partial(memory.hand_over, origin=origin)
     if check_finite:
-        synchronize(origin, queue.stream, "check_finite=True")
+        memory.wait("check_finite=True")
     if request.format == "nf4":
         return _quantize_nf4(memory, x, origin, request, check_finite)
-    with memory.scope():
-        rows = memory.rows(x.shape, request.offsets)
-        searches = check_finite or (request.amax is None and request.global_scale is None)
-        maxima = memory.empty((rows.experts + 1,), "float32") if searches else None
-        source, how, stored = _global_source(memory, request, maxima)
-        values = memory.stage(x, "x")
-        dtype = dtype_name(x.dtype)
-        if searches:
-            search = specs.AmaxArguments(x=values, maxima=memory.pointer(maxima), blocks=blocks, rows=rows)
-            launch.amax(queue, dtype, search)
-        if check_finite and not np.isfinite(memory.download(maxima)[-1]):
-            finite_amax(to_numpy(x), check_finite=True)  # This raises, and names the position.
+    rows = memory.rows(x.shape, request.offsets)
+    searches = check_finite or (request.amax is None and request.global_scale is None)
+    maxima = memory.empty((rows.experts + 1,), "float32") if searches else None
+    source, how, stored = _global_source(memory, request, maxima)
+    values = memory.stage(x, "x")
+    dtype = dtype_name(x.dtype)
+    if searches:
+        search = specs.AmaxArguments(x=values, maxima=memory.pointer(maxima), blocks=blocks, rows=rows)
+        launch.amax(queue, dtype, search)
+    if check_finite and not np.isfinite(memory.download(maxima)[-1]):
+        finite_amax(to_numpy(x), check_finite=True)  # This raises, and names the position.
 
-        codes, scales = memory.codes_and_scales(x.shape, request.format)
-        each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
-        found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
-        arguments = specs.QuantizeArguments(
-            x=values,
-            codes=memory.pointer(codes),
-            scales=memory.pointer(scales),
-            blocks=blocks,
-            source_pointer=source.pointer,
-            source_value=source.value,
-            source_stride=source.stride,
-            source=how,
-            global_out=0 if found is None else memory.pointer(found),
-            rows=rows,
-        )
-        if request.method == "search":
-            launch.for_each(queue, specs.Search(dtype, request.recipe), arguments, blocks)
-        else:
-            launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
-        stored = stored if found is None else result(found)
-        return tensor_of(request, x.shape, result(codes), result(scales), stored)
+    codes, scales = memory.codes_and_scales(x.shape, request.format)
+    each = request.offsets is not None and (request.amax is None or request.amax.ndim == 1)
+    found = memory.empty((rows.experts,) if each else (), "float32") if stored is None else None
+    arguments = specs.QuantizeArguments(
+        x=values,
+        codes=memory.pointer(codes),
+        scales=memory.pointer(scales),
+        blocks=blocks,
+        source_pointer=source.pointer,
+        source_value=source.value,
+        source_stride=source.stride,
+        source=how,
+        global_out=0 if found is None else memory.pointer(found),
+        rows=rows,
+    )
+    if request.method == "search":
+        launch.for_each(queue, specs.Search(dtype, request.recipe), arguments, blocks)
+    else:
+        launch.quantize(queue, dtype, request.recipe, hardware_cvt, arguments)
+    stored = stored if found is None else result(found)
+    return tensor_of(request, x.shape, result(codes), result(scales), stored)
 
 
 def _quantize_nf4(
     memory: Memory, x: Array, origin: Origin, request: Request, check_finite: bool
 ) -> QuantizedTensor:
-    with memory.scope():
-        codes, scales = memory.codes_and_scales(x.shape, "nf4")
-        arguments = specs.Nf4Arguments(
-            values=memory.stage(x, "x"),
-            codes=memory.pointer(codes),
-            scales=memory.pointer(scales),
-            size=math.prod(x.shape),
-        )
-        launch.nf4(memory.queue, "quantize", dtype_name(x.dtype), arguments)
-        if check_finite and np.isnan(memory.download(scales)).any():
-            finite_amax(to_numpy(x), check_finite=True)
-        codes, scales = (memory.hand_over(part, origin) for part in (codes, scales))
-        return tensor_of(request, x.shape, codes, scales, request.global_scale)
+    codes, scales = memory.codes_and_scales(x.shape, "nf4")
+    arguments = specs.Nf4Arguments(
+        values=memory.stage(x, "x"),
+        codes=memory.pointer(codes),
+        scales=memory.pointer(scales),
+        size=math.prod(x.shape),
+    )
+    launch.nf4(memory.queue, "quantize", dtype_name(x.dtype), arguments)
+    if check_finite and np.isnan(memory.download(scales)).any():
+        finite_amax(to_numpy(x), check_finite=True)
+    codes, scales = (memory.hand_over(part, origin) for part in (codes, scales))
+    return tensor_of(request, x.shape, codes, scales, request.global_scale)
 
 
 def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_out: int = 0) -> Scalar:
@@ -149,10 +151,17 @@ def decode(memory: Memory, q: QuantizedTensor, dtype: str, out: int, multiplier_
     return scale._replace(pointer=multiplier_out)
 
 
-def dequantize(q: QuantizedTensor, origin: Origin, dtype: str, stream: Any) -> Array:
+def dequantize(memory: Memory, q: QuantizedTensor, origin: Origin, dtype: str) -> Array:
     """Returns the values of a tensor that is on a GPU, as a new array of its library."""
-    memory = memory_for(origin, stream)
-    with memory.scope():
-        values = memory.empty(q.shape, dtype)
+    values = memory.empty(q.shape, dtype)
+    if not has_expert_globals(q):
         decode(memory, q, dtype, memory.pointer(values))
         return origin.export(values)
+    # The kernel takes one global scale, so each expert has a launch. Indexing a borrowed array gives views,
+    # where its own library might make copies.
+    parts = {"codes": q.codes, "scales": q.scales, "global_scale": q.global_scale}
+    q = replace(q, **{name: memory.use(part, name) for name, part in parts.items() if on_device(part)})
+    expert_bytes = math.prod(q.shape[1:]) * values.itemsize
+    for expert in range(q.shape[0]):
+        decode(memory, q[expert], dtype, memory.pointer(values) + expert * expert_bytes)
+    return origin.export(values)

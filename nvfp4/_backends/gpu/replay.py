@@ -1,177 +1,141 @@
 """A call that differs from an earlier one only in its addresses reuses that one's launches.
 
-Checks and planning take several times as long as a launch, and but for overlap they depend only on what
-the signature holds. Nothing here raises for bad input: whatever is not known to be good takes the full path.
+Checks and planning take several times as long as a launch, and but for overlap they depend only on what the
+signature holds.
 """
 
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from nvfp4._backends.gpu.memory import ALIGNMENT, CupyMemory, Memory, TorchMemory, extent, memory_for
-from nvfp4._core.call import Call
-from nvfp4._core.interop import adopt, pointer, stream_handle
+from nvfp4._backends.gpu.memory import LibraryMemory, extent, protect
+from nvfp4._backends.signatures import Arguments
+from nvfp4._core.interop import pointer, stream_handle
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
-from nvfp4.cuda_kernels.runtime.recording import PreparedLaunch, Recorder
-from nvfp4.reference.arrays import Array, dtype_name
-from nvfp4.reference.operations import OPERATIONS
+from nvfp4.cuda_kernels.runtime.recording import Prepared, Recorder
+from nvfp4.reference.arrays import Array, ceil_div, dtype_name, on_device
 from nvfp4.reference.tensor import QuantizedTensor
 
-_MAX_SIGNATURES = 256  # Each set of weights keeps this many, at about 3 KB each.
-_TWO_RESULTS = {op.function for op in OPERATIONS.values() if op.results == 2}
-_CONSTANTS = (type(None), int, float, str, type, np.number, np.dtype)
+_WORKSPACE_ALIGNMENT = 512  # Each workspace would have this from torch's or CuPy's allocator.
 
 
-@dataclass(slots=True)
-class Operands:
-    """A call's arrays, and the signature that it shares with every call that has the same launches."""
+class _Quantized(NamedTuple):
+    """How to put a QuantizedTensor together again. Its checks have passed already."""
 
-    signature: tuple[Any, ...]
-    arrays: list[Array]  # `outs` come last.
-    addresses: list[int]
-    outs: list[Array]
+    constants: dict[str, Any]
+    arrays: dict[str, int]  # the other fields, as indices among a call's arrays
 
-
-def _read_torch(array: Array) -> tuple[int, tuple[Any, ...]]:
-    address = array.data_ptr()
-    return address, (array.device, array.dtype, array.shape, array.stride(), address % ALIGNMENT)
+    def build(self, arrays: list[Array]) -> QuantizedTensor:
+        q = object.__new__(QuantizedTensor)
+        vars(q).update(self.constants, **{field: arrays[index] for field, index in self.arrays.items()})
+        return q
 
 
-def _read_cupy(array: Array) -> tuple[int, tuple[Any, ...]]:
-    data = array.data
-    return data.ptr, (data.device_id, array.dtype, array.shape, array.strides, data.ptr % ALIGNMENT)
+class Recording(NamedTuple):
+    """A recorded call. Its launches' regions are the call's arrays, its new results and its workspaces.
 
+    Attributes:
+        apart: the pairs of arrays that must not overlap, as their two indices and their two sizes.
+        allocations: the shape and dtype of each new result, and then of one array for all workspaces.
+        workspaces: where each begins in that array.
+        results: each one's index among the arrays and allocations, or those of its parts.
+    """
 
-@cache
-def _reader(kind: type) -> Callable[[Array], tuple[int, tuple[Any, ...]]] | None:
-    """Returns the function that reads such an array. A subclass has none, as it could hold more."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and kind in (torch.Tensor, torch.nn.Parameter):
-        return _read_torch
-    return _read_cupy if cupy and kind is cupy.ndarray else None
+    gpu: Gpu
+    memory: type[LibraryMemory]
+    launches: list[Prepared]
+    apart: list[tuple[int, int, int, int]]
+    allocations: list[tuple[tuple[int, ...], str]]
+    workspaces: list[int]
+    results: list[int | _Quantized]
 
-
-@lru_cache(maxsize=1024, typed=True)  # split_k=True is an error, though it equals 1.
-def _token(*options: Any) -> object:
-    """Returns an object that stands for these options. One that could change, like a tensor, is an error."""
-    torch = sys.modules.get("torch")
-    if not all(isinstance(option, (*_CONSTANTS, torch.dtype) if torch else _CONSTANTS) for option in options):
-        raise TypeError("an option is not a constant")
-    return object()
-
-
-class _Repeat(NamedTuple):
-    """A recorded call. Its launches' regions are the call's arrays, and then its allocations."""
-
-    launches: list[PreparedLaunch]
-    apart: list[tuple[int, int, int, int]]  # two arrays that must not overlap: their indices and their bytes
-    allocations: list[tuple[tuple[int, ...], str]]  # shape and dtype: any results, and then workspaces
-    results: int
-    memory: type[TorchMemory | CupyMemory]
-
-
-class Repeats:
-    """The calls that one set of weights has run. It keeps neither them nor any caller's array alive."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._known: dict[tuple[Any, ...], _Repeat] = {}
-
-    @staticmethod
-    def read(op: str, x: Any, offsets: Any, out: Any, options: dict[str, Any]) -> Operands | None:
-        """Reads the arguments of the function `op`, or returns None if no signature describes them."""
-        if out is None:
-            outs = []
-        elif op not in _TWO_RESULTS:
-            outs = [out]
-        elif type(out) in (tuple, list) and len(out) == 2:
-            outs = list(out)
-        else:
-            return None
-        arrays, form = [x], None
-        if type(x) is QuantizedTensor:
-            scale, own = x.global_scale, x.expert_offsets
-            by_value = type(scale) is np.float32
-            arrays = [x.codes, x.scales] if by_value else [x.codes, x.scales, scale]
-            form = x.format, x.global_kind, by_value and scale, offsets is None, own is not None and own.shape
-            offsets = own if offsets is None else offsets
-        if offsets is not None:
-            arrays.append(offsets)
-        arrays += outs
-
-        try:
-            signature, addresses = [op, form, len(outs), _token(*options.values())], []
-            for array in arrays:
-                kind: type = type(array)
-                reader = _reader(kind)
-                if reader is None:
-                    return None
-                address, description = reader(array)
-                addresses.append(address)
-                signature.append(description)
-        except (
-            TypeError,
-            RuntimeError,
-        ):  # A tensor with no address, such as a sparse one, raises the second.
-            return None
-        return Operands(tuple(signature), arrays, addresses, outs)
-
-    def replay(self, operands: Operands, stream: Any) -> list[Array] | None:
-        """Returns the results, or None if the call must take the full path."""
-        addresses, results = operands.addresses, operands.outs
-        repeat = self._known.get(operands.signature)
-        if repeat is None:
-            return None
-        for first, second, first_bytes, second_bytes in repeat.apart:
+    def replay(self, arguments: Arguments, weights: tuple[Any, ...], given_stream: Any) -> list[Any] | None:
+        """Returns the results, or None if the call must be checked in full."""
+        gpu, kind, launches, apart, allocations, workspaces, results = self
+        given, addresses = arguments.arrays, arguments.addresses
+        for first, second, first_bytes, second_bytes in apart:
             if -second_bytes < addresses[second] - addresses[first] < first_bytes:
                 return None
+        current = kind.current_stream(gpu.index)
+        stream = current if given_stream is None else cast(int, stream_handle(given_stream))
+        if stream != current:
+            gpu.follow(stream, current)
 
-        gpu = self._gpu
-        handle = repeat.memory.current_stream(gpu.index) if stream is None else stream_handle(stream)
-        assert handle is not None
-        if repeat.allocations:
-            memory = repeat.memory(gpu, handle)
-            with memory.scope():
-                made = [memory.empty(shape, dtype) for shape, dtype in repeat.allocations]
-            addresses, results = [*addresses, *map(pointer, made)], results or made[: repeat.results]
-        if gpu.is_current():
-            for launch in repeat.launches:
-                launch.launch(addresses, handle)
-        else:
-            with gpu:
-                for launch in repeat.launches:
-                    launch.launch(addresses, handle)
-        return results
-
-    def record(self, operands: Operands, call: Call, run: Callable[[Memory, Call], list[Any]]) -> list[Any]:
-        """Runs a checked call, and keeps its launches if they are all that it takes."""
-        arrays, outs = operands.arrays, operands.outs
-        here = all(adopt(array, "x")[1].device == self._gpu.index for array in arrays)
-        if not here or call.output.request is not None:
-            return run(memory_for(call.origin, call.stream, self._gpu), call)
-        memory, recorder = memory_for(call.origin, call.stream), Recorder(self._gpu)
-        assert isinstance(memory, TorchMemory | CupyMemory)
-        memory.queue = memory.queue._replace(device=cast(Device, recorder))
-        results = run(memory, call)
-        if not memory.in_place:
-            return results
-
-        made = ([] if outs else results) + memory.workspaces
-        regions = [extent(array) for array in arrays + made]
-        if launches := recorder.prepare(regions):
-            written = range(len(arrays) - len(outs), len(arrays))
-            apart = [
-                (i, j, len(regions[i]), len(regions[j])) for j in written for i in range(j) if regions[i]
-            ]
-            allocations = [(tuple(array.shape), dtype_name(array.dtype)) for array in made]
-            if len(self._known) >= _MAX_SIGNATURES:
-                self._known.clear()  # This is one step, so threads need no lock.
-            self._known[operands.signature] = _Repeat(
-                launches, apart, allocations, call.op.results, type(memory)
+        arrays = given
+        if allocations:
+            made = kind.allocate(gpu, stream, current, allocations)
+            arrays, addresses = given + made, [*addresses, *map(pointer, made)]
+            if workspaces:
+                start = addresses.pop()
+                addresses += [start + distance for distance in workspaces]
+        try:
+            if gpu.is_current():
+                for launch in launches:
+                    launch.launch(addresses, stream)
+            else:
+                with gpu:
+                    for launch in launches:
+                        launch.launch(addresses, stream)
+        finally:
+            protect(
+                gpu,
+                stream,
+                weights,
+                given if stream != current else (),
+                arrays if kind.ignores_graphs else (),
             )
-        return results
+        return [arrays[each] if type(each) is int else each.build(arrays) for each in results]  # type: ignore[union-attr]
+
+
+def _identity(array: Array) -> tuple[Any, ...]:
+    """Returns what an array shares with a view of all of it, such as a check may have made."""
+    return pointer(array), tuple(array.shape), array.dtype
+
+
+def _arrays_in(result: Any) -> dict[str, Array]:
+    fields = vars(result) if isinstance(result, QuantizedTensor) else {"": result}
+    return {name: value for name, value in fields.items() if on_device(value)}
+
+
+def _recipe(result: Any, places: dict[tuple[Any, ...], int]) -> int | _Quantized:
+    arrays = {name: places[_identity(array)] for name, array in _arrays_in(result).items()}
+    if not isinstance(result, QuantizedTensor):
+        return arrays[""]
+    return _Quantized({name: value for name, value in vars(result).items() if name not in arrays}, arrays)
+
+
+def _prepare(
+    memory: LibraryMemory, recorder: Recorder, arguments: Arguments, results: list[Any]
+) -> Recording | None:
+    given = arguments.arrays
+    returned = {_identity(array) for result in results for array in _arrays_in(result).values()}
+    new = [array for array in memory.made if _identity(array) in returned]
+    workspaces = [array for array in memory.made if _identity(array) not in returned]
+    places = {_identity(array): index for index, array in enumerate(given + new)}
+    regions = [extent(array) for array in given + new + workspaces]
+    launches = recorder.prepare(regions)
+    if not launches or not returned <= places.keys():
+        return None
+
+    written = range(len(given) - arguments.outs, len(given))
+    apart = [(i, j, len(regions[i]), len(regions[j])) for j in written for i in range(j) if regions[i]]
+    sizes = (ceil_div(array.nbytes, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for array in workspaces)
+    *starts, end = accumulate(sizes, initial=0)
+    allocations = [(tuple(array.shape), dtype_name(array.dtype)) for array in new]
+    allocations += [((end,), "uint8")] if workspaces else []
+    recipes = [_recipe(result, places) for result in results]
+    return Recording(memory.gpu, type(memory), launches, apart, allocations, starts, recipes)
+
+
+def record(
+    memory: LibraryMemory, work: Callable[[Any], list[Any]], arguments: Arguments
+) -> tuple[list[Any], Recording | None]:
+    """Runs a checked call. Returns its results, and its recording if launches were all that it took."""
+    recorder = Recorder(memory.gpu)
+    memory.queue = memory.queue._replace(device=cast(Device, recorder))
+    with memory:
+        results = work(memory)
+    # The values of an array on the host have gone into the launches.
+    repeatable = memory.in_place and all(map(on_device, arguments.arrays))
+    return results, _prepare(memory, recorder, arguments, results) if repeatable else None

@@ -4,17 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nvfp4._backends.gpu.memory import ALIGNMENT, check_device, memory_for, writable_in_place
-from nvfp4._backends.gpu.weights import DeviceWeights
+from nvfp4._backends.gpu.memory import Memory, writable_in_place
+from nvfp4._backends.signatures import ALIGNMENT
 from nvfp4._core.interop import Origin
-from nvfp4._core.weights import PackedWeights
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.reference.arrays import Array, dtype_name
 from nvfp4.reference.tensor import QuantizedTensor
 
 _MAX_SLOTS = 2**31 - 256  # Slots become the rows of a GEMM.
-_INTERNAL = Origin("numpy")  # Only the GEMMs read these arrays, so none goes to a library that lent x.
 
 
 class Router:
@@ -23,31 +21,27 @@ class Router:
     A *slot* is one of a token's top-k choices. For host arrays, what the methods return has been copied back.
     """
 
-    def __init__(self, w: PackedWeights, origin: Origin, stream: int | None, ids: Array) -> None:
-        assert isinstance(w, DeviceWeights) and w.experts is not None
-        self._origin = origin
+    def __init__(self, memory: Memory, experts: int, origin: Origin, ids: Array) -> None:
+        self._memory, self._origin = memory, origin
         self.on_host = origin.device is None
+        self.rows_origin = Origin("numpy") if self.on_host else origin.inner  # Only the GEMMs read those.
         self._leading = tuple(ids.shape[:-1])
         self._tokens, self._top_k = math.prod(self._leading), ids.shape[-1]
         slots = self._tokens * self._top_k
-        if w.experts > specs.MAX_ROUTED_EXPERTS or slots > _MAX_SLOTS:
+        if experts > specs.MAX_ROUTED_EXPERTS or slots > _MAX_SLOTS:
             raise ValueError(
-                f"there are {w.experts} experts and {slots} choices of one, but a call takes "
+                f"there are {experts} experts and {slots} choices of one, but a call takes "
                 f"{specs.MAX_ROUTED_EXPERTS} and {_MAX_SLOTS}; split it"
             )
-        if not self.on_host:
-            check_device(origin, w._device, "x")
-        memory = self._memory = memory_for(origin, stream, w._device)
-        with memory.scope():
-            self._rows = memory.scratch(4 * slots)
-            self._offsets = memory.empty((w.experts,), "int32")
-            given = memory.stage(ids, "topk_ids")
-            offsets = memory.pointer(self._offsets)
-            arguments = specs.SortArguments(
-                ids=given, rows=self._rows, offsets=offsets, slots=slots, experts=w.experts
-            )
-            launch.sort(memory.queue, ids.itemsize, arguments)
-        self._end = offsets + 4 * (w.experts - 1)
+        self._rows = memory.scratch(4 * slots)
+        self._offsets = memory.empty((experts,), "int32")
+        given = memory.stage(ids, "topk_ids")
+        offsets = memory.pointer(self._offsets)
+        arguments = specs.SortArguments(
+            ids=given, rows=self._rows, offsets=offsets, slots=slots, experts=experts
+        )
+        launch.sort(memory.queue, ids.itemsize, arguments)
+        self._end = offsets + 4 * (experts - 1)
 
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
         """Returns a row of `array` for each slot. Only with `whole` are the rows of skipped slots written."""
@@ -64,44 +58,42 @@ class Router:
             pieces=width * array.itemsize // piece_bytes,
         )
         launch.gather(memory.queue, piece_bytes, arguments)
-        return memory.hand_over(out, _INTERNAL)
+        return memory.hand_over(out, self.rows_origin)
 
     def gather(self, x: Any) -> tuple[Any, Array]:
         """Returns a row of x for each slot, and the experts' offsets among those rows.
 
         The row of a skipped slot is written only if something will read it.
         """
-        with self._memory.scope():
-            if isinstance(x, QuantizedTensor):
-                codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
-                rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
-            else:
-                rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
-            return rows, self._memory.hand_over(self._offsets, _INTERNAL)
+        if isinstance(x, QuantizedTensor):
+            codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
+            rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
+        else:
+            rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
+        return rows, self._memory.hand_over(self._offsets, self.rows_origin)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
         """Returns each token's sum of its rows of `results` times their `weights`, in `outs` if given."""
         memory = self._memory
         n = results.shape[1]
         dtype = dtype_name(results.dtype)
-        with memory.scope():
-            if outs is None or self.on_host:
-                out = memory.empty((*self._leading, n), dtype)
-            else:
-                (out,) = writable_in_place(memory, outs, {"topk_weights": weights})
-            aligned = (n * results.itemsize | memory.pointer(out)) % ALIGNMENT == 0
-            spec = specs.Combine(
-                dtype, dtype_name(weights.dtype), ALIGNMENT // results.itemsize if aligned else 1
-            )
-            arguments = specs.CombineArguments(
-                results=memory.stage(results, "results"),
-                weights=memory.stage(weights, "topk_weights"),
-                out=memory.pointer(out),
-                rows=self._rows,
-                end=self._end,
-                tokens=self._tokens,
-                top_k=self._top_k,
-                pieces=n // spec.piece_values,
-            )
-            launch.combine(memory.queue, spec, arguments)
-            return memory.deliver([out], self._origin, outs)[0]
+        if outs is None or self.on_host:
+            out = memory.empty((*self._leading, n), dtype)
+        else:
+            (out,) = writable_in_place(memory, outs, {"topk_weights": weights})
+        aligned = (n * results.itemsize | memory.pointer(out)) % ALIGNMENT == 0
+        spec = specs.Combine(
+            dtype, dtype_name(weights.dtype), ALIGNMENT // results.itemsize if aligned else 1
+        )
+        arguments = specs.CombineArguments(
+            results=memory.stage(results, "results"),
+            weights=memory.stage(weights, "topk_weights"),
+            out=memory.pointer(out),
+            rows=self._rows,
+            end=self._end,
+            tokens=self._tokens,
+            top_k=self._top_k,
+            pieces=n // spec.piece_values,
+        )
+        launch.combine(memory.queue, spec, arguments)
+        return memory.deliver([out], self._origin, outs)[0]

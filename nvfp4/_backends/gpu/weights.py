@@ -7,14 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4._backends.gpu.memory import Memory, check_device, extent, memory_for, overlap, writable_in_place
+from nvfp4._backends.gpu import tuned
+from nvfp4._backends.gpu.memory import (
+    LibraryMemory,
+    Memory,
+    check_device,
+    extent,
+    memory_for,
+    overlap,
+    writable_in_place,
+)
 from nvfp4._backends.gpu.prepare_x import slabs_of, tokens_of
-from nvfp4._backends.gpu.replay import Repeats
 from nvfp4._backends.select import BACKENDS
+from nvfp4._backends.signatures import Repeats
 from nvfp4._core.call import Call
 from nvfp4._core.interop import Origin, adopt, origin_of
 from nvfp4._core.weights import PackedWeights, check_scale_signs
-from nvfp4.cuda_kernels.host.families import FAMILIES, choose_schedule
+from nvfp4.cuda_kernels.host.families import FAMILIES
 from nvfp4.cuda_kernels.host.launch import gemm as launch
 from nvfp4.cuda_kernels.host.launch.gemm import Results
 from nvfp4.cuda_kernels.host.launch.pack import repack
@@ -47,7 +56,7 @@ class DeviceWeights(PackedWeights):
         self._card = Card(device.sms, device.bytes_per_nanosecond, device.max_cluster)
         # A subclass may give one call another schedule than the last.
         if isinstance(device, Gpu) and type(self) is DeviceWeights:
-            self._repeats = Repeats(device)
+            self._repeats = Repeats()
         parts = [q if self._holds(origin_of(q)) else tensor_to_numpy(q) for q in parts]
         self._globals = [
             (checked_globals(to_numpy(q.global_scale), self.experts), q.global_kind) for q in parts
@@ -59,8 +68,9 @@ class DeviceWeights(PackedWeights):
         )
         self.nbytes = panels.matrix_bytes * (self.experts or 1)
 
-        memory = self._memory(self._origin)
-        with memory.scope():
+        with self._memory(self._origin) as memory:
+            # A library's pool reuses memory in the order of this stream. The driver's own waits for all.
+            self._home = memory.queue.stream if isinstance(memory, LibraryMemory) else None
             self._packed = memory.empty((self.nbytes,), "uint8")
             self._bias = self._multipliers = None
             if self.experts:
@@ -88,9 +98,9 @@ class DeviceWeights(PackedWeights):
         return memory_for(origin if self._holds(origin) else Origin("numpy"), None, self._device)
 
     def _unpack(self, origin: Origin) -> list[QuantizedTensor]:
-        memory = self._memory(origin)
-        result = partial(memory.hand_over, origin=origin)
-        with memory.scope():
+        with self._memory(origin) as memory:
+            memory.weights.append(self)
+            result = partial(memory.hand_over, origin=origin)
             parts = [memory.codes_and_scales(self.shape, self.format) for _ in self._globals]
             addresses = [(memory.pointer(codes), memory.pointer(scales)) for codes, scales in parts]
             repack(memory.queue, "unpack", self._panels, addresses)
@@ -104,24 +114,26 @@ class DeviceWeights(PackedWeights):
     def _problem(self, m: int, x_format: str | None = None) -> Problem:
         return Problem(m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format)
 
-    def _schedule(self, call: Call) -> Schedule:
-        x_format = call.x.format if isinstance(call.x, QuantizedTensor) else None
-        problem = self._problem(call.m, x_format)
+    def _subject(self, x_format: str | None) -> tuned.Subject:
+        return tuned.Subject(self._device.name, self._card, self.backend, self._problem(0, x_format))
+
+    def _schedule(self, call: Call) -> tuple[Schedule, bool]:
+        x_format, heavy = call.x.format if isinstance(call.x, QuantizedTensor) else None, False
         if call.output.request is not None:
             light = call.op.gated and launch.is_plain(call.op, call.parameters, self._panels)
-            problem = problem._replace(heavy_epilogue=not light or self.format != "nvfp4")
+            heavy = not light or self.format != "nvfp4"
         family = BACKENDS[self.backend].family_for(x_format)
-        return choose_schedule(problem, self._card, family, call.split_k)
+        return tuned.schedule_of(self._subject(x_format), call.m, heavy, family, call.split_k)
 
     def _summation(self, call: Call) -> Summation:
-        schedule, quantized_x = self._schedule(call), isinstance(call.x, QuantizedTensor)
+        schedule, quantized_x = self._schedule(call)[0], isinstance(call.x, QuantizedTensor)
         adder = FAMILIES[schedule.tile.family].adder(self._device.capability[0], quantized_x)
         return Summation(adder, schedule.k_splits)
 
-    def _launch(self, memory: Memory, call: Call, results: Results) -> None:
+    def _launch(self, memory: Memory, call: Call, results: Results, schedule: Schedule | None = None) -> None:
         if not math.prod(call.out_shape):
             return
-        schedule, rows = self._schedule(call), memory.rows(call.x.shape, call.offsets)
+        schedule, rows = schedule or self._schedule(call)[0], memory.rows(call.x.shape, call.offsets)
         x = (
             slabs_of(memory, call.x, schedule, rows, _overwrites_x(call))
             if FAMILIES[schedule.tile.family].block_scaled
@@ -151,15 +163,15 @@ class DeviceWeights(PackedWeights):
         self._launch(memory, call, Results("nvfp4", *pointers, request, global_scale, hardware_cvt))
         return [call.tensor(*(memory.hand_over(part, call.origin) for part in pair)) for pair in pairs]
 
-    def _run(self, call: Call) -> list[Any]:
-        return self._run_in(memory_for(call.origin, call.stream, self._device), call)
+    def _open(self, origin: Origin, stream: int | None) -> Memory:
+        if origin.device is not None:
+            check_device(origin, self._device, "x")
+        return memory_for(origin, stream, self._device)
 
-    def _run_in(self, memory: Memory, call: Call) -> list[Any]:
+    def _run(self, memory: Memory, call: Call) -> list[Any]:
+        memory.weights.append(self)
         request = call.output.request
-        if call.origin.device is not None:
-            check_device(call.origin, self._device, "x")
-        with memory.scope():
-            return self._floats(memory, call) if request is None else self._tensors(memory, call, request)
+        return self._floats(memory, call) if request is None else self._tensors(memory, call, request)
 
 
 class PinnedWeights(DeviceWeights):
@@ -178,5 +190,5 @@ class PinnedWeights(DeviceWeights):
         self.tile = tile
         self._card = self._card._replace(sms=sms or device.sms)
 
-    def _schedule(self, call: Call) -> Schedule:
-        return make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1)
+    def _schedule(self, call: Call) -> tuple[Schedule, bool]:
+        return make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1), False

@@ -13,16 +13,16 @@ import pytest
 
 import nvfp4
 from nvfp4 import reference
-from nvfp4._api import operations
+from nvfp4._backends import run, signatures
 from nvfp4._backends.select import BACKENDS
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.operations import GATE_UP
+from tests.nvfp4.backends import calls
 from tests.nvfp4.backends.test_streams import Streams
-from tests.support import assert_bits, random_pair, random_stacked_pair, random_x
+from tests.support import assert_bits, random_pair, random_stacked_pair, random_tensor, random_x
 
 pytest.importorskip("cuda.bindings")
 
-from nvfp4._backends.gpu.replay import _MAX_SIGNATURES, Repeats
 from nvfp4._backends.gpu.weights import PinnedWeights
 from nvfp4.cuda_kernels.host.families import FAMILIES, SM80
 from nvfp4.cuda_kernels.host.launch import gemm as launch
@@ -41,12 +41,8 @@ M, N, K = 5, 96, 256
 @pytest.fixture
 def checks(monkeypatch):
     """Grows with each call that takes the full path."""
-    made, check_call = [], operations.check_call
-    monkeypatch.setattr(
-        operations,
-        "check_call",
-        lambda op, *rest, **options: made.append(op) or check_call(op, *rest, **options),
-    )
+    made, open_memory = [], run._open
+    monkeypatch.setattr(run, "_open", lambda job: made.append(job.origin) or open_memory(job))
     return made
 
 
@@ -73,20 +69,25 @@ class Layer:
 
 
 @pytest.fixture
-def layer(rng, gpu_library):
-    return Layer(rng, gpu_library, random_pair(rng, N, K))
+def layer(rng, stream_library):
+    return Layer(rng, stream_library, random_pair(rng, N, K))
+
+
+@pytest.fixture(params=["auto", "sm80"])
+def packing(request):
+    """The portable kernel takes the address of x, and the others a tensor map."""
+    return request.param
 
 
 @pytest.fixture
-def any_layer(rng, gpu_library, gpu_backend):
-    """The portable kernel takes the address of x, and Hopper's a tensor map."""
-    return Layer(rng, gpu_library, random_pair(rng, N, K), gpu_backend)
+def any_layer(rng, stream_library, packing):
+    return Layer(rng, stream_library, random_pair(rng, N, K), packing)
 
 
 @pytest.mark.parametrize("op", ["gemm", "gate_up", "gate_up_swiglu"])
 @pytest.mark.parametrize("with_out", [False, True])
-def test_new_addresses(rng, gpu_library, gpu_backend, checks, op, with_out):
-    layer = Layer(rng, gpu_library, random_pair(rng, N, K)[: 1 + (op != "gemm")], gpu_backend, op)
+def test_new_addresses(rng, stream_library, packing, checks, op, with_out):
+    layer = Layer(rng, stream_library, random_pair(rng, N, K)[: 1 + (op != "gemm")], packing, op)
     xs = [layer.x() for _ in range(4)]
     outs = [(layer.zeros(), layer.zeros()) if op == "gate_up" else layer.zeros() for _ in xs]
     results = [layer(x, out=out if with_out else None) for x, out in zip(xs, outs, strict=True)]
@@ -94,7 +95,7 @@ def test_new_addresses(rng, gpu_library, gpu_backend, checks, op, with_out):
     for x, out, result in zip(xs, outs, results, strict=True):
         each = (out, result, layer.expected(x))
         for given, got, wanted in zip(*each, strict=True) if op == "gate_up" else [each]:
-            assert (got is given) == with_out and gpu_library.owns(got)
+            assert (got is given) == with_out and stream_library.owns(got)
             assert_bits(got, wanted)
 
 
@@ -108,14 +109,40 @@ def test_x_that_takes_a_workspace(rng, any_layer, checks, kind):
     }
     for x in [make[kind]() for _ in range(3)]:
         any_layer.check(x, out_dtype="bfloat16")
-    assert len(checks) == 1
+    assert len(checks) == 1 + (kind == "device global")  # The quantizer is checked once too.
     if kind == "host global":
         any_layer.check(nvfp4.QuantizedTensor(x.codes, x.scales, 0.01), out_dtype="bfloat16")
 
 
-def test_new_offsets(rng, gpu_library, checks):
-    layer = Layer(rng, gpu_library, random_stacked_pair(rng, 3, N, K))
-    for offsets in [gpu_library(np.int32(ends)) for ends in ([1, 3, 5], [0, 4, 4], [2, 2, 3])]:
+@pytest.mark.parametrize("name", calls.CALLS)
+def test_every_kind_of_call_is_checked_once(stream_library, checks, name):
+    w, given = calls.packed(stream_library), [calls.on(stream_library, seed) for seed in range(3)]
+    results = [calls.CALLS[name](w, calls.arguments(arrays)) for arrays in given]
+    assert len(checks) == 1
+    for seed, result in enumerate(results):
+        assert type(result) is type(results[0])
+        calls.check(result, name, w, seed)
+
+
+def test_a_block_s_recording_is_not_used_for_other_down_weights(rng, stream_library):
+    w, x = nvfp4.pack(*random_pair(rng, N, K)), random_x(rng, M, K)
+    for _ in range(3):
+        down = nvfp4.pack(stream_library(random_tensor(rng, K, N)))
+        assert_bits(nvfp4.mlp(stream_library(x), w, down), nvfp4.mlp(x, w, down))
+        del down
+
+
+def test_a_call_that_reads_or_waits_is_never_replayed(rng, stream_library):
+    x = random_x(rng, M, K)
+    nvfp4.quantize(stream_library(x), check_finite=True)
+    x[1, 2] = np.inf
+    with pytest.raises(ValueError, match="inf"):
+        nvfp4.quantize(stream_library(x), check_finite=True)
+
+
+def test_new_offsets(rng, stream_library, checks):
+    layer = Layer(rng, stream_library, random_stacked_pair(rng, 3, N, K))
+    for offsets in [stream_library(np.int32(ends)) for ends in ([1, 3, 5], [0, 4, 4], [2, 2, 3])]:
         layer.check(layer.x(), layer.zeros(), expert_offsets=offsets)
     assert len(checks) == 1
     for ends in ([1, 3, 5], [0, 4, 4]):
@@ -206,8 +233,9 @@ def test_a_graph_keeps_the_addresses_of_each_call(any_layer, checks):
         assert_bits(out, layer.expected(x))
 
 
-def test_threads_with_no_context(any_layer, checks):
-    layer, xs = any_layer, [any_layer.x() for _ in range(4)]
+def test_threads_with_no_context(rng, gpu_library, packing, checks):
+    layer = Layer(rng, gpu_library, random_pair(rng, N, K), packing)
+    xs = [layer.x() for _ in range(4)]
     outs = [[layer.zeros() for _ in range(50)] for _ in xs]
     layer(xs[0], out=layer.zeros())
 
@@ -241,9 +269,9 @@ def test_nothing_is_kept_alive(layer):
 
 def test_signatures_are_bounded(layer):
     x = layer.x()
-    for step in range(_MAX_SIGNATURES + 1):
+    for step in range(signatures.MAX_LAUNCHES + 1):
         layer(x, limit=1.0 + step)
-    assert 0 < len(layer.w._repeats._known) <= _MAX_SIGNATURES
+    assert 0 < len(layer.w._repeats.recordings) <= signatures.MAX_LAUNCHES
 
 
 def test_pinned_weights_are_planned_each_time(layer, checks):
@@ -254,8 +282,8 @@ def test_pinned_weights_are_planned_each_time(layer, checks):
 
 
 def signature(x, op="gemm", offsets=None, out=None, split_k=None):
-    operands = Repeats.read(op, x, offsets, out, {"split_k": split_k})
-    return operands and operands.signature
+    arguments = signatures.read(op, (), {"x": x, "offsets": offsets}, {"split_k": split_k}, out)
+    return arguments and arguments.signature
 
 
 def test_a_signature_holds_all_but_addresses():
@@ -269,7 +297,8 @@ def test_a_signature_holds_all_but_addresses():
         signature(x, "gate_up"),
         signature(x[:3]),
         signature(x.int()),
-        signature(x.to("meta")),
+        signature(x, out=(x,)),
+        signature(x, out=(x, x)),
         signature(torch.zeros(4, 64)[:, :32]),
         signature(torch.zeros(129)[1:].view(4, 32)),
         signature(x, out=x),
@@ -285,10 +314,9 @@ def test_other_arguments_have_no_signature():
     torch = pytest.importorskip("torch")
     x = torch.zeros(4, 32)
     subclass = x.as_subclass(type("Wrapped", (torch.Tensor,), {}))
-    for other in (x.numpy(), x.to_sparse(), subclass, [1.0]):
+    for other in (x.numpy(), x.to_sparse(), x.to("meta"), torch._neg_view(x), subclass, ["1"]):
         assert signature(other) is signature(x, out=other) is signature(x, offsets=other) is None
     assert signature(x, split_k=torch.tensor(1)) is signature(x, split_k=np.ones(1)) is None
-    assert signature(x, "gate_up", out=x) is signature(x, "gate_up", out=(x,)) is None
 
 
 @pytest.fixture
@@ -311,7 +339,7 @@ def idle_gpu(monkeypatch):
         return accept()
 
     def load(spec):
-        made.append(kernel.Kernel(spec, "sm_90a"))
+        made.append(kernel.Kernel(spec, SimpleNamespace(cubin=b"")))
         return made[-1]
 
     for name in (
@@ -323,12 +351,11 @@ def idle_gpu(monkeypatch):
         monkeypatch.setattr(cu, f"cu{name}", accept)
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch)
     monkeypatch.setattr(cu, "cuTensorMapReplaceAddress", replace_address)
-    monkeypatch.setattr(kernel, "compile_kernel", lambda *_: SimpleNamespace(cubin=b""))
     return SimpleNamespace(
         launches=launches,
         target="sm_90a",
         kernel=load,
-        zero=accept,
+        write=accept,
         tensor_map=lambda tensor: tensor.pointer.to_bytes(128, "little"),
         launch=lambda spec, *rest: load(spec).launch(*rest),
     )
@@ -368,5 +395,5 @@ def test_what_cannot_be_prepared(idle_gpu):
     recorder = Recorder(idle_gpu)
     launch_gemm(recorder, "sm80", STARTS)
     assert recorder.prepare(REGIONS) and not recorder.prepare([*REGIONS, REGIONS[0][-1:]])
-    recorder.zero(STARTS[2], 1, 0)
+    recorder.write(STARTS[2], np.zeros(1), 0)
     assert not recorder.prepare(REGIONS)

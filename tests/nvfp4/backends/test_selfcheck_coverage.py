@@ -12,6 +12,7 @@ import pytest
 pytest.importorskip("numba_cuda")
 
 from nvfp4._api.checks import check_call
+from nvfp4._backends.run import job_of, run
 from nvfp4._backends.select import BACKENDS
 from nvfp4._selfcheck import cases
 from nvfp4.cuda_kernels.host import specs
@@ -50,11 +51,11 @@ class NoteTaker(EmulatedGpu):
 @cache
 def launches_of(backend, format, max_cluster=8):
     def run_unchecked(x, w, op=None, **options):
-        return w._run(check_call(op, x, w, **options))
+        return run(job_of(check_call(op, x, w, **options), w))
 
     device = NoteTaker(BACKENDS[backend].targets[0], max_cluster)
     with mock.patch.multiple(cases, verify=run_unchecked, _same_bytes=lambda *_: True):
-        assert not any(run() for _, run in cases.cases(backend, device, format, full=False))
+        assert not any(case() for _, case in cases.cases(backend, device, format, full=False))
     return device.launches
 
 

@@ -80,8 +80,9 @@ def test_bad_options(capsys, options, advice):
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_resident_call_repeats_with_no_copy_or_allocation(kernel_backend, monkeypatch, quantized):
+    from nvfp4._api.checks import check_call
+    from nvfp4._backends.gpu.stopwatch import ResidentCall
     from nvfp4._backends.gpu.weights import DeviceWeights
-    from nvfp4.cli.gpu_bench import ResidentCall
 
     rng = np.random.default_rng(0)
     parts = [nvfp4.quantize(weight) for weight in rng.standard_normal((4, 32, 64)) / 8]
@@ -89,7 +90,8 @@ def test_a_resident_call_repeats_with_no_copy_or_allocation(kernel_backend, monk
     second = DeviceWeights(kernel_backend, first._device, parts[2:], [None, None])  # in the same emulator
     x = rng.standard_normal((3, 64)).astype("bfloat16")
     x = nvfp4.quantize(x) if quantized else x
-    call = ResidentCall(first, x, "float16", stream=0)
+    call = ResidentCall(first, check_call(None, x, first, out_dtype="float16"), stream=0)
+    call.launch(first)
     with monkeypatch.context() as patch:
         for name in ("allocate", "write"):
             patch.setattr(type(first._device), name, lambda *_: pytest.fail("a graph cannot capture this"))

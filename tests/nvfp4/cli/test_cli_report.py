@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("numba_cuda")
 
 from nvfp4._backends import select
+from nvfp4._backends.gpu import stopwatch
 from nvfp4.cli import bench, check_conversions, gpu_bench, main, selftest
 from nvfp4.cuda_kernels.host.families import FAMILIES, choose_schedule
 from nvfp4.cuda_kernels.host.planner.choose import candidates, worth_timing
@@ -82,10 +83,11 @@ def test_the_fastest_schedule_is_shown_and_checked(card, monkeypatch, capsys, sp
         return len(calls) * (3.0 if launches[-1] == ("32x128x128", 2) else 7.0)
 
     monkeypatch.setattr(card, "launch", note)
-    monkeypatch.setattr(gpu_bench, "Gpu", EmulatedGpu)
+    monkeypatch.setattr(stopwatch, "Gpu", EmulatedGpu)
     monkeypatch.setattr(gpu_bench, "_MIN_CALLS", 2)
     monkeypatch.setattr(timing, "new_stream", lambda gpu: 0)
     monkeypatch.setattr(timing, "capture", capture)
+    monkeypatch.setattr(timing, "median_microseconds", lambda gpu, stream, replay, replays: replay)
     monkeypatch.setattr(timing, "time_in_turn", lambda gpu, stream, replays, rounds=3: replays)
     command = "bench --k 512 --n 32 --tokens 3 --activation-format nvfp4 --tune"
     assert main(command.split()) == spoiled
