@@ -3,6 +3,7 @@
 import struct
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from nvfp4.reference.emulator.kernel import Kernel
 from nvfp4.reference.emulator.tensor_maps import TensorMap
 
 _parsed = lru_cache(maxsize=32)(Kernel)
-
+# A call can use several sets of weights, so the devices of one target share their memory.
+_memories: WeakValueDictionary[str, GlobalMemory] = WeakValueDictionary()
 
 # Each card has its name, its SMs, and its bytes a nanosecond at 92% of the data sheet's bandwidth.
 CARDS = {
@@ -39,7 +41,7 @@ class EmulatedGpu(Device):
     def __init__(self, target: str, seed: int = 0) -> None:
         card, self.sms, self.bytes_per_nanosecond = CARDS[target]
         self.name, self.target, self.capability = f"emulated {card}", target, capability(target)[:2]
-        self.seed, self._memory = seed, GlobalMemory()
+        self.seed, self._memory = seed, _memories.setdefault(target, GlobalMemory())
 
     def ptx(self, spec: KernelSpec) -> str:
         return compile_kernel(spec, self.target).ptx

@@ -224,7 +224,8 @@ def test_the_sort_puts_unchecked_ids_last(rng, dtype):
 
     w = nvfp4.pack(random_stack(rng, 3, 1, 16), backend="sm120", emulate=True)
     ids = np.array([[3, 1, -2], [np.iinfo(dtype).max // 2 + 2, np.iinfo(dtype).min, 2]], dtype)
-    rows, offsets = Router(w, Origin("numpy"), None, ids).gather(np.float32([[5] * 16, [7] * 16]))
+    router = Router(w._open(Origin("numpy"), None), 3, Origin("numpy"), ids)
+    rows, offsets = router.gather(np.float32([[5] * 16, [7] * 16]))
     assert offsets.tolist() == [0, 1, 2] and rows[:2, 0].tolist() == [5, 7]
 
 
