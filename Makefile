@@ -62,7 +62,7 @@ memcheck: $(READY)
 		tests/cuda_kernels/test_kernels.py tests/nvfp4/api/test_pitfalls.py tests/nvfp4/api/test_quantize.py \
 		tests/nvfp4/api/test_weights.py tests/nvfp4/api/test_operations.py tests/nvfp4/api/test_grouped.py \
 		tests/nvfp4/api/test_nvfp4_results.py tests/nvfp4/api/test_blocks.py \
-		tests/cuda_kernels/test_formats.py tests/nvfp4/api/test_formats.py \
+		tests/cuda_kernels/test_formats.py tests/nvfp4/api/test_formats.py tests/nvfp4/backends/test_lifetimes.py \
 		-k "not graph and not capture and not workspace" $(ARGS)
 
 ifneq ($(VENV),)

@@ -141,6 +141,27 @@ def simulated(monkeypatch):
     yield from install(monkeypatch)
 
 
+@pytest.fixture
+def idle(simulated, tmp_path, monkeypatch):
+    """A card that builds and runs nothing. It lists the kernels that were built `ahead`, and those `late`."""
+    from nvfp4.cuda_kernels.runtime import compiler, gpu
+
+    card, binary = SimpleNamespace(ahead=[], late=[], driver=simulated), SimpleNamespace(ptx="", cubin=b"")
+
+    def build_together(batches, target, on_built):
+        for spec in (spec for batch in batches for spec in batch):
+            card.ahead.append(spec)
+            on_built(spec, binary)
+
+    simulated.clock = lambda spec, grid: 1000.0
+    monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_together", build_together)
+    monkeypatch.setattr(compiler, "cached", lambda spec, target: binary if spec in card.ahead else None)
+    monkeypatch.setattr(gpu, "compile_kernel", lambda spec, target: card.late.append(spec) or binary)
+    monkeypatch.setattr(gpu.get_gpu(0), "l2_bytes", 1 << 18)
+    return card
+
+
 SIMULATED = pytest.param("simulated", marks=pytest.mark.lengthy)
 
 

@@ -140,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command. Returns 0, or 1 if a result or a checkpoint was wrong, or 2 if it could not run."""
+    """Runs the command. Returns 1 for a wrong result or checkpoint, 2 if it cannot run, and 130 at Ctrl-C."""
     options = vars(_parser().parse_args(argv))
     run = options.pop("run")
     del options["command"]
@@ -149,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as it does under `| head`.
         return 2
     except KeyboardInterrupt:
+        print("nvfp4: interrupted", file=sys.stderr)
         return 130
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
         print(f"nvfp4: {error}", file=sys.stderr)

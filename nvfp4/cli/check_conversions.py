@@ -34,13 +34,14 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def run(device: int | None, emulate: bool, exhaustive: bool, as_json: bool) -> int:
+    from nvfp4._selfcheck.conversions import check_edges, check_patterns, conversions_of
+
     runner = None if emulate else select.locate("auto", device, None, False)[1]
     if runner is None:
         if exhaustive:
             raise ValueError("--exhaustive needs a GPU, as the emulator would take weeks; leave it out")
         runner = select.locate("sm100", device, None, True)[1]
     assert runner is not None
-    from nvfp4._selfcheck.conversions import check_edges, check_patterns, conversions_of
 
     conversions, groups = [], []
     for spec in conversions_of(runner):

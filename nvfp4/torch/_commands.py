@@ -91,5 +91,5 @@ def evaluate(
 ) -> dict[str, float]:
     """Loads a 4-bit checkpoint with these options, and scores it against its float model on a text file."""
     place, batches = _device(device), windows(text, reference, context)
-    quantized = from_pretrained(model, device_map=place, **options)
+    quantized = from_pretrained(model, device_map=place, warm_up=False, **options)  # It needs few sizes.
     return score(quantized, load_quietly(reference, device_map=place), batches)

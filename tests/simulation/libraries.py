@@ -129,17 +129,21 @@ def zeros(shape, dtype):
 
 
 def from_dlpack(lent):
-    driver.order(get_current_stream().ptr, Lent.STREAM)
+    driver.order(get_current_stream().ptr, lent.stream)
     return lent._array[...]
 
 
 class Lent:
-    """An array of a library that works on a stream of its own, and that we can only borrow."""
+    """An array of a library that works on a stream of its own, and that we can only borrow.
 
-    STREAM = 99
+    As in JAX, only the readers of an imported array wait for it, and the library's other work goes on.
+    """
 
-    def __init__(self, array):
-        self._array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
+    STREAM, IMPORTS = 99, 98
+
+    def __init__(self, array, stream=STREAM):
+        self._array, self.stream = array, stream
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
 
     @classmethod
     def asarray(cls, host):
@@ -148,18 +152,18 @@ class Lent:
 
     @classmethod
     def from_dlpack(cls, array):
-        driver.order(cls.STREAM, get_current_stream().ptr)
-        return cls(array)
+        driver.order(cls.IMPORTS, get_current_stream().ptr)
+        return cls(array, cls.IMPORTS)
 
     def __array__(self, dtype=None, copy=None):
-        with Stream(ptr=self.STREAM):
+        with Stream(ptr=self.stream):
             return self._array.get()
 
     def reshape(self, *shape):
-        return Lent(self._array.reshape(*shape))
+        return Lent(self._array.reshape(*shape), self.stream)
 
     def block_until_ready(self):
-        driver.synchronize(self.STREAM)
+        driver.synchronize(self.stream)
         return self
 
     def __array_namespace__(self):

@@ -14,13 +14,11 @@ from nvfp4.cuda_kernels.host.families import FAMILIES, choose_schedule
 from nvfp4.cuda_kernels.host.planner import costs
 from nvfp4.cuda_kernels.host.planner.measured import fastest_measured, sizes_to_time
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, make_schedule, planned_size, planned_sizes
-from nvfp4.cuda_kernels.runtime import compiler
 from tests.support import EMULATED, Library, assert_bits, random_pair, random_stack, random_tensor, random_x
 
 pytest.importorskip("numba_cuda")
 
 from nvfp4._backends.gpu import tuned
-from nvfp4.cuda_kernels.runtime import gpu
 
 K, N = 512, 1024
 H100 = Card(132, 3084.0)
@@ -36,24 +34,6 @@ def folder(tmp_path, monkeypatch):
 def forget_the_times():
     for forget in (tuned.times_of.cache_clear, tuned.schedule_of.cache_clear, signatures.forget_all):
         forget()
-
-
-@pytest.fixture
-def idle(simulated, folder, monkeypatch):
-    """A card that builds and runs nothing. It lists the kernels that were built `ahead`, and those `late`."""
-    card, binary = SimpleNamespace(ahead=[], late=[], driver=simulated), SimpleNamespace(ptx="", cubin=b"")
-
-    def build_together(batches, target, on_built):
-        for spec in (spec for batch in batches for spec in batch):
-            card.ahead.append(spec)
-            on_built(spec, binary)
-
-    simulated.clock = lambda spec, grid: 1000.0
-    monkeypatch.setattr(compiler, "compile_together", build_together)
-    monkeypatch.setattr(compiler, "cached", lambda spec, target: binary if spec in card.ahead else None)
-    monkeypatch.setattr(gpu, "compile_kernel", lambda spec, target: card.late.append(spec) or binary)
-    monkeypatch.setattr(gpu.get_gpu(0), "l2_bytes", 1 << 18)
-    return card
 
 
 def empty(*shape, dtype="bfloat16"):

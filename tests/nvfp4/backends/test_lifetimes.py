@@ -99,7 +99,7 @@ def test_a_given_stream_waits_for_the_current_one(stream_library, name, replayed
 @pytest.mark.parametrize("name", ["grouped mlp", "moe", "calibrated w4a4", "nvfp4 result", "quantize groups"])
 @pytest.mark.parametrize("given", [False, True])
 def test_gpu_arguments_beside_host_x_are_waited_for(stream_library, name, given):
-    streams, w = Streams(stream_library), packed(stream_library)
+    streams, other, w = Streams(stream_library), Streams(stream_library), packed(stream_library)
     arrays, late = on(stream_library, 0), on(stream_library, 1)
     a = arguments(arrays)
     a.x = host_arrays(1)["x"]
@@ -109,8 +109,8 @@ def test_gpu_arguments_beside_host_x_are_waited_for(stream_library, name, given)
         streams.delay()
         for key, array in arrays.items():
             array[...] = late[key]
-        result = None if given else CALLS[name](w, a)
-    check(CALLS[name](w, a, stream=streams.stream) if given else result, name, w, 1)
+        result = CALLS[name](w, a, stream=other.stream if given else None)
+    check(result, name, w, 1)
 
 
 @each_call
@@ -175,7 +175,7 @@ def test_borrowed_arrays_are_waited_for_and_kept_and_their_library_waits_for_the
                 result = CALLS[name](w, arguments(arrays))
         kind = type(arrays["x"])
         del arrays
-        taken = on(lend, 2)
+        taken = [array.block_until_ready() for array in on(lend, 2).values()]
         assert type(getattr(result, "codes", result)) is kind and taken
         check(result, name, w, 1)
 
@@ -191,7 +191,7 @@ def test_copies_of_borrowed_arrays_keep_them_too(lend, function):
         streams.delay()
         result = copy(lent)
     del lent
-    taken = lend(~q.codes), lend(~q.scales)
+    taken = lend(~q.codes), lend(~q.scales).block_until_ready()
     assert_bits(result.codes, copy(q).codes)
     assert taken
 

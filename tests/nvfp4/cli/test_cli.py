@@ -110,3 +110,30 @@ def test_info_and_the_readme_give_the_same_evidence(capsys):
     assert len(rows) == 4
     for row in rows:
         assert "| `{}` | {} | {} |".format(*row) in (ROOT / "README.md").read_text()
+
+
+def test_ctrl_c_is_reported(monkeypatch, capsys):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(nvfp4, "pack", interrupted)
+    assert main(["demo"]) == 130
+    assert capsys.readouterr().err == "nvfp4: interrupted\n"
+
+
+_WITHOUT_THE_EXTRA = """
+import sys
+sys.modules["cuda"] = None
+from nvfp4._backends import select
+from nvfp4.cli import main
+select._gpu_present = lambda: True
+for command in (*(f"{name} --backend sm90" for name in ("demo", "bench", "selftest")), "check-conversions"):
+    print("status", main(command.split()), file=sys.stderr)
+print("status", main("demo --layers 1 --backend reference".split()), file=sys.stderr)
+"""
+
+
+@pytest.mark.lengthy
+def test_without_the_cuda_extra_each_gpu_command_names_it():
+    errors = python("-c", _WITHOUT_THE_EXTRA).communicate(timeout=300)[1]
+    assert re.fullmatch(r"(nvfp4: .*install the `cuda` extra.*\nstatus 2\n){4}status 0\n", errors), errors
