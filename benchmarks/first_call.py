@@ -8,7 +8,7 @@ import tempfile
 from benchmarks.harness import table_head, table_row
 
 _FIRST_CALL = """
-import sys, time, torch
+import time, torch
 x, weights = torch.randn({m}, 4096, device="cuda").bfloat16(), torch.randn(2, 14336, 4096, device="cuda")
 start = time.perf_counter()
 import nvfp4
@@ -16,12 +16,12 @@ w = nvfp4.pack(*map(nvfp4.quantize, weights))
 packed = time.perf_counter()
 nvfp4.gate_up_swiglu(x, w)
 torch.cuda.synchronize()
-print(f"{{packed - start:.2f}} {{time.perf_counter() - packed:.2f}}", "numba" in sys.modules)
+print(f"{{packed - start:.2f}} {{time.perf_counter() - packed:.2f}}")
 """
 
 
 def main() -> None:
-    table_head("M", "cache", "import, quantize and pack, s", "first fused call, s", "Numba imported")
+    table_head("M", "cache", "import, quantize and pack, s", "first fused call, s")
     for m in (1, 192):  # These take the smallest kernel and the largest.
         with tempfile.TemporaryDirectory() as cache:
             for state in ("empty", "warm"):
