@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
@@ -192,14 +193,24 @@ def test_a_worker_that_dies_is_reported(folder, monkeypatch, build):
 @pytest.mark.lengthy
 def test_ctrl_c_ends_the_workers_and_the_next_build_succeeds(folder, monkeypatch, build):
     command, start_child, children = worker.COMMAND, worker.start_child, []
-    stand_in(monkeypatch, "time.sleep(600)")
+    stand_in(monkeypatch, "time.sleep(30)")
     monkeypatch.setattr(
         worker, "start_child", lambda *a, **o: children.append(start_child(*a, **o)) or children[-1]
     )
-    compiler.cache_key(SPEC, "sm_90a"), toolchain.targets()
-    threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        build()
+
+    def press_ctrl_c():
+        while not children:
+            time.sleep(0.05)
+        time.sleep(0.3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build()
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert children and None not in [child.poll() for child in children]
     monkeypatch.setattr(worker, "COMMAND", command)
     assert compiler.compile_kernel(SPEC, "sm_90a").cubin
