@@ -5,7 +5,7 @@ toward zero, adds them exactly, and truncates the sum to float32. The rule and i
 measured by Khattak and Mikaitis (arXiv 2512.07004) and by MMA-Sim (arXiv 2511.10909).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import truncate
-from nvfp4.reference.tensor import check_choice
+from nvfp4.reference.tensor import check_choice, check_compute
 
 ADDERS = ("exact", "ampere", "hopper", "blackwell")
 
@@ -32,14 +32,19 @@ class Summation:
             float32 and added in ascending order, to nearest.
         unsigned_scales: whether to ignore bit 7 of NVFP4's block scales, as Blackwell's tensor cores do.
             By default it is a sign, as in `dequantize`.
+        compute: "fp8" if both operands are rounded to E4M3, as in `pack`. "hopper" then names its FP8 adder.
     """
 
     adder: str = "exact"
     k_splits: tuple[int, ...] = ()
-    unsigned_scales: bool = field(default=False, kw_only=True, repr=False)
+    unsigned_scales: bool = field(default=False, kw_only=True)
+    compute: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("summation", self.adder, ADDERS)
+        check_compute(self.compute)
+        if self.compute and self.adder not in ("exact", "hopper"):
+            raise ValueError(f"compute='fp8' has no {self.adder!r} adder; pass 'hopper' or 'exact'")
         object.__setattr__(self, "k_splits", tuple(self.k_splits))
         if any(a >= b or b % BLOCK for a, b in pairwise((0, *self.k_splits))):
             raise ValueError(f"k_splits={self.k_splits} must be positive, ascending multiples of {BLOCK}")
@@ -52,12 +57,18 @@ class Summation:
 
     def __str__(self) -> str:
         cuts = ", ".join(map(str, self.k_splits))
-        return self.adder + f", K split at {cuts}" * bool(cuts) + ", unsigned scales" * self.unsigned_scales
+        adder = self.adder + " on FP8" * bool(self.compute)
+        return adder + f", K split at {cuts}" * bool(cuts) + ", unsigned scales" * self.unsigned_scales
+
+    def __repr__(self) -> str:
+        compute = f", compute={self.compute!r}" if self.compute else ""
+        return f"Summation(adder={self.adder!r}, k_splits={self.k_splits}{compute})"
 
 
-def as_summation(summation: Any) -> Summation:
-    """Returns a Summation as it is, or the one that an adder's name stands for."""
-    return summation if isinstance(summation, Summation) else Summation(summation)
+def as_summation(summation: Any, compute: str | None = None) -> Summation:
+    """Returns a Summation, or the one that an adder's name stands for, with `compute` if that is given."""
+    summation = summation if isinstance(summation, Summation) else Summation(summation)
+    return summation if compute is None else replace(summation, compute=compute)
 
 
 def nominal_exponents(x: np.ndarray, format: str) -> np.ndarray:

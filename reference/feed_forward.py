@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference.activation import check_parameters
+from nvfp4.reference.adders import as_summation
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import recipe_name
 from nvfp4.reference.formats import FORMATS
@@ -17,6 +18,7 @@ from nvfp4.reference.tensor import (
     GLOBAL_KINDS,
     QuantizedTensor,
     check_choice,
+    check_compute,
     check_pairing,
     check_weight_format,
     tensor_to_numpy,
@@ -49,7 +51,7 @@ class ActivationFormat(NamedTuple):
     def hidden_options(self, x: Any) -> dict[str, Any]:
         """Returns the first GEMM's options. Hidden values that it cannot quantize itself wait in float32."""
         if not self.format:
-            return {"out_dtype": "float16" if dtype_name(x.dtype) == "float16" else "bfloat16"}
+            return {"out_dtype": "float16" if default_out_dtype(x) == "float16" else "bfloat16"}
         if self.hidden_global_scale is None or self.format != "nvfp4":
             return {"out_dtype": "float32"}
         return {
@@ -68,12 +70,19 @@ def check_activations(
     hidden_global_scale: Any = None,
     global_kind: str = "multiply",
     recipe: str | None = None,
+    compute: str | None = None,
 ) -> ActivationFormat:
     """Checks the options for quantized activations. x is None for a module that is being built."""
+    for weight_format in weight_formats:
+        check_compute(compute, weight_format)
+    if compute and any(o is not None for o in (format, x_global_scale, hidden_global_scale, recipe)):
+        raise ValueError(
+            "compute='fp8' finds a scale for each token; leave out activation_format, scales and recipe"
+        )
     if format is not None:
         check_choice("activation_format", format, FORMATS)
     check_choice("global_kind", global_kind, GLOBAL_KINDS)
-    if isinstance(x, QuantizedTensor):
+    if isinstance(x, QuantizedTensor) and not compute:
         if format not in (None, x.format):
             raise ValueError(f"x is {x.format}, but activation_format={format!r}; leave that out")
         format = x.format
@@ -148,6 +157,7 @@ def mlp(
     recipe: str | None = None,
     expert_offsets: Any = None,
     summation: Any = "exact",
+    compute: str | None = None,
     out_dtype: Any = None,
 ) -> np.ndarray:
     """Computes what `nvfp4.mlp` returns. `summation` is one for both GEMMs, or one for each.
@@ -160,6 +170,9 @@ def mlp(
     parameters = check_parameters(activation, limit, alpha, beta)
     for weight in (parts[0], down):
         check_weight_format(weight)
+    first, second = (
+        as_summation(each, compute) for each in _pair(summation, "summation", "(for gate and up, for down)")
+    )
     held = check_activations(
         x,
         (parts[0].format, down.format),
@@ -168,8 +181,8 @@ def mlp(
         hidden_global_scale,
         global_kind,
         recipe,
+        first.compute or second.compute,
     )
-    first, second = _pair(summation, "summation", "(for gate and up, for down)")
     dtype = default_out_dtype(x) if out_dtype is None else result_dtype(out_dtype, "out_dtype")
     check_chain(shape, down.shape)
     if expert_offsets is None and len(shape) == 3:

@@ -2,14 +2,25 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from nvfp4.reference.adders import DEAD, MIN_EXPONENT, Terms, nominal_exponents
 from nvfp4.reference.arrays import dtype_name, float_dtype, to_numpy
-from nvfp4.reference.formats import BLOCK, E4M3, E8M0, E8M0_NAN, E8M0_ONE, FLOAT32, FORMATS, Format
+from nvfp4.reference.formats import (
+    BLOCK,
+    E4M3,
+    E8M0,
+    E8M0_NAN,
+    E8M0_ONE,
+    FLOAT32,
+    FORMATS,
+    Format,
+    decode_e4m3,
+    encode_e4m3,
+)
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor, check_k, multiplier, tensor_to_numpy, with_one_global
 
@@ -40,11 +51,12 @@ def mxfp4_misfit(q: QuantizedTensor, dtype: str) -> str | None:
     )
 
 
-@cache
-def _scaled_bytes(form: Format) -> np.ndarray:
+@lru_cache(maxsize=16)
+def _scaled_bytes(form: Format, shift: int | None) -> np.ndarray:
     """Returns float64 [scale byte * 256 + code byte, per_byte], so one look-up decodes and scales a byte."""
     steps = form.scale_values(np.arange(256)).astype(np.float64)
-    return (steps[:, None, None] * form.byte_values).reshape(-1, form.per_byte)
+    values = (steps[:, None, None] * form.byte_values).reshape(-1, form.per_byte)
+    return values if shift is None else decode_e4m3(encode_e4m3(np.ldexp(values, shift))).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,10 @@ class Operand:
     form: Format | None  # None for floats
     multiplier: np.float32  # the global scale, as a factor
     leading: tuple[int, ...]  # the shape that R stands for
-    dtype: str = "bfloat16"  # the dtype in which a 16-bit tensor core gets the values
+    dtype: str = "bfloat16"  # the type in which a tensor core with no block scales gets the values
+    # These two are for `compute="fp8"`.
+    shift: int | None = None  # Each weight is multiplied by 2**shift, and rounded to E4M3.
+    token_scales: np.ndarray | None = None  # float32 [R, 1], which multiply each partial sum
 
     @classmethod
     def of(cls, x: Any, argument: str) -> "Operand":
@@ -93,8 +108,8 @@ class Operand:
         return len(self.data)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Operand":
-        data = self.data[rows]
-        return replace(self, data=data, scales=self.scales[rows], leading=(len(data),))
+        data, own = self.data[rows], None if self.token_scales is None else self.token_scales[rows]
+        return replace(self, data=data, scales=self.scales[rows], leading=(len(data),), token_scales=own)
 
     def _codes(self) -> np.ndarray:
         """Returns the values of the codes before any scale, as float32 [R, K]."""
@@ -116,9 +131,10 @@ class Operand:
             per_byte = self.form.per_byte
             index = np.repeat(self.scales.astype(np.uint16) << 8, self.form.block // per_byte, axis=1)
             index |= self.data
-            _scaled_bytes(self.form).take(index, 0, out.reshape(*index.shape, per_byte), mode="clip")
+            table = _scaled_bytes(self.form, self.shift)
+            table.take(index, 0, out.reshape(*index.shape, per_byte), mode="clip")
         else:
-            out[...] = self._codes()
+            out[...] = np.ldexp(self._codes(), self.shift) if self.shift else self._codes()
         return out
 
     @property
@@ -128,7 +144,7 @@ class Operand:
         return 2.0 ** MIN_EXPONENT[held_as]
 
     def decoded_terms(self) -> Terms:
-        """Returns the terms that a 16-bit tensor core gets."""
+        """Returns the terms that a tensor core with no block scales gets."""
         values = np.ascontiguousarray(self.values().T)
         if self.form and self.form.scale is E8M0:  # Some codes overflow under the two largest scales.
             values = values.astype(np.float32).astype(np.float64)

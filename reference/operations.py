@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvfp4.reference.activation import ACTIVATIONS, Parameters, activate, check_gating
-from nvfp4.reference.adders import Summation
+from nvfp4.reference.adders import Summation, as_summation
 from nvfp4.reference.arrays import Array, dtype_name, float_dtype, on_device, result_dtype, to_numpy
 from nvfp4.reference.encoders import recipe_name
 from nvfp4.reference.experts import check_offsets
@@ -205,6 +205,7 @@ def run(
     *,
     expert_offsets: Any = None,
     summation: str | Summation = "exact",
+    compute: str | None = None,
     out_dtype: Any = None,
     out_global_scale: Any = None,
     out_global_kind: str = "multiply",
@@ -216,9 +217,10 @@ def run(
     x, shape = tensor_to_numpy(x) if isinstance(x, QuantizedTensor) else to_numpy(x), parts[0].shape
     offsets = check_groups(x, shape, None if expert_offsets is None else to_numpy(expert_offsets))
     check_weight_format(parts[0])
+    summation = as_summation(summation, compute)
     if isinstance(x, QuantizedTensor):
-        check_pairing(x.format, parts[0].format)
-    elif float_dtype(x, "x") == "float16" and (reason := misfit(parts, "float16")):
+        check_pairing(x.format, parts[0].format, summation.compute)
+    elif float_dtype(x, "x") == "float16" and not summation.compute and (reason := misfit(parts, "float16")):
         raise ValueError(reason)
     dtype = default_out_dtype(x) if out_dtype is None else out_dtype
     global_scale = to_numpy(out_global_scale) if on_device(out_global_scale) else out_global_scale
@@ -295,8 +297,9 @@ def gemm(
         bias: as for `nvfp4.pack`.
         activation: one that has no gate, or None.
         **options: `expert_offsets`, `out_dtype`, `out_global_scale`, `out_global_kind` and `out_recipe`, as
-            for the operation; `summation`, which is "exact", an adder's name or a plan's; and `rows` (tokens,
-            counted over all leading axes) and `cols`, which pick a part of the result, [rows, cols].
+            for the operation; `summation`, which is "exact", an adder's name or a plan's; `compute`, as for
+            `nvfp4.pack`, which a plan's summation brings with it; and `rows` (tokens, counted over all
+            leading axes) and `cols`, which pick a part of the result, [rows, cols].
     """
     check_quantized(weight, "weight")
     op = GEMM if activation is None else activated(activation, weights=1)

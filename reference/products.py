@@ -15,6 +15,7 @@ from nvfp4.reference.adders import (
     ADDER_8BIT_BLACKWELL,
     ADDER_16BIT,
     ADDER_16BIT_AMPERE,
+    ADDER_FP8_HOPPER,
     Summation,
     Terms,
     as_summation,
@@ -23,6 +24,7 @@ from nvfp4.reference.adders import (
 )
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.formats import BLOCK, E2M1
+from nvfp4.reference.fp8 import fp8_operands
 from nvfp4.reference.operands import Operand
 from nvfp4.reference.parallel import map_chunks, slices
 from nvfp4.reference.rounding import round_result
@@ -45,9 +47,18 @@ def pick(selection: Any, count: int, argument: str) -> np.ndarray:
         raise ValueError(f"{argument} must select from 0 to {count - 1}: {error}") from None
 
 
+def _no_sums(a: Operand, b: Operand) -> np.ndarray:
+    """Returns the start of the sums. A token's scale can make a sum -0, which adding it to +0 would lose."""
+    return np.full((len(a), len(b)), 0.0 if a.token_scales is None else -0.0, np.float32)
+
+
+def _scaled(partial_sums: np.ndarray, a: Operand, rows: slice) -> np.ndarray:
+    return partial_sums if a.token_scales is None else partial_sums * a.token_scales[rows]
+
+
 def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
     """Sums each range of k in float64, and adds the ranges' sums in float32."""
-    sums = np.zeros((len(a), len(b)), np.float32)
+    sums = _no_sums(a, b)
     step = max(_BLAS_VALUES // b.k, 1)
     buffer = np.empty((min(step, len(b)), b.k))
     for rows in slices(len(a), _BLAS_TOKENS):
@@ -58,12 +69,14 @@ def _exact_sums(a: Operand, b: Operand, ranges: list[slice]) -> np.ndarray:
             for piece in slices(len(part), _DECODE_VALUES // b.k):
                 part[piece].values(right[piece])
             for k in ranges:
-                sums[rows, cols] += (left[:, k] @ right[:, k].T).astype(np.float32)
+                sums[rows, cols] += _scaled((left[:, k] @ right[:, k].T).astype(np.float32), a, rows)
     return sums
 
 
 def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Terms], Callable[..., Any], int]:
     """Returns how an operand becomes terms, how products are added, and how many k share an exponent."""
+    if b.shift is not None:
+        return Operand.decoded_terms, partial(sum_products, adder=ADDER_FP8_HOPPER), 1
     if adder != "blackwell" or a.form is None or b.form is None:
         rule = ADDER_16BIT_AMPERE if adder == "ampere" else ADDER_16BIT
         return Operand.decoded_terms, partial(sum_products, adder=rule), 1
@@ -76,7 +89,7 @@ def _instruction(a: Operand, b: Operand, adder: str) -> tuple[Callable[..., Term
 
 def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.ndarray:
     """Sums each range of k as a tensor core does, and adds the ranges' sums in float32."""
-    sums = np.zeros((len(a), len(b)), np.float32)
+    sums = _no_sums(a, b)
     (terms_of, add, per_exponent) = _instruction(a, b, adder)
 
     def within(terms: Terms, k: slice) -> Terms:
@@ -87,32 +100,33 @@ def _adder_sums(a: Operand, b: Operand, ranges: list[slice], adder: str) -> np.n
         for rows in slices(len(a), _ADDER_TOKENS):
             left = terms_of(a[rows])
             for k in ranges:
-                sums[rows, cols] += add(within(left, k), within(right, k), np.zeros_like(sums[rows, cols]))
+                part = add(within(left, k), within(right, k), np.zeros_like(sums[rows, cols]))
+                sums[rows, cols] += _scaled(part, a, rows)
 
     tokens = min(max(len(a), 1), _ADDER_TOKENS)
     map_chunks(fill, len(b), min(_ADDER_OUTPUTS // tokens, _ADDER_COLUMNS))
     return sums
 
 
-def _operands(x: Any, weight: Any, rows: Any, cols: Any) -> tuple[Operand, Operand]:
+def _operands(x: Any, weight: Any, rows: Any, cols: Any, summation: Summation) -> tuple[Operand, Operand]:
     a, b = Operand.of(x, "x"), Operand.of(weight, "the weight")
     a, b = a.beside(b), b.beside(a)
     if len(b.leading) != 1:
         raise ValueError(f"the weight has shape {(*b.leading, b.k)}, but must be a matrix [N, K]")
     if a.k != b.k:
         raise ValueError(f"x has K={a.k} but the weight has K={b.k}; x is [..., K] and weights are [N, K]")
-    return (
-        a if rows is None else a[pick(rows, len(a), "rows")],
-        b if cols is None else b[pick(cols, len(b), "cols")],
-    )
+    a = a if rows is None else a[pick(rows, len(a), "rows")]
+    if summation.unsigned_scales:
+        a, b = a.with_unsigned_scales(), b.with_unsigned_scales()
+    if summation.compute:
+        a, b = fp8_operands(a, b)  # The shift depends on all of the weight's rows.
+    return a, b if cols is None else b[pick(cols, len(b), "cols")]
 
 
 def project(x: Any, weight: Any, bias: Any, summation: Any, rows: Any, cols: Any) -> np.ndarray:
     """Returns `x @ weight.T + bias` in float32, where `bias` is float32 [N] or None."""
     summation = as_summation(summation)
-    a, b = _operands(x, weight, rows, cols)
-    if summation.unsigned_scales:
-        a, b = a.with_unsigned_scales(), b.with_unsigned_scales()
+    a, b = _operands(x, weight, rows, cols, summation)
     ranges = summation.ranges(a.k)
     if bias is not None:
         bias = bias if cols is None else bias[pick(cols, len(bias), "cols")]
@@ -141,12 +155,14 @@ def matmul(
 def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.ndarray:
     """Bounds, per element, how far any kernel's float32 `a @ b.T` is from `matmul(a, b)`, short of overflow.
 
+    It does not cover `compute="fp8"`, which rounds its operands.
+
     Let S be the sum of |products|, which bounds every term and partial sum. An adder that keeps at
     least 24 aligned bits and takes at least 8 products at once loses under S * 2**-24 on each of its 9
     terms and S * 2**-23 on the result: under 1.5 * S * 2**-24 for each k. Splitting K eight ways,
     rounding the exact sum and scaling add under 16 such units. The last term covers underflow.
     """
-    left, right = _operands(a, b, rows, cols)
+    left, right = _operands(a, b, rows, cols, Summation())
 
     def magnitudes(side: Operand) -> np.ndarray:
         values = np.abs(side.values())

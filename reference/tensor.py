@@ -9,7 +9,7 @@ import numpy as np
 
 from nvfp4.reference.arrays import Array, as_bytes, ceil_div, dtype_name, on_device, to_numpy
 from nvfp4.reference.experts import check_offsets
-from nvfp4.reference.formats import BLOCK, E4M3, FORMATS, Format
+from nvfp4.reference.formats import BLOCK, E2M1, E4M3, FORMATS, Format
 
 GLOBAL_KINDS = ("multiply", "divide")
 
@@ -274,12 +274,23 @@ def check_weight_format(q: QuantizedTensor) -> None:
     check_k(q.shape[-1], FORMATS[q.format].k_unit)
 
 
-def check_pairing(x_format: str, weight_format: str) -> None:
+def check_compute(compute: Any, format: str | None = None) -> None:
+    """Raises ValueError unless this is a kind of arithmetic, and one that weights of this format can have."""
+    if compute is None:
+        return
+    if not isinstance(compute, str) or compute != "fp8":
+        raise ValueError(f"compute={compute!r} is unknown; pass 'fp8', or None to keep the weights exact")
+    if format is not None and FORMATS[format].element is not E2M1:
+        raise ValueError(f"compute='fp8' takes nvfp4, mxfp4 or fp4 weights, not {format}; leave it out")
+
+
+def check_pairing(x_format: str, weight_format: str, compute: str | None = None) -> None:
     """Raises ValueError unless weights of one format can multiply quantized x of the other."""
-    if x_format not in (allowed := FORMATS[weight_format].x_formats):
+    if x_format not in (allowed := (compute,) if compute else FORMATS[weight_format].x_formats):
+        weights = f"weights with compute={compute!r}" if compute else f"{weight_format} weights"
         raise ValueError(
-            f"x is {x_format}, but {weight_format} weights take {' or '.join(('float', *allowed))} "
-            "activations; pass one of those"
+            f"x is {x_format}, but {weights} take {' or '.join(('float', *allowed))} activations; "
+            "pass one of those"
         )
 
 

@@ -144,6 +144,14 @@ def exact_tensor(values, scale=SCALE_ONE, global_scale=1.0, kind="multiply"):
     return QuantizedTensor(codes[..., 0::2] | codes[..., 1::2] << 4, scales, global_scale, global_kind=kind)
 
 
+def every_product(format, scales):
+    """Weights [len(scales), 32], in which each row has one of these scale bytes, and every code twice."""
+    codes = np.tile(reference.pack_nibbles(np.arange(32) % 16), (len(scales), 1))
+    return QuantizedTensor(
+        codes, np.uint8(scales)[:, None].repeat(32 // FORMATS[format].block, 1), format=format
+    )
+
+
 def run_and_compare(op, x, parts, backend, bias=None, split_k=None, **options):
     """Runs an operation, and requires the oracle's bits. `backend` is a name or a Rig."""
     w = (

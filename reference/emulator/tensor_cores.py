@@ -68,7 +68,12 @@ def negated(operand: Data, kind: str) -> Data:
 
 
 def multiply_bytes(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray, *scales: np.ndarray, types: tuple[str, str]
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray,
+    *scales: np.ndarray,
+    types: tuple[str, str],
+    adder: Adder = ADDER_8BIT_BLACKWELL,
 ) -> np.ndarray:
     """Multiplies E4M3 or E2M1 codes, stored one to a byte.
 
@@ -79,7 +84,7 @@ def multiply_bytes(
         values, exponents = sides[index]
         scale = _look_up(patterns, "ue8m0")
         sides[index] = Terms(values * scale.values, exponents + scale.exponents)
-    return _result(sum_products(sides[0], sides[1], _floats(c), ADDER_8BIT_BLACKWELL))
+    return _result(sum_products(sides[0], sides[1], _floats(c), adder))
 
 
 def _scaled(codes: np.ndarray, scales: np.ndarray, scale_format: str) -> Terms:

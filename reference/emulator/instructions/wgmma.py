@@ -1,11 +1,11 @@
-"""`wgmma` on 16-bit types, with A in registers or in shared memory. A warp computes 16 rows."""
+"""`wgmma` on 16-bit types and on E4M3, with A in registers or in shared memory. A warp computes 16 rows."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.adders import ADDER_16BIT
+from nvfp4.reference.adders import ADDER_16BIT, ADDER_FP8_HOPPER
 from nvfp4.reference.emulator.data import Data, trace_product
 from nvfp4.reference.emulator.descriptors import operand_addresses
 from nvfp4.reference.emulator.errors import EmulationError
@@ -13,7 +13,7 @@ from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.machine import Wait, Warp
 from nvfp4.reference.emulator.targets import WGMMA
-from nvfp4.reference.emulator.tensor_cores import multiply_halves, negated
+from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halves, negated
 
 
 def _read(warp: Warp, descriptor: Any, rows: int, transposed: int, own: slice = slice(None)) -> Data:
@@ -21,12 +21,19 @@ def _read(warp: Warp, descriptor: Any, rows: int, transposed: int, own: slice = 
     return warp.cta.shared.read_as(warp, offsets, warp.tensor.pipe, warp.wgmma_commits + 1)
 
 
-@instruction(
-    r"wgmma.mma_async.sync.aligned.m64n<columns=\d+>k16.f32.<kind=b?f16>.(?P=kind)",
-    convergent=True,
-    flow=Flow.OWN,
-    needs=WGMMA,
-)
+_multiplies = partial(instruction, convergent=True, flow=Flow.OWN, needs=WGMMA)
+
+
+@_multiplies(r"wgmma.mma_async.sync.aligned.m64n<columns=\d+>k32.f32.e4m3.e4m3")
+def multiply_e4m3(
+    warp: Warp, d: list[Any], a: Any, b: Any, accumulate: Any, *signs: int, columns: str
+) -> None:
+    """Bytes cannot be transposed, so this form has only the signs."""
+    k_major = (0,) if isinstance(a, list) else (0, 0)
+    multiply(warp, d, a, b, accumulate, *signs, *k_major, columns=columns, kind="e4m3")
+
+
+@_multiplies(r"wgmma.mma_async.sync.aligned.m64n<columns=\d+>k16.f32.<kind=b?f16>.(?P=kind)")
 def multiply(
     warp: Warp, d: list[Any], a: Any, descriptor: Any, accumulate: Any, *options: int, columns: str, kind: str
 ) -> None:
@@ -50,7 +57,10 @@ def multiply(
         acc = Data(old, warp.marks(d, 32)).placed((16, n, 4), d_coordinates(n))
     right = _read(warp, descriptor, n, options[-1])
 
-    product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
+    if kind == "e4m3":
+        product = partial(multiply_bytes, types=(kind, kind), adder=ADDER_FP8_HOPPER)
+    else:
+        product = partial(multiply_halves, kind=kind, adder=ADDER_16BIT)
     result = trace_product(product, [left, right, acc])[d_coordinates(n)]
     for register, values in zip(d, result.bytes.view(np.uint32)[..., 0].T.copy(), strict=True):
         warp.set_in_flight(register, values, warp.wgmma_commits)

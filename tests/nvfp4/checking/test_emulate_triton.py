@@ -119,6 +119,29 @@ def test_a_product_that_feeds_another(rng, card):
     assert_bit_exact(out, reference.matmul(first, c, summation=ADDERS[card]))
 
 
+@pytest.mark.parametrize("a_dtype", [torch.float8_e4m3fn, torch.float16], ids=["shared", "registers"])
+def test_hopper_s_fp8_product(rng, a_dtype):
+    x, w = (
+        nvfp4.quantize(rng.standard_normal((64, 128)), format, global_scale=1.0) for format in ("fp8", "fp4")
+    )
+    a, b = (torch.from_numpy(nvfp4.dequantize(q)) for q in (x, w))
+    out = torch.empty(64, 64)
+    with emulate("sm_90"):
+        compiled = kernels.fp8_product[(1,)](a.to(a_dtype), (64 * b).to(torch.float8_e4m3fn), out, 128)
+    assert bool(re.search(r"e4m3\.e4m3 \{[^}]*\}, \{", compiled.asm["ptx"])) == (a_dtype == torch.float16)
+    assert_bit_exact(out / 64, reference.gemm(x, w, summation="hopper", compute="fp8"))
+
+
+def test_fp8_products_recorded_on_an_h100(golden):
+    a, b, d = (np.load(golden / "hardware/h100_dot_e4m3.npz")[key] for key in "abd")
+    out = torch.empty(64, 64)
+    for start in (*range(0, len(d) - 64, 64), len(d) - 64):
+        sides = (torch.from_numpy(side[start : start + 64]).view(torch.float8_e4m3fn) for side in (a, b))
+        with emulate("sm_90"):
+            kernels.fp8_product[(1,)](*sides, out, 32)
+        assert np.array_equal(out.diagonal().numpy().view(np.uint32), d[start : start + 64])
+
+
 @pytest.mark.parametrize("card", cases([("sm_80",), ("sm_100",)], ADDERS))
 def test_softmax(rng, card):
     x = rng.standard_normal((5, 781), np.float32)

@@ -81,6 +81,14 @@ def chained(a, b, c, out):
 
 
 @triton.jit
+def fp8_product(a, b, out, K: tl.constexpr):
+    """Returns a @ b.T for 64 rows of each. If `a` is not E4M3, it reaches the tensor core in registers."""
+    rows, k = tl.arange(0, 64), tl.arange(0, K)
+    left, right = tl.load(_tile(a, rows, k, K)).to(tl.float8e4nv), tl.load(_tile(b, rows, k, K))
+    tl.store(_tile(out, rows, rows, 64), tl.dot(left, right.T))
+
+
+@triton.jit
 def softmax(x, out, width, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     places = tl.program_id(0) * width + columns

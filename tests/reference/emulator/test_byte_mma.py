@@ -75,7 +75,7 @@ def test_the_least_and_the_nan_scales():
 
 def test_e4m3_products_recorded_on_an_h100_given_its_adder(golden, monkeypatch):
     """No recording has Blackwell's adder. This one still proves the operands' values and exponents."""
-    monkeypatch.setattr(tensor_cores, "ADDER_8BIT_BLACKWELL", ADDER_FP8_HOPPER)
+    monkeypatch.setitem(tensor_cores.multiply_bytes.__kwdefaults__, "adder", ADDER_FP8_HOPPER)
     a, b, c, d = (np.load(golden / "hardware/h100_dot_e4m3.npz")[key] for key in "abcd")
     for start in range(0, len(d), 8):
         cases = np.arange(start, start + 8) % len(d)  # on the diagonal
