@@ -4,6 +4,7 @@ import re
 
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
+from nvfp4.cuda_kernels.host.layouts.slabs import FP8_FRAGMENTS
 from nvfp4.cuda_kernels.host.specs import Epilogue
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
@@ -33,8 +34,9 @@ def build(tile: Tile, backend: str) -> Binary:
     """Builds the dense SwiGLU call with bfloat16 results, on a backend's layout and for its first card."""
     quantized = FAMILIES[tile.family].block_scaled
     epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "bfloat16")
-    x_dtype = "nvfp4" if quantized else "bfloat16"
-    spec = gemm_spec(tile, x_dtype, epilogue, BACKENDS[backend].layout, x_in_place=quantized)
+    x_dtype = tile.compute or ("nvfp4" if quantized else "bfloat16")
+    layout = FP8_FRAGMENTS if tile.compute else BACKENDS[backend].layout
+    spec = gemm_spec(tile, x_dtype, epilogue, layout, x_in_place=quantized)
     return compile_kernel(spec, "sm_80" if backend == "sm80" else BACKENDS[backend].targets[0])
 
 

@@ -6,6 +6,7 @@ from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, make_f
 from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find_columns
 from nvfp4.cuda_kernels.epilogue.store_nvfp4 import make_write_scales
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_in_cluster
+from nvfp4.cuda_kernels.epilogue.token_scales import make_scale_tokens
 from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring, Slot, Stage
@@ -49,6 +50,7 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
     find_columns = make_find_columns(spec.epilogue, spec.quads, spec.grouped, spec.x_in_place)
     finish = make_finish_in_cluster(spec)
     write_scales = make_write_scales(spec)
+    scale_tokens, scaled_by_token = make_scale_tokens(spec.tile), spec.tile.compute == "fp8"
     warp_tokens = spec.tile.warp_tokens
     ragged = warp_tokens < spec.tile.tokens and warp_tokens.bit_count() > 1
     # Finding the columns first hides the loads of their scales, but Hopper has no register to spare.
@@ -75,6 +77,8 @@ def make_consume(spec: Gemm, next_accumulators: NextAccumulators) -> Consume:
             else:
                 acc, slot = next_accumulators(work_range, ring, slot, source, lane)
                 work, columns = locate(args, index, place, lane)
+            if scaled_by_token:
+                acc = scale_tokens(args, acc, work.token, work.token_end, lane)
             finish(
                 args, columns, acc, min(i32(work.token_end - u32(work.token + place.token)), i32(warp_tokens))
             )

@@ -3,6 +3,7 @@
 The operands are swapped, since `wgmma` takes only A from registers: weights are decoded straight into
 A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
 For the fewest tokens each warp uses `mma.sync` instead, so that a CTA can take any number of panels.
+An `Fp8Tile` decodes to E4M3 by a table, and its x is E4M3 too.
 
 A consumer runs `consumer.make_consume`, which calls the main loop below for each tile.
 """
@@ -13,8 +14,8 @@ from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_r
 from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consume, make_consume_evenly
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments, same_for_any_epilogue
-from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile, StreamingTile
-from nvfp4.cuda_kernels.mainloop import load_tma, mma_sync, pipeline
+from nvfp4.cuda_kernels.host.tiles.sm90 import Fp8Tile, Sm90Tile, StreamingTile
+from nvfp4.cuda_kernels.mainloop import decode_fp8, load_tma, mma_sync, pipeline
 from nvfp4.cuda_kernels.mainloop.decode import Chunk, make_decode_steps, make_read_chunk
 from nvfp4.cuda_kernels.mainloop.pipeline import Held, Ring, Slot, Stage
 from nvfp4.cuda_kernels.mainloop.synchronous import SynchronousLoop, make_synchronous_loop
@@ -37,6 +38,9 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     find_work_range = make_find_work_range(spec)
     give_registers, take_registers = threads.register_exchange(*tile.register_split)
     meet_partner = _meet_partner if tile.ctas == 2 else threads.no_instruction
+    fill_table = threads.no_instruction
+    if isinstance(tile, Fp8Tile):
+        fill_table = decode_fp8.make_fill_table(spec.layout, tile.table_offset)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     producer_warps, consumer_warps = tile.producer_warps, tile.consumer_threads // 32
     ctas, cta_panels = tile.ctas, tile.panels // tile.ctas
@@ -46,6 +50,7 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
         ring = pipeline.open_ring(x + ring_bytes, stages, producer_warps, consumer_warps * ctas)
+        fill_table()
         threads.cta_sync()
         meet_partner()
         work_range = find_work_range(arguments.gemm)
@@ -105,10 +110,17 @@ class StartStage(Protocol):
 
 
 def _make_start_stage(spec: Gemm, tile: Sm90Tile, release: DeviceFunction) -> StartStage:
-    steps, chunk_units = tile.commit_steps, tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT
+    steps, chunk_steps, box_chunks = tile.commit_steps, CHUNK_K // tile.step_k, tile.box_chunks
+    box_units, chunk_units = (
+        box_chunks * tile.x_chunk_bytes // wgmma.DESCRIPTOR_UNIT,
+        chunk_steps * wgmma.STEP_UNITS,
+    )
     chunk_bytes = spec.layout.chunk_bytes
     read_chunk = make_read_chunk(spec.layout, tile.strips)
-    decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, steps)
+    if isinstance(tile, Fp8Tile):
+        decode = decode_fp8.make_decode_steps(spec.layout, tile.table_offset, tile.strips, steps)
+    else:
+        decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, steps)
     multiply = wgmma.multiply_and_commit(spec.x_dtype, tile.tokens, tile.strips, steps)
 
     @device
@@ -122,11 +134,11 @@ def _make_start_stage(spec: Gemm, tile: Sm90Tile, release: DeviceFunction) -> St
             release(previous)
         return acc
 
-    start_commit_groups = static_fold(CHUNK_K // 16 // steps, start_commit_group)
+    start_commit_groups = static_fold(chunk_steps // steps, start_commit_group)
 
     @device
     def start_chunk(i: int, acc: Accumulators, stage: Stage, previous: Held, lane: int) -> Accumulators:
-        x = stage.x // wgmma.DESCRIPTOR_UNIT + i * chunk_units
+        x = stage.x // wgmma.DESCRIPTOR_UNIT + i // box_chunks * box_units + i % box_chunks * chunk_units
         chunk = read_chunk(stage.panel + i * chunk_bytes, stage.strip, lane)
         return start_commit_groups(acc, x, chunk, previous, i == 0)
 

@@ -1,7 +1,7 @@
 """The kernel families. Each is one file of `gemm/`, and this is all that host code knows of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -50,9 +50,13 @@ class Family:
     def name(self) -> str:
         return self.tiles[0].family
 
-    def takes(self, x_format: str | None) -> bool:
-        """Says whether the kernel can multiply x of this format. None stands for floats."""
-        return x_format is not None or not self.block_scaled
+    @property
+    def compute(self) -> str | None:
+        return self.tiles[0].compute
+
+    def takes(self, x_format: str | None, compute: str | None = None) -> bool:
+        """Says whether the kernel has this arithmetic, and takes x of this format. None stands for floats."""
+        return compute == self.compute and (x_format is not None or not self.block_scaled)
 
     def tiles_for(self, x_format: str | None) -> tuple[Tile, ...]:
         """Returns every tile that a call on x of this format can take."""
@@ -92,6 +96,7 @@ SM90 = Family(
     adder=_16_bit_adder,
     preferences=(sparse_experts, narrow_layers),
 )
+SM90_FP8 = replace(SM90, tiles=sm90.FP8_TILES, short_tiles=sm90.FP8_SHORT_TILES, preferences=())
 SM100 = Family(
     entry=Entry("nvfp4.cuda_kernels.gemm.sm100:build", BlockScaledArguments),
     make_arguments=operands.block_scaled_arguments,
@@ -113,7 +118,7 @@ SM120 = Family(
     block_scaled=True,
     adder=_block_scaled_adder,
 )
-FAMILIES = {family.name: family for family in (SM80, SM90, SM100, SM100_F16, SM120)}
+FAMILIES = {family.name: family for family in (SM80, SM90, SM90_FP8, SM100, SM100_F16, SM120)}
 
 
 def gemm_spec(

@@ -36,6 +36,7 @@ class Panels(NamedTuple):
     bias: int = 0
     experts: int = 0  # The matrices of a stack follow one another. Dense weights have 0.
     expert_multipliers: int = 0
+    shifts: tuple[tuple[int, ...], ...] = ()  # for `compute="fp8"`, as [expert][weight, or gate and up]
 
     @property
     def total(self) -> int:
@@ -53,13 +54,14 @@ class Panels(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """16-bit x on a GPU. Its address and row pitch are multiples of 16 bytes."""
+    """16-bit or FP8 x on a GPU. Its address and row pitch are multiples of 16 bytes."""
 
     pointer: int
     m: int
     pitch: int
     dtype: str
     multiplier: Scalar = Scalar(0, 1.0)  # The epilogue multiplies the accumulators by it.
+    scales: int = 0  # FP8 has a float32 for each token here.
 
 
 class Slabs(NamedTuple):
@@ -107,8 +109,11 @@ def _slab_maps(device: Device, tile: Tile, w: Panels, wide: bool = False) -> tup
 
 
 def _token_map(device: Device, tile: Tile, x: Tokens, k: int) -> bytes:
-    box = CHUNK_K, tile.tokens // tile.ctas
-    return device.tensor_map(TiledTensor(x.pointer, 2, (k, x.m), (x.pitch,), box, swizzle_bytes=128))
+    box = CHUNK_K * tile.box_chunks, tile.tokens // tile.ctas
+    item_bytes, width = (1, x.pitch) if tile.compute else (2, k)  # FP8's reordering reaches into its padding.
+    return device.tensor_map(
+        TiledTensor(x.pointer, item_bytes, (width, x.m), (x.pitch,), box, swizzle_bytes=128)
+    )
 
 
 def sm80_arguments(

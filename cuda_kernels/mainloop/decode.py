@@ -99,7 +99,8 @@ def make_read_chunk(layout: WeightLayout, strips: int) -> DeviceFunction:
     def load_own_step(strip: int, address: int) -> int:
         return memory.load_shared_word(address + 2 * row_bytes * strip)
 
-    # The four lanes of a row need the same four scales, so each decodes one and they trade.
+    # The four lanes of a row need the same four scales, so each decodes one and they trade. With FP8 each
+    # needs only half of them, which lie in the same place.
     trades = recodes_scales(layout.form) and not layout.block_scaled
     load_scales = static_map(strips, load_own_step) if trades else load_scales
 

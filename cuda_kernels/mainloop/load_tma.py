@@ -103,23 +103,25 @@ def make_load_weights_evenly(spec: Gemm) -> Produce:
 
 @same_for_any_epilogue
 def make_load_float_x(spec: Gemm) -> Produce:
-    """Builds the producer of 16-bit x. A stage is [chunk][token][64 k], swizzled.
+    """Builds the producer of 16-bit or FP8 x. A stage is [box][token][128 bytes of k], swizzled.
 
     In a pair, each CTA fetches half the tokens. tcgen05 reads both halves, but `wgmma` needs them multicast.
     """
     tile = spec.tile
-    ctas, chunk_bytes = tile.ctas, tile.x_chunk_bytes
+    ctas, box_k, box_bytes = tile.ctas, CHUNK_K * tile.box_chunks, tile.x_chunk_bytes * tile.box_chunks
     multicasts = ctas == 2 and not tile.in_tensor_memory
-    own_tokens, own_bytes = tile.tokens // ctas, chunk_bytes // ctas * multicasts
+    own_tokens, own_bytes = tile.tokens // ctas, box_bytes // ctas * multicasts
     copy = memory.copy_tile_2d_to_pair if multicasts else memory.copy_tile_2d
 
     @device
-    def copy_chunk(i: int, arguments: Any, to: int, work: WorkTile, k: int, barrier: int) -> None:
+    def copy_box(i: int, arguments: Any, to: int, work: WorkTile, k: int, barrier: int) -> None:
         rank = threads.cta_index() % ctas
-        place, token = to + i * chunk_bytes + rank * own_bytes, work.token + rank * own_tokens
-        copy(place, arguments.x_map, k + i * CHUNK_K, token, barrier)
+        place, token = to + i * box_bytes + rank * own_bytes, work.token + rank * own_tokens
+        copy(place, arguments.x_map, k + i * box_k, token, barrier)
 
-    return _make_produce(spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks, copy_chunk))
+    return _make_produce(
+        spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks // tile.box_chunks, copy_box)
+    )
 
 
 @same_for_any_epilogue

@@ -11,7 +11,7 @@ from nvfp4.cuda_kernels.host.layouts.panels import (
     CHUNK_K,
     CODE_BITS,
     SCALE_NAN,
-    SCALE_OFFSET,
+    SCALE_REBIAS,
     SCALE_ROTATION,
     recodes_scales,
 )
@@ -21,10 +21,6 @@ from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, rotate_left
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_fold, static_map, u32, u64
 from nvfp4.reference.formats import BLOCK, E2M1, E4M3_NAN, NF4, look_up
-
-# Subtracting this turns a float32's exponent and top three mantissa bits into those of
-# float16(scale * 2**SCALE_OFFSET).
-_REBIAS = (127 - 15 - SCALE_OFFSET) << 3
 
 
 class Place(NamedTuple):
@@ -47,7 +43,7 @@ class Source(NamedTuple):
 
 
 @device
-def _find_place(args: RepackArguments, scale_bytes: int) -> Place:
+def find_place(args: RepackArguments, scale_bytes: int) -> Place:
     chunks = u32((args.k + CHUNK_K - 1) // CHUNK_K)
     chunk = threads.cta_index()
     thread = threads.thread_index()
@@ -72,18 +68,18 @@ def find_source(args: RepackArguments, panel: int, strip: int, half: int, g: int
 
 
 @device
-def _source(args: RepackArguments, place: Place, half: int, k: int) -> Source:
+def source_of(args: RepackArguments, place: Place, half: int, k: int) -> Source:
     return find_source(args, place.panel, place.strip, half, place.g, place.k + k)
 
 
 @device
 def _code_byte_address(args: RepackArguments, place: Place, step: int, register: int) -> int:
-    return _source(args, place, register % 2, 16 * step + 8 * (register // 2) + 2 * place.t).codes
+    return source_of(args, place, register % 2, 16 * step + 8 * (register // 2) + 2 * place.t).codes
 
 
 @device
 def _scale_address(args: RepackArguments, place: Place, byte: int) -> int:
-    return _source(args, place, byte // 2, BLOCK * (2 * place.t + byte % 2)).scale
+    return source_of(args, place, byte // 2, BLOCK * (2 * place.t + byte % 2)).scale
 
 
 @device
@@ -106,18 +102,18 @@ _scatter, _gather = static_fold(8, _scatter_bit), static_fold(8, _gather_bit)
 
 
 @device
-def _pack_scale(scale: int) -> int:
+def pack_scale(scale: int) -> int:
     """Recodes an E4M3 scale byte as `layouts.panels` describes."""
     if scale == 0 or scale == E4M3_NAN:
         return u32(SCALE_NAN if scale else 0)
-    return u32(((as_bits(decode_e4m3(scale)) >> 20) - _REBIAS) & 0xFF)
+    return u32(((as_bits(decode_e4m3(scale)) >> 20) - SCALE_REBIAS) & 0xFF)
 
 
 @device
-def _unpack_scale(byte: int) -> int:
+def unpack_scale(byte: int) -> int:
     if byte == 0 or byte == SCALE_NAN:
         return u32(E4M3_NAN if byte else 0)
-    return encode_e4m3_magnitude(as_float((byte + _REBIAS) << 20))
+    return encode_e4m3_magnitude(as_float((byte + SCALE_REBIAS) << 20))
 
 
 @device
@@ -142,7 +138,7 @@ def _pack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
         scale = memory.load_byte(address) if address != 0 else u32(0)
         if scale > E4M3_NAN:
             memory.atomic_max(args.largest_scale, scale)
-        word |= _pack_scale(scale) << (8 * byte)
+        word |= pack_scale(scale) << (8 * byte)
     memory.store_word(place.scales, rotate_left(word, SCALE_ROTATION))
 
 
@@ -152,7 +148,7 @@ def _unpack_nvfp4_scales(args: RepackArguments, place: Place) -> None:
     for byte in range(4):
         address = _scale_address(args, place, byte)
         if address != 0:
-            memory.store_byte(address, _unpack_scale((word >> (8 * byte)) & 0xFF))
+            memory.store_byte(address, unpack_scale((word >> (8 * byte)) & 0xFF))
 
 
 def _make_move_scales(spec: Repack) -> DeviceFunction:
@@ -166,7 +162,7 @@ def _make_move_scales(spec: Repack) -> DeviceFunction:
     @device
     def copy_scales(args: RepackArguments, place: Place) -> None:
         for byte in range(scale_bytes):
-            address = _source(args, place, place.t, byte * k_per_byte).scale
+            address = source_of(args, place, place.t, byte * k_per_byte).scale
             packed = place.scales + u64(byte)
             if packs:
                 memory.store_byte(packed, memory.load_byte(address) if address != 0 else u32(0))
@@ -197,7 +193,7 @@ def build(spec: Repack, target: str) -> DeviceFunction:
     pack_word, unpack_word = static_fold(4, pack_register), static_map(4, unpack_register)
 
     def kernel(args: RepackArguments) -> None:
-        place = _find_place(args, scale_bytes)
+        place = find_place(args, scale_bytes)
         for step in range(CHUNK_K // 16):
             if packs:
                 memory.store_word(place.codes + u64(4 * step), pack_word(u32(0), args, place, step))

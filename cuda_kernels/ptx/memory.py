@@ -13,6 +13,7 @@ load_shared_4f = asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "r")
 load_shared_2f = asm("ld.shared.v2.f32 {$0, $1}, [$2];", "ff", "r")
 store_shared_byte = asm("st.shared.u8 [$0], $1;", "", "rr")
 store_shared_word = asm("st.shared.b32 [$0], $1;", "", "rr")
+store_shared_2 = asm("st.shared.v2.b32 [$0], {$1, $2};", "", "rrr")
 store_shared_2f = asm("st.shared.v2.f32 [$0], {$1, $2};", "", "rff")
 shared_increment = asm("atom.shared.add.u32 $0, [$1], 1;", "r", "r")  # It returns the old value.
 store_shared_4f = asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", "", "rffff")
@@ -38,6 +39,10 @@ load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
 load_half = asm("ld.global.u16 $0, [$1];", "r", "l")
 load_word = asm("ld.global.b32 $0, [$1];", "r", "l")
 load_float = asm("ld.global.f32 $0, [$1];", "f", "l")
+# `f(address, index, limit)` returns 0 unless index < limit.
+load_float_if = asm(
+    "{.reg .pred p; setp.lt.s32 p, $2, $3; mov.f32 $0, 0f00000000; @p ld.global.f32 $0, [$1];}", "f", "lrr"
+)
 load_2 = asm("ld.global.v2.b32 {$0, $1}, [$2];", "rr", "l")
 load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
 store_byte = asm("st.global.u8 [$0], $1;", "", "lr")

@@ -78,3 +78,13 @@ def multiply_block_scaled(
         return f"{name} {matrices}{'' if kind == 'f8f6f4' else scales};"
 
     return _step(tokens, 2, 16 * token_bytes, 1 + ceil_div(tokens, 32), instruction)
+
+
+# `f(quad, even, odd)` multiplies each token's accumulators. It is not pure, so that the compiler cannot put
+# it off and keep every factor in a register.
+scale_tokens_of = asm(
+    "mul.rn.f32 $0, $4, $8; mul.rn.f32 $1, $5, $9; mul.rn.f32 $2, $6, $8; mul.rn.f32 $3, $7, $9;",
+    "ffff",
+    "ff",
+    tied=True,
+)

@@ -40,6 +40,9 @@ def _track(i: int, maxima: tuple[int, int], block: Block) -> tuple[int, int]:
     return max(maxima[0], bits if bits < INFINITY else u32(0)), max(maxima[1], bits)
 
 
+track_maxima = static_fold(BLOCK, _track)
+
+
 @device
 def _warp_row(rows: Rows) -> tuple[int, int, int]:
     """Returns the expert of this warp's row, this lane's first block, and the end of the row's blocks.
@@ -55,13 +58,12 @@ def _warp_row(rows: Rows) -> tuple[int, int, int]:
 def build_amax(spec: Amax, target: str) -> DeviceFunction:
     """Builds the kernel that finds the largest magnitude of x, or of each expert's rows."""
     load_block = make_load_block(spec.dtype)
-    track = static_fold(BLOCK, _track)
 
     @device
     def search(args: AmaxArguments, expert: int, index: int, end: int, step: int) -> None:
         maxima = u32(0), u32(0)
         while index < end:
-            maxima = track(maxima, load_block(args.x, index))
+            maxima = track_maxima(maxima, load_block(args.x, index))
             index += step
         finite, largest = threads.warp_max(maxima[0]), threads.warp_max(maxima[1])
         if threads.thread_index() & 31 == 0:

@@ -103,7 +103,7 @@ def check_x(x: Any, w: PackedWeights) -> tuple[Any, Origin]:
     """Returns x as a QuantizedTensor or an adopted array, and where it came from."""
     if isinstance(x, QuantizedTensor):
         x, origin = x if w.experts and x.expert_offsets is not None else with_one_global(x, "x"), origin_of(x)
-        check_pairing(x.format, w.format)
+        check_pairing(x.format, w.format, w.compute)
     else:
         x, origin = adopt(x, "x")
         if float_dtype(x, "x") == "float16" and w._float16_misfit:

@@ -85,6 +85,7 @@ class _Block(NamedTuple):
             hidden_global_scale=held.hidden_global_scale,
             global_kind=held.global_kind,
             recipe=held.recipe,
+            summation=[reference.Summation(compute=w.compute) for w in (first, second)],
             out_dtype=self.out_dtype,
         )
 
@@ -118,7 +119,8 @@ def _check_block(
 ) -> _Block:
     check_packed(w_down, "w_down")
     x, origin = check_x(x, check_packed(w_gate_up, "w_gate_up"))
-    held = check_activations(x, (w_gate_up.format, w_down.format), activation_format, **quantizing)
+    formats, compute = (w_gate_up.format, w_down.format), w_gate_up.compute or w_down.compute
+    held = check_activations(x, formats, activation_format, **quantizing, compute=compute)
     options = _check_activation(w_gate_up, w_down, activation, limit, alpha, beta)
     check_chain(w_gate_up.shape, w_down.shape)
     if len({(w.backend, w.device, w.emulated) for w in (w_gate_up, w_down)}) > 1:

@@ -8,7 +8,7 @@ from nvfp4._backends.wait import wait_for
 from nvfp4._core.interop import origin_of, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.reference.operations import check_bias, check_pair
-from nvfp4.reference.tensor import QuantizedTensor, check_quantized, check_weight_format
+from nvfp4.reference.tensor import QuantizedTensor, check_compute, check_quantized, check_weight_format
 
 
 def pack(
@@ -16,6 +16,7 @@ def pack(
     up: QuantizedTensor | None = None,
     *,
     bias: Any = None,
+    compute: str | None = None,
     backend: str = "auto",
     device: Any = None,
     emulate: bool = False,
@@ -27,6 +28,8 @@ def pack(
         weight: [N, K], or [E, N, K] for experts; the gate if `up` is given.
         up: a weight of the same shape. The two keep their own global scales.
         bias: [N] or [E, N]; for a pair `(gate_bias, up_bias)`, either of which may be None.
+        compute: "fp8" has every call round the weights and x to FP8, for Hopper's faster tensor cores. That
+            costs some accuracy, and only "sm90" and "reference" have it. By default the weights stay exact.
         backend: "sm80", "sm90", "sm100", "sm120", "reference", or "auto" for the GPU's own, if any.
         device: a GPU's index, "cuda:0" or "cpu". The default is where the weights are, or else the
             current GPU.
@@ -44,6 +47,7 @@ def pack(
             f"the weight has shape {weight.shape}, but must be a matrix [N, K] or a stack [E, N, K]"
         )
     check_weight_format(weight)
+    check_compute(compute, weight.format)
     if any(part.expert_offsets is not None for part in parts):
         raise ValueError("the weight has expert_offsets, which are for activations; see nvfp4.stack")
     origins, handle = [origin_of(part) for part in parts], stream_handle(stream)
@@ -51,11 +55,16 @@ def pack(
         wait_for(origin, handle, "pack")
     biases = [None if b is None else check_bias(b, weight.shape) for b in biases]
     backend, runner = select.select(backend, device, origins[0].device, emulate, weight.format)
+    if not select.BACKENDS[backend].has(compute):
+        raise ValueError(
+            f"backend {backend!r} has no compute={compute!r}, which needs 'sm90' on a Hopper card, "
+            "or 'reference'; leave it out"
+        )
     if runner is None:
-        return HostWeights(parts, biases)
+        return HostWeights(parts, biases, compute)
     from nvfp4._backends.gpu.weights import DeviceWeights
 
-    return DeviceWeights(backend, runner, parts, biases)
+    return DeviceWeights(backend, runner, parts, biases, compute)
 
 
 def unpack(w: PackedWeights) -> Any:

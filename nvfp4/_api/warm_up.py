@@ -175,7 +175,8 @@ def _usual_types(weights: tuple[PackedWeights, ...], options: dict[str, Any]) ->
     floats = [
         name for name in RESULT_DTYPES if name != "float16" or not any(w._float16_misfit for w in weights)
     ]
-    own = all(w.format in FORMATS[w.format].x_formats and w.format == weights[0].format for w in weights)
+    first = weights[0].format
+    own = first in FORMATS[first].x_formats and all(w.format == first and not w.compute for w in weights)
     return floats + [weights[0].format] * (own and not options.keys() & _QUANTIZING.keys())
 
 

@@ -14,8 +14,8 @@ from nvfp4.reference.tensor import QuantizedTensor, tensor_to_numpy
 class HostWeights(PackedWeights):
     """Weights that stay as they were given, in NumPy arrays."""
 
-    def __init__(self, parts: Sequence[QuantizedTensor], biases: list[Any]) -> None:
-        super().__init__("reference", None, parts, biases)
+    def __init__(self, parts: Sequence[QuantizedTensor], biases: list[Any], compute: str | None) -> None:
+        super().__init__("reference", None, parts, biases, compute)
         self._parts = [_copy(tensor_to_numpy(part)) for part in parts]
         check_scale_signs(self._parts)
         self.nbytes = sum(part.codes.nbytes + part.scales.nbytes for part in self._parts)

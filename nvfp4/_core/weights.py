@@ -29,6 +29,7 @@ class PackedWeights(ABC):
         experts: E, or None.
         paired: whether it holds gate and up.
         format: the weights' format, such as "nvfp4".
+        compute: "fp8" if calls round both operands to FP8, and otherwise None.
         nbytes: the size of the codes and block scales, padding included.
     """
 
@@ -36,18 +37,24 @@ class PackedWeights(ABC):
     _repeats: Any = None  # A GPU backend keeps its replayable calls here.
 
     def __init__(
-        self, backend: str, device: int | None, parts: Sequence[QuantizedTensor], biases: list[Any]
+        self,
+        backend: str,
+        device: int | None,
+        parts: Sequence[QuantizedTensor],
+        biases: list[Any],
+        compute: str | None = None,
     ) -> None:
         self.backend = backend
         self.device = device
         self.emulated = device is None and backend != "reference"
         self.shape = parts[0].shape
         self.format = parts[0].format
+        self.compute = compute
         self.paired = len(parts) == 2
         self.experts = self.shape[0] if len(self.shape) == 3 else None
         self._biases = biases  # Each part has float32 on the host, or None.
         self._origin = origin_of(parts[0])
-        self._float16_misfit = misfit(parts, "float16")
+        self._float16_misfit = None if compute else misfit(parts, "float16")
         if self._float16_misfit and (reason := misfit(parts, "bfloat16")):
             raise ValueError(reason)
         # The first and last rows are kept as they were given. See `_host_parts`.
@@ -72,7 +79,7 @@ class PackedWeights(ABC):
         return None, False
 
     def _summation(self, call: Call) -> reference.Summation:
-        return reference.Summation("exact")
+        return reference.Summation("exact", compute=self.compute)
 
     def _host_parts(self) -> list[QuantizedTensor]:
         """Returns the weights for a check, with two rows as the caller gave them.
@@ -92,13 +99,14 @@ class PackedWeights(ABC):
                 "out_global_kind": request.global_kind,
                 "out_recipe": request.recipe,
             }
-        options |= {"expert_offsets": call.offsets, "out_dtype": call.output.dtype}
+        options |= {"expert_offsets": call.offsets, "out_dtype": call.output.dtype, "compute": self.compute}
         return run(call.op, call.parameters, call.x, parts, self._biases, **options)
 
     def __repr__(self) -> str:
+        compute = f", compute={self.compute!r}" if self.compute else ""
         return (
             f"PackedWeights(shape={self.shape}, paired={self.paired}, format={self.format!r}, "
-            f"backend={self.backend!r}, device={self.device}, emulated={self.emulated})"
+            f"backend={self.backend!r}, device={self.device}, emulated={self.emulated}{compute})"
         )
 
     def __copy__(self) -> "PackedWeights":

@@ -138,7 +138,7 @@ def _gemms(backend: str, device: Device, format: str, full: bool) -> Iterator[Ca
 
     families = BACKENDS[backend].families
     for family in families:
-        own = family is families[0] or not has_run(family)
+        own = family.tiles[0].backend == backend
         every_tile = not has_run(family) or (format == "nvfp4" and (own or full))
         for x_format in FORMATS[format].x_formats if family.block_scaled else [None]:
             tiles, x = _tiles(family, device, format, x_format), x_format or "bfloat16"
@@ -155,7 +155,8 @@ def _gemms(backend: str, device: Device, format: str, full: bool) -> Iterator[Ca
                 yield from (experts(tile, x, k_tail) for tile in (grouped if own and full else grouped[:1]))
             if full:
                 # NVFP4 x goes to the backend's first kernel, which decodes it if it takes only floats.
-                others = cycle([x_format or "float16"] + ["nvfp4"] * (family is families[0]))
+                quantized = ["fp8"] if family.compute else ["nvfp4"] * (family is families[0])
+                others = cycle([x_format or "float16", *quantized])
                 yield from (gemm(tile, next(others), ragged, next(ops), extras=True) for tile in tiles)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from nvfp4.cli.model_options import torch_commands
 
 # Each kind of arithmetic has its options for `nvfp4.torch.from_pretrained`.
-COMPUTE = {"w4a16": {}, "w4a4": {"activation_format": "nvfp4"}}
+COMPUTE = {"w4a16": {}, "w4a4": {"activation_format": "nvfp4"}, "fp8": {"compute": "fp8"}}
 
 
 def run(

@@ -95,6 +95,7 @@ class Linear(PackedModule, FrozenLinear):
         weight: QuantizedTensor,
         bias: Any = None,
         *,
+        compute: str | None = None,
         activation_format: str | None = None,
         x_global_scale: Any = None,
         global_kind: str = "multiply",
@@ -106,7 +107,7 @@ class Linear(PackedModule, FrozenLinear):
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {weight.shape}, but Linear takes a matrix [N, K]")
         state = State((weight,), (bias,), (x_global_scale,), global_kind)
-        super().__init__(state, activation_format, recipe, split_k, device)
+        super().__init__(state, activation_format, recipe, split_k, device, compute)
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:

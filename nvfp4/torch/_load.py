@@ -12,12 +12,13 @@ import torch
 
 import nvfp4
 from nvfp4._checkpoints.sources import MODELOPT_CONFIG
+from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.tensor import check_choice
 from nvfp4.torch import _warm_up
 from nvfp4.torch._methods import override_methods
 from nvfp4.torch._parallel import join_group
-from nvfp4.torch._sites import SKIPPED, Report, by_reason
+from nvfp4.torch._sites import SKIPPED, Arithmetic, Report, by_reason
 
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
 _HUB_OPTIONS = (
@@ -121,6 +122,7 @@ def _load(
 def from_pretrained(
     path: str | os.PathLike[str],
     *,
+    compute: str | None = None,
     activation_format: str | None = None,
     skip: str | Iterable[str] = (),
     parallel: str | None = None,
@@ -134,6 +136,7 @@ def from_pretrained(
 
     Args:
         path: a folder or a Hugging Face name.
+        compute: "fp8" for Hopper's FP8 tensor cores, as in `nvfp4.pack`.
         activation_format: None for 16-bit activations, or "nvfp4" for W4A4, or any other that `mlp` takes.
             The checkpoint's input scales are used if it has them.
         skip: patterns of module names to decode to floats, such as "*.kv_b_proj".
@@ -151,8 +154,10 @@ def from_pretrained(
         )
     if activation_format is not None:
         check_choice("activation_format", activation_format, FORMATS)
+    if compute is not None:
+        check_activations(None, ("nvfp4", "nvfp4"), activation_format, compute=compute)
     ranks = None if parallel is None else join_group(parallel)
-    request = Request(linears=True, activation_format=activation_format, skip=skip, ranks=ranks)
+    request = Request(linears=True, arithmetic=Arithmetic(activation_format, compute), skip=skip, ranks=ranks)
     with_info = options.pop("output_loading_info", False)
     path = os.path.expanduser(path)
     config, options = _config(path, options)
@@ -184,7 +189,7 @@ def load_quietly(path: str, **options: Any) -> Any:
 
     path = os.path.expanduser(path)
     config, options = _config(path, options)
-    return _load(path, config, Request(linears=True, activation_format=None), options)[0]
+    return _load(path, config, Request(linears=True, arithmetic=Arithmetic()), options)[0]
 
 
 def load_model(
@@ -214,7 +219,7 @@ def load_model(
     from nvfp4.torch._quantizer import Request
 
     request = Request(
-        linears=False, activation_format=activation_format, checkpoint=checkpoint, device=device
+        linears=False, arithmetic=Arithmetic(activation_format), checkpoint=checkpoint, device=device
     )
     source = os.path.expanduser(path)
     source = str(Path(source).parent) if Path(source).is_file() else source

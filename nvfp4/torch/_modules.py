@@ -56,6 +56,7 @@ class _Block(PackedModule):
         limit: float | None = None,
         alpha: float = 1.0,
         beta: float = 0.0,
+        compute: str | None = None,
         activation_format: str | None = None,
         x_global_scale: Any = None,
         hidden_global_scale: Any = None,
@@ -72,7 +73,7 @@ class _Block(PackedModule):
         check_parameters(activation, limit, alpha, beta)
         scales = *[x_global_scale] * len(weights), hidden_global_scale
         state = State((*weights, down), (*biases, down_bias), scales, global_kind)
-        super().__init__(state, activation_format, recipe, split_k, device)
+        super().__init__(state, activation_format, recipe, split_k, device, compute)
         self.activation = activation
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
         self._show_layers(namings.SEPARATE[-len(state.weights) :])
@@ -120,6 +121,7 @@ class MLP(_Block):
         bias: `(gate_bias, up_bias)`.
         down_bias: the bias of the down projection.
         activation: "swiglu", "geglu" or "relu2".
+        compute: as in `nvfp4.pack`. A `state_dict` does not record it.
         x_global_scale, hidden_global_scale: the calibrated global scales of x and of the hidden values. They
             are always stored, and are used if there is an `activation_format`.
         recipe: the recipe that quantizes the activations. The default is that of the exporter whose global

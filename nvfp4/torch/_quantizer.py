@@ -25,7 +25,7 @@ from nvfp4.torch._layout import floats_of, layout_of
 from nvfp4.torch._parallel import Ranks, Share
 from nvfp4.torch._reader import NOT_QUANTIZED, Reader
 from nvfp4.torch._recognize import NotReplaceableError
-from nvfp4.torch._sites import Report, build, find_sites, install
+from nvfp4.torch._sites import Arithmetic, Report, build, find_sites, install
 from nvfp4.torch._unit import PackedModule
 
 _METHOD = "nvfp4-packed"  # transformers has a quantizer named "nvfp4" of its own.
@@ -45,14 +45,14 @@ class Request(QuantizationConfigMixin):
         self,
         *,
         linears: bool,
-        activation_format: str | None,
+        arithmetic: Arithmetic,
         skip: str | Iterable[str] = (),
         ranks: Ranks | None = None,
         checkpoint: Checkpoint | None = None,
         device: Any = None,
     ) -> None:
         self.quant_method = _METHOD
-        self.linears, self.activation_format, self.skip = linears, activation_format, skip
+        self.linears, self.arithmetic, self.skip = linears, arithmetic, skip
         self.ranks, self.checkpoint, self.device = ranks, checkpoint, device
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -205,7 +205,7 @@ class Quantizer(HfQuantizer):
             return {}
         site, share = self._sites[name], self._share(name)
         state = self._reader.state(name, site.module, share or Share())
-        self._built[name] = build(site, state, self._request.activation_format, device)
+        self._built[name] = build(site, state, self._request.arithmetic, device)
         self._built[name]._share = share
         for part in site.module.modules():
             part._is_hf_initialized = True

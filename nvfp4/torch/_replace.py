@@ -23,7 +23,17 @@ from nvfp4.torch._layout import floats_of
 from nvfp4.torch._methods import is_transformers_model, override_methods
 from nvfp4.torch._reader import Reader
 from nvfp4.torch._recognize import NotReplaceableError
-from nvfp4.torch._sites import SKIPPED, Report, Site, build_all, by_reason, check_k, find_sites, install
+from nvfp4.torch._sites import (
+    SKIPPED,
+    Arithmetic,
+    Report,
+    Site,
+    build_all,
+    by_reason,
+    check_k,
+    find_sites,
+    install,
+)
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
@@ -34,11 +44,11 @@ class _Quantizing:
     """Quantizes the weights of float modules."""
 
     def __init__(
-        self, format: str, recipe: str | None, activation_format: str | None, method: str = "nearest"
+        self, format: str, recipe: str | None, arithmetic: Arithmetic, method: str = "nearest"
     ) -> None:
         check_choice("format", format, WEIGHT_FORMATS)
         check_method(method, format)
-        check_activations(None, (format, format), activation_format)
+        check_activations(None, (format, format), arithmetic.activation_format, compute=arithmetic.compute)
         self.format, self.recipe = format, recipe_name(recipe, format)
         self.method = method
         self.seen: dict[str, Seen] = {}  # Calibration puts each site's inputs here, before it is quantized.
@@ -90,7 +100,7 @@ def _build_calibrated(
     sites: dict[str, Site],
     source: _Quantizing,
     calibration: Iterable[Any],
-    activation_format: str | None,
+    arithmetic: Arithmetic,
     device: Any,
 ) -> dict[str, PackedModule]:
     """Builds each layer's modules as soon as its inputs are known, and warns of those that saw too few."""
@@ -100,7 +110,7 @@ def _build_calibrated(
     short: list[str] = []
     for seen in calibrate(model, unique, calibration, source.method == "hessian", device):
         source.seen = seen
-        built |= build_all({name: sites[name] for name in seen}, source.state, activation_format, device)
+        built |= build_all({name: sites[name] for name in seen}, source.state, arithmetic, device)
         short += dict.fromkeys(
             found for name in seen for each in seen[name] for found in shortfalls(name, each)
         )
@@ -143,6 +153,7 @@ def quantize_model(
     recipe: str | None = None,
     method: str = "nearest",
     calibration: Iterable[Any] | None = None,
+    compute: str | None = None,
     activation_format: str | None = None,
     skip: str | Iterable[str] = (),
     device: Any = None,
@@ -156,6 +167,7 @@ def quantize_model(
         method: "nearest", "search" or "hessian", as in `nvfp4.quantize`. The last needs `calibration`.
         calibration: batches of token ids [batch, tokens], or dicts of the model's arguments. The float model
             runs on them, one layer at a time on `device`, and every new module gets its input scales.
+        compute: "fp8" for Hopper's FP8 tensor cores, as in `nvfp4.pack`.
     """
     if calibration is None and method == "hessian":
         raise ValueError(
@@ -164,7 +176,8 @@ def quantize_model(
     if calibration is not None and format != "nvfp4":
         raise ValueError(f"calibration is for NVFP4, but format={format!r}; leave one of them out")
     default = "compressed_tensors" if format == "nvfp4" else None
-    source = _Quantizing(format, recipe or default, activation_format, method)
+    arithmetic = Arithmetic(activation_format, compute)
+    source = _Quantizing(format, recipe or default, arithmetic, method)
     stored = _stored_names(model) if isinstance(model, nn.Module) else {}
 
     def by_custom(name: str, module: nn.Module) -> bool:
@@ -187,9 +200,9 @@ def quantize_model(
         source.groups[name] = groups[fused_group(layer, linears)]
         source.groups[name].append(sites[name].module.weight)
     if calibration is None:
-        built = build_all(sites, source.state, activation_format, device)
+        built = build_all(sites, source.state, arithmetic, device)
     else:
-        built = _build_calibrated(model, sites, source, calibration, activation_format, device)
+        built = _build_calibrated(model, sites, source, calibration, arithmetic, device)
     report = Report(_replace(model, built), left_alone)
     floats = {
         name: why
@@ -232,9 +245,10 @@ def replace_mlps(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    arithmetic = Arithmetic(activation_format)
     source: _Quantizing | Reader
     if checkpoint is None:
-        source = _Quantizing("nvfp4" if format is None else format, recipe, activation_format)
+        source = _Quantizing("nvfp4" if format is None else format, recipe, arithmetic)
     elif format is not None or recipe is not None:
         raise ValueError("a checkpoint's weights are quantized already; leave out format and recipe")
     else:
@@ -246,4 +260,4 @@ def replace_mlps(
         opened = checkpoint if isinstance(checkpoint, Checkpoint) else nvfp4.open_checkpoint(checkpoint)
         source = Reader(opened, model, transforms)
     sites, left_alone = find_sites(model, source.check, skip, linears=False)
-    return Report(_replace(model, build_all(sites, source.state, activation_format, device)), left_alone)
+    return Report(_replace(model, build_all(sites, source.state, arithmetic, device)), left_alone)

@@ -128,11 +128,18 @@ def find_sites(
     return sites, left_alone
 
 
-def build(site: Site, state: State, activation_format: str | None, device: Any) -> PackedModule:
+class Arithmetic(NamedTuple):
+    """The options that all of a model's new modules share."""
+
+    activation_format: str | None = None
+    compute: str | None = None
+
+
+def build(site: Site, state: State, arithmetic: Arithmetic, device: Any) -> PackedModule:
     """Returns a site's replacement. With no `device` it goes where the old one is, or else on the CPU."""
     old, layout, like = site.module, layout_of(site.module), floats_of(site.module).weights[0]
     options: dict[str, Any] = {
-        "activation_format": activation_format,
+        **arithmetic._asdict(),
         "x_global_scale": state.input_scales[0],
         "global_kind": state.input_kind,
         "device": device if device is not None else "cpu" if like.is_meta else like.device,
@@ -154,14 +161,14 @@ def build(site: Site, state: State, activation_format: str | None, device: Any) 
 def build_all(
     sites: dict[str, Site],
     read: Callable[[str, nn.Module], State],
-    activation_format: str | None,
+    arithmetic: Arithmetic,
     device: Any,
 ) -> dict[str, PackedModule]:
     built: dict[nn.Module, PackedModule] = {}  # A module that has two names stays shared.
     for name, site in sites.items():
         if site.module not in built:
             with _naming(name):
-                built[site.module] = build(site, read(name, site.module), activation_format, device)
+                built[site.module] = build(site, read(name, site.module), arithmetic, device)
     return {name: built[site.module] for name, site in sites.items()}
 
 

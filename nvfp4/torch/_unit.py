@@ -41,11 +41,13 @@ class Unit(NamedTuple):
     input_scale: Tensor | None
 
 
-def _unit(weights: Sequence[QuantizedTensor], biases: Any, scale: Any, device: torch.device) -> Unit:
+def _unit(
+    weights: Sequence[QuantizedTensor], biases: Any, scale: Any, device: torch.device, compute: str | None
+) -> Unit:
     # Packing tensors that are on the GPU already takes the memory from torch's allocator.
     parts = [_moved(q, device) for q in weights]
     device = parts[0].codes.device
-    packed = pack(*parts, bias=biases if len(parts) == 2 else biases[0], device=device)
+    packed = pack(*parts, bias=biases if len(parts) == 2 else biases[0], compute=compute, device=device)
     # Whatever keeps the weights alive for a kernel or a graph then keeps this too.
     vars(packed)["_input_scale"] = tensor = None if scale is None else torch.tensor(scale, device=device)
     return Unit(packed, tensor)
@@ -59,7 +61,7 @@ class Packed:
         rest: the module's state, less the weights.
     """
 
-    def __init__(self, state: State, device: torch.device) -> None:
+    def __init__(self, state: State, device: torch.device, compute: str | None) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"4-bit weights cannot be put on {device}; use the CPU or a CUDA GPU")
         scales = tuple(
@@ -74,7 +76,7 @@ class Packed:
             "compressed_tensors" if calibrated_to_divide and state.weights[0].format == "nvfp4" else None
         )
         self.units = tuple(
-            _unit(state.weights[part], state.biases[part], scales[part][0], self.device)
+            _unit(state.weights[part], state.biases[part], scales[part][0], self.device, compute)
             for part in (slice(-1), slice(-1, None))
             if state.weights[part]
         )
@@ -102,11 +104,11 @@ class Packed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the device as a tensor, so that `torch.load(map_location=...)` can move the weights."""
-        return unpickle, (self.state(), torch.zeros(1, device=self.device))
+        return unpickle, (self.state(), torch.zeros(1, device=self.device), self.units[0].weights.compute)
 
 
-def unpickle(state: State, marker: Tensor) -> Packed:
-    return Packed(state, marker.device)
+def unpickle(state: State, marker: Tensor, compute: str | None = None) -> Packed:
+    return Packed(state, marker.device, compute)
 
 
 class PackedModule(nn.Module):
@@ -121,13 +123,16 @@ class PackedModule(nn.Module):
         recipe: str | None,
         split_k: int | None,
         device: Any,
+        compute: str | None,
     ) -> None:
         nn.Module.__init__(self)  # The next class may be torch's Linear, which would allocate a float weight.
         for q in state.weights:
             check_weight_format(q)
             check_storable(q)
         formats = state.weights[0].format, state.weights[-1].format
-        check_activations(None, formats, activation_format, global_kind=state.input_kind, recipe=recipe)
+        check_activations(
+            None, formats, activation_format, global_kind=state.input_kind, recipe=recipe, compute=compute
+        )
         self.activation_format = activation_format
         self.recipe = recipe
         self.split_k = split_k
@@ -138,25 +143,30 @@ class PackedModule(nn.Module):
         if device is None:
             codes = state.weights[0].codes
             device = codes.device if isinstance(codes, Tensor) else "cpu"
-        self._packed = Packed(state, torch.device(device))
+        self._packed = Packed(state, torch.device(device), compute)
 
     @property
     def device(self) -> torch.device:
         """Where the packed weights are."""
         return self._packed.device
 
+    @property
+    def compute(self) -> str | None:
+        """The arithmetic that the weights were packed for."""
+        return self._packed.units[0].weights.compute
+
     def extra_repr(self) -> str:
         w = self._packed.units[0].weights
-        return (
-            f"shape={w.shape}, format={w.format!r}, activation_format={self.activation_format!r}, "
-            f"backend={w.backend!r}"
+        arithmetic = (
+            f"compute={w.compute!r}" if w.compute else f"activation_format={self.activation_format!r}"
         )
+        return f"shape={w.shape}, format={w.format!r}, {arithmetic}, backend={w.backend!r}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Packs the weights again if `fn` changes the device. `to`, `cuda` and `half` all call this."""
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
-            self._packed = Packed(self._packed.state(self.device), device)
+            self._packed = Packed(self._packed.state(self.device), device, self.compute)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -184,7 +194,7 @@ class PackedModule(nn.Module):
         try:
             state, missing, unexpected = merge(self._packed.state(), given)
             if len(unexpected) < len(given):
-                self._packed = Packed(state, self.device)
+                self._packed = Packed(state, self.device, self.compute)
         except (ValueError, TypeError) as error:
             error_msgs.append(f"{prefix[:-1] or 'the module'} keeps its old weights, since {error}")
             return

@@ -7,7 +7,7 @@ import pytest
 
 from nvfp4._backends import select
 from nvfp4._backends.select import BACKENDS
-from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM100, SM100_F16, SM120
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, SM90_FP8, SM100, SM100_F16, SM120
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from tests.cuda_kernels.variants import turns_of, variants_of
@@ -18,6 +18,7 @@ TILES = {name: family.tiles for name, family in FAMILIES.items()}
 SMALL_TILES = {
     "sm80": SM80.tile("8x128x256"),
     "sm90": SM90.tile("16x128x256"),
+    "sm90_fp8": SM90_FP8.tile("16x128x256"),
     "sm100": SM100.tile("16x128x256"),
     "sm100_f16": SM100_F16.tile("64x128x128"),
     "sm120": SM120.tile("16x64x256"),

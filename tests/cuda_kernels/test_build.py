@@ -8,8 +8,8 @@ import pytest
 
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host import specs
-from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM90, gemm_spec
-from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, gemm_spec
+from nvfp4.cuda_kernels.host.layouts.slabs import FP8_FRAGMENTS, FRAGMENTS, TENSOR_SLABS, WARP_SLABS
 from nvfp4.cuda_kernels.host.specs import Epilogue
 from nvfp4.cuda_kernels.runtime.compiler import compile_kernel
 from nvfp4.cuda_kernels.runtime.toolchain import disassemble
@@ -36,6 +36,7 @@ SHARED_KB = {
 PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm80": (r"HMMA\.16816\.F32", lambda tile: tile.stage_k // 16 * tile.strips * tile.tokens // 8),
     "sm90": (r"HGMMA\.64x\d+x16\.F32", lambda tile: tile.stage_k // 16 * tile.strips),
+    "sm90_fp8": (r"QGMMA\.64x\d+x32\.F32\.E4M3\.E4M3", lambda tile: tile.stage_k // 32 * tile.strips),
     "sm100": (r"UTCOMMA(\.2CTA)?\.(4X|BLOCK16)", lambda tile: tile.chunks),
     "sm100_f16": (r"UTCHMMA(\.2CTA)? tmem", lambda tile: tile.stage_k // 16),
     "sm120": (r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", lambda tile: tile.chunks * tile.tokens // 4),
@@ -56,7 +57,13 @@ def own_layout(target):
     )
 
 
+def layout_of(tile, target):
+    return FP8_FRAGMENTS if tile.compute else own_layout(target)
+
+
 def x_dtypes(tile, format="nvfp4"):
+    if tile.compute:
+        return ["fp8"]
     return FORMATS[format].x_formats if FAMILIES[tile.family].block_scaled else FLOAT_X
 
 
@@ -82,7 +89,7 @@ def check(spec, target):
 
 def check_variant(tile, variant, target):
     """Checks the kernel that a call with these choices takes on this target."""
-    layout, op = own_layout(target), OPERATIONS[variant.op]
+    layout, op = layout_of(tile, target), OPERATIONS[variant.op]
     if variant.out_dtype == "nvfp4":
         recipe = in_turn(f"{tile} {variant}", RECIPES)[0]
         epilogue = Epilogue(op, "nvfp4", not variant.bias, recipe=recipe, hardware_cvt=layout.block_scaled)
@@ -90,7 +97,7 @@ def check_variant(tile, variant, target):
         epilogue = Epilogue(op, variant.out_dtype, not variant.bias)
         epilogue = replace(epilogue, aligned=epilogue.span_columns(tile.strips) == 1 or not variant.odd_n)
     decoded = variant.x_dtype not in x_dtypes(tile, variant.format)
-    x_dtype, layout = "bfloat16" if decoded else variant.x_dtype, layout.holding(variant.format)
+    x_dtype, layout = x_dtypes(tile)[0] if decoded else variant.x_dtype, layout.holding(variant.format)
     check(
         gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts, variant.in_place), target
     )
@@ -103,21 +110,26 @@ def each_tile(tiles):
 EVERY_TILE = [tile for family in FAMILIES.values() for tile in family.tiles_for(None)]
 
 
-@pytest.mark.parametrize(
-    ("tile", "target"),
-    [
-        pytest.param(tile, target, id=f"{kernel}-{tile}-{target}")
-        for kernel, tiles in TILES.items()
-        for tile in tiles
-        for target in BACKENDS[tile.backend].targets
-    ],
-)
+def tiles_and_targets():
+    """All tiles are built for the emulator's target. On each other one, all but one are in the slow tier."""
+    for kernel, tiles in TILES.items():
+        first, *others = BACKENDS[tiles[0].backend].targets
+        for tile, target in itertools.product(tiles, [first, *others]):
+            quick = target == first or tile == in_turn(target, tiles)[0]
+            yield pytest.param(
+                tile, target, id=f"{kernel}-{tile}-{target}", marks=[] if quick else pytest.mark.slow
+            )
+
+
+@pytest.mark.parametrize(("tile", "target"), list(tiles_and_targets()))
 def test_every_tile_on_each_of_its_targets(tile, target):
     """The emulator's target has the kernel that other tests run. The rest take turns at the variants."""
     if target == BACKENDS[tile.backend].targets[0]:
         epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
         in_place = FAMILIES[tile.family].block_scaled
-        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, own_layout(target), x_in_place=in_place), target)
+        check(
+            gemm_spec(tile, x_dtypes(tile)[0], epilogue, layout_of(tile, target), x_in_place=in_place), target
+        )
     else:
         turns = turns_of(tile, f"{tile} {target}")
         check_variant(tile, next(turn for turn in turns if turn.format == "nvfp4"), target)
@@ -168,22 +180,31 @@ def test_the_largest_portable_tile_fits_on_every_target(target, experts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPERATIONS)
-@each_tile([SM90.tile("176x512x64"), SM90.tile("192x512x64")])
+@each_tile(tile for tile in EVERY_TILE if tile.family.startswith("sm90") and tile.ctas == 2)
 def test_the_tiles_with_no_spare_registers(tile, op):
     """Each operation has float results with and without a bias and alignment, and plain NVFP4 if gated."""
     flags = {"plain": (False, True), "aligned": (False, True)}
-    cases = all_pairs({"dtype": DTYPES, "x_dtype": FLOAT_X, **flags})
+    cases = all_pairs({"dtype": DTYPES, "x_dtype": x_dtypes(tile), **flags})
+    layout = layout_of(tile, "sm_90a")
     for case in cases:
         epilogue = Epilogue(OPERATIONS[op], case["dtype"], case["plain"], case["aligned"])
-        check(gemm_spec(tile, case["x_dtype"], epilogue), "sm_90a")
+        check(gemm_spec(tile, case["x_dtype"], epilogue, layout), "sm_90a")
     if OPERATIONS[op].gated:
-        for recipe, x_dtype in zip(RECIPES, itertools.cycle(FLOAT_X)):
-            check(gemm_spec(tile, x_dtype, Epilogue(OPERATIONS[op], "nvfp4", recipe=recipe)), "sm_90a")
+        for recipe, x_dtype in zip(RECIPES, itertools.cycle(x_dtypes(tile))):
+            check(
+                gemm_spec(tile, x_dtype, Epilogue(OPERATIONS[op], "nvfp4", recipe=recipe), layout), "sm_90a"
+            )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["mxfp4", "fp4", "nf4"])
-@each_tile(tile for tile in EVERY_TILE if not tile.takes_any_epilogue)
+@pytest.mark.parametrize(
+    ("tile", "format"),
+    [
+        pytest.param(tile, format, id=f"{tile.family}-{tile}-{format}")
+        for tile, format in itertools.product(EVERY_TILE, ["mxfp4", "fp4", "nf4"])
+        if tile.takes(format) and not tile.takes_any_epilogue
+    ],
+)
 def test_other_formats_with_no_spare_registers(tile, format):
     """Each operation has a bias and an odd N, which need the most registers that float results do."""
     for op, dtype, x_dtype in zip(OPERATIONS, itertools.cycle(DTYPES), itertools.cycle(FLOAT_X)):

@@ -114,7 +114,7 @@ def test_every_tile_is_found_by_its_own_name(kernel):
 def test_every_tile_is_chosen_for_some_layer(kernel):
     layers = [(128, 14336), (560, 1536), (896, 4096), (1792, 8192)]
     tokens = [1, 16, 32, 64, 96, 128, 176, 192, 256, 512, 8192]
-    if kernel == "sm90":
+    if kernel.startswith("sm90"):
         layers, tokens = [*layers, (48, 8960), (352, 2048)], [1, *range(16, 1025, 16), 8192]
     dense = {plan_for(kernel, m, *layer).tile for m in tokens for layer in layers}
     assert dense | {plan_for(kernel, 128, 48, 2048, experts=128).tile} >= set(

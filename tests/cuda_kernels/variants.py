@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from nvfp4.cuda_kernels.host.families import FAMILIES, SM100_F16
+from nvfp4.cuda_kernels.host.families import FAMILIES, SM90_FP8, SM100_F16
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.operations import OPERATIONS
@@ -33,8 +33,9 @@ def options_of(family):
     if family.block_scaled:
         formats = [format for format in WEIGHT_FORMATS if FORMATS[format].x_formats]
         x_dtypes = {x for format in formats for x in FORMATS[format].x_formats}
-    elif family is SM100_F16:
-        formats, x_dtypes = [format for format in WEIGHT_FORMATS if family.tiles[0].takes(format)], FLOAT_X
+    elif family in (SM90_FP8, SM100_F16):
+        formats = [format for format in WEIGHT_FORMATS if any(t.takes(format) for t in family.tiles)]
+        x_dtypes = ["bfloat16"] if family.compute else FLOAT_X  # FP8's GEMM is the same for any x.
     else:
         formats, x_dtypes = WEIGHT_FORMATS, [*FLOAT_X, "nvfp4"]
     flags = *[(False, True)] * 3, (False, True)[: 1 + family.block_scaled]

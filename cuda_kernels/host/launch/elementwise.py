@@ -53,6 +53,13 @@ def narrow(queue: Queue, dtype: str, x: int, out: int, blocks: int) -> None:
     for_each(queue, specs.Narrow(dtype), specs.NarrowArguments(x=x, out=out, blocks=blocks), blocks)
 
 
+def fp8_tokens(queue: Queue, dtype: str, arguments: specs.Fp8TokensArguments) -> None:
+    """Launches a CTA for each token. It has a thread for each block if it can, so that its loads overlap."""
+    rows = arguments.rows
+    spec = specs.Fp8Tokens(dtype, min(1 << (ceil_div(rows.row_blocks, 32) - 1).bit_length(), 32))
+    for_each(queue, spec, arguments, rows.m * spec.threads, dependent=True)
+
+
 def nf4(queue: Queue, direction: str, dtype: str, arguments: specs.Nf4Arguments) -> None:
     for_each(queue, specs.Nf4(direction, dtype), arguments, ceil_div(arguments.size, 2))
 

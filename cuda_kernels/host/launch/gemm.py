@@ -97,6 +97,7 @@ def gemm(
         zero_scale=0 if request is None else zero_block_scale(request.recipe),
         x_global_value=x.multiplier.value,
         x_divides=divides,
+        token_scales=x.scales if tile.compute else 0,
     )
     epilogue = _epilogue(op, is_plain(op, parameters, w), tile, w.n, results)
     spec = gemm_spec(tile, x.dtype, epilogue, w.layout, grouped=w.experts > 0, x_in_place=in_place)

@@ -2,6 +2,7 @@
 
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue, for_each
+from nvfp4.cuda_kernels.host.layouts.fp8_panels import index_offset
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, chunk_count
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_SCALE_BYTES
 from nvfp4.cuda_kernels.host.operands import Panels, Slabs
@@ -17,12 +18,13 @@ def repack(
 ) -> None:
     """Packs or unpacks weights. `parts` has the row-major (codes, scales) of each weight."""
     spec = specs.Repack(direction, panels.layout)
-    values = panels.n * panels.k
-    scale_bytes = panels.layout.form.scale_bytes(CHUNK_K)
+    form, values = panels.layout.form, panels.n * panels.k
+    scale_bytes = form.scale_bytes(CHUNK_K)
     grid = Grid(panels.matrix_bytes // panels.layout.chunk_bytes)
     for expert in range(max(panels.experts, 1) if values else 0):
         codes = [start + expert * values // 2 for start, _ in parts]
         scales = [start + expert * values * scale_bytes // CHUNK_K for _, start in parts]
+        offsets = [index_offset(form, shift) for shift in panels.shifts[expert]] if panels.shifts else [0]
         arguments = specs.RepackArguments(
             packed=panels.pointer + expert * panels.matrix_bytes,
             codes0=codes[0],
@@ -33,6 +35,8 @@ def repack(
             n=panels.n,
             k=panels.k,
             scale_bytes=scale_bytes,
+            index_offset0=offsets[0],
+            index_offset1=offsets[-1],
         )
         queue.device.launch(spec, arguments, grid, queue.stream)
 

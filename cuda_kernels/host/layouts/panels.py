@@ -44,6 +44,7 @@ CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (30, 26, 27, 29))
 # subnormal is left to special-case. There is no room for a sign. A word's bytes are [half, k16 step],
 # rotated so that the first step's are already where bfloat16 wants them.
 SCALE_OFFSET = 7
+SCALE_REBIAS = (127 - 15 - SCALE_OFFSET) << 3  # A float32's bits 30 to 20 are this much more than that byte.
 SCALE_ROTATION = 4
 SCALE_NAN = 0xFF
 

@@ -38,6 +38,7 @@ class WeightLayout(NamedTuple):
     rows: int  # the weight rows in a slab
     block_scaled: bool = True  # whether a block-scaled tensor core reads it as it is
     format: str = "nvfp4"
+    compute: str | None = None  # as in `pack`
 
     def holding(self, format: str) -> "WeightLayout":
         """Returns this layout for weights of `format`, or FRAGMENTS if no tensor core takes their codes."""
@@ -81,6 +82,7 @@ class WeightLayout(NamedTuple):
 
 
 FRAGMENTS = WeightLayout("fragments", PANEL_ROWS, block_scaled=False)  # the layout that `panels.py` describes
+FP8_FRAGMENTS = FRAGMENTS._replace(name="fp8_fragments", compute="fp8")  # that of `fp8_panels.py`
 WARP_SLABS = WeightLayout("warp_slabs", PANEL_ROWS)  # Scales are in lane order: row 8t + g is word 4g + t.
 TENSOR_SLABS = WeightLayout("tensor_slabs", 128)  # Scales are a 128x4 tile: row 32q + i is word 4i + q.
 

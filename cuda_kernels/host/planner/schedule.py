@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     format: str = "nvfp4"
     x_format: str | None = None  # None for floats
     heavy_epilogue: bool = False  # See `Tile.takes_any_epilogue`.
+    compute: str | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
     split_k = min(split_k, units, card.max_split(tile))
     k_splits = tuple(rank * units // split_k * SPLIT_K_UNIT for rank in range(1, split_k))
     token_tiles, row_tiles = ceil_div(problem.m, tile.tokens), ceil_div(problem.panels, tile.panels)
-    x_bytes = problem.m * problem.k * (tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2)
+    item_bytes = tile.steps / 2 + 1 / 16 if isinstance(tile, BlockScaledTile) else 2 / tile.box_chunks
+    x_bytes = problem.m * problem.k * item_bytes
     raster_group = ceil_div(token_tiles, max(math.ceil(x_bytes / _RASTER_GROUP_BYTES), 1))
     room = clusters_at_once(card, tile.ctas, tile.ctas_per_sm)
     if tile.even_rows:

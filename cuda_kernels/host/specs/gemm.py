@@ -98,6 +98,7 @@ class GemmArguments(NamedTuple):
     # These are for quantized x that is read in place, whose global scale no other kernel has prepared.
     x_global_value: F32  # It stands in for x_multiplier if that is 0.
     x_divides: U32
+    token_scales: Pointer  # float32 [M], only for `compute="fp8"`
 
 
 class Sm80Arguments(NamedTuple):

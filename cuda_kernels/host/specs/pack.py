@@ -52,6 +52,8 @@ class RepackArguments(NamedTuple):
     n: U32
     k: U32
     scale_bytes: U32  # the bytes of row-major scales for each 64 k
+    index_offset0: U32 = 0  # See `fp8_panels.index_offset`.
+    index_offset1: U32 = 0
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ class Repack(KernelSpec):
 
     @property
     def builder(self) -> str:
-        module = "weights_slabs" if self.layout.block_scaled else "weights_fragments"
-        return f"nvfp4.cuda_kernels.pack.{module}:build"
+        kind = "slabs" if self.layout.block_scaled else self.layout.compute or "fragments"
+        return f"nvfp4.cuda_kernels.pack.weights_{kind}:build"
 
     @property
     def name(self) -> str:

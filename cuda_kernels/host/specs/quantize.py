@@ -82,6 +82,42 @@ class Search(KernelSpec):
         return f"nvfp4_search_{self.recipe}_{self.dtype}"
 
 
+class Fp8TokensArguments(NamedTuple):
+    x: Pointer
+    x_pitch: U64
+    codes: Pointer
+    pitch: U32  # the bytes of a row of codes, which is K padded to whole steps
+    scales: Pointer  # receives a float32 for each token
+    global_pointer: Pointer  # This and the next three are for x that is FP8 already.
+    global_value: F32
+    global_stride: U32
+    divide: U32
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Fp8Tokens(KernelSpec):
+    """The kernel that prepares x, of a float dtype or "fp8", for `compute="fp8"`."""
+
+    dtype: str
+    warps: int
+
+    builder = "nvfp4.cuda_kernels.quantize.tokens:build"
+    arguments = Fp8TokensArguments
+
+    @property
+    def name(self) -> str:
+        return f"fp8_tokens_{self.dtype}"
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.warps
+
+
 class DequantizeArguments(NamedTuple):
     codes: Pointer
     scales: Pointer

@@ -64,6 +64,8 @@ class Tile(ABC):
     even_rows: ClassVar[bool] = False  # whether tiles divide the panels evenly, and so may have fewer
     in_tensor_memory: ClassVar[bool] = False  # whether tcgen05 makes its accumulators
     has_e4m3_cvt: ClassVar[bool] = False  # whether its epilogue always rounds block scales with `cvt`
+    compute: ClassVar[str | None] = None  # as in `pack`
+    box_chunks: ClassVar[int] = 1  # how many chunks of a token fill the 128 bytes of one swizzled row
 
     def __post_init__(self) -> None:
         available = self.available_bytes
@@ -126,7 +128,7 @@ class Tile(ABC):
 
     @property
     def x_chunk_bytes(self) -> int:
-        return self.tokens * CHUNK_K * 2
+        return self.tokens * CHUNK_K * 2 // self.box_chunks
 
     @property
     def x_bytes(self) -> int:

@@ -2,9 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
+from nvfp4.cuda_kernels.host.layouts import fp8_panels
 from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
-from nvfp4.cuda_kernels.host.tiles.base import SCHEDULERS, STRIP_ROWS, SpecialisedTile, overlapped_time
+from nvfp4.cuda_kernels.host.tiles.base import (
+    SCHEDULERS,
+    STAGE_BARRIER_BYTES,
+    STRIP_ROWS,
+    SpecialisedTile,
+    overlapped_time,
+)
 
 # These are nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
 _DECODE = 13.9  # to decode one wgmma's weights
@@ -18,6 +26,7 @@ _LONE_WARP_STEP = 19.6  # the same step, when none do
 _WARP_STEP_PER_TOKEN = 0.5
 
 _WGMMA_ROWS = 64
+_TABLE_BYTES = fp8_panels.TABLE_ENTRIES * fp8_panels.ENTRY_BYTES
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,14 @@ class Sm90Tile(_HopperTile):
     """A tile that is multiplied with `wgmma`.
 
     Attributes:
-        commit_steps: how many k16 steps form a commit group. One is decoded while the last multiplies.
+        commit_steps: how many steps form a commit group. One is decoded while the last multiplies.
         pair: whether two CTAs divide the rows, and share each copy of x.
     """
 
     commit_steps: int = 4
     pair: bool = False
+
+    step_k: ClassVar[int] = 16  # the k of one `wgmma`
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -47,7 +58,7 @@ class Sm90Tile(_HopperTile):
             "rows must fill whole warpgroups": self.rows % (_WGMMA_ROWS * self.strips * self.ctas) == 0,
             "commit_steps must be 1, 2 or 4": self.commit_steps in (1, 2, 4),
             "a stage needs two commit groups, to alternate between two sets of registers": (
-                self.stage_k >= 2 * 16 * self.commit_steps
+                self.stage_k >= 2 * self.step_k * self.commit_steps
             ),
         }
 
@@ -75,6 +86,46 @@ class Sm90Tile(_HopperTile):
         decoding = _DECODE + _COMMIT / (self.commit_steps * self.strips)
         overlapped = overlapped_time(decoding, _MULTIPLY_PER_TOKEN * self.tokens, _OVERLAP)
         return (abreast * overlapped + _EXPOSED_LATENCY / resident) * (1 - _PAIR_GAIN * self.pair)
+
+
+@dataclass(frozen=True)
+class Fp8Tile(Sm90Tile):
+    """A tile that is multiplied with FP8 `wgmma`. Its decoder's table follows the ring's barriers."""
+
+    family = "sm90_fp8"
+    compute = "fp8"
+    box_chunks = 2
+    step_k = fp8_panels.STEP_K
+
+    @classmethod
+    def like(cls, tile: Sm90Tile) -> "Fp8Tile":
+        """Returns the FP8 form of a 16-bit tile, with as many stages as the same memory holds."""
+        chunks, commit_steps = max(tile.chunks, 2), min(tile.commit_steps, 2)
+        own = cls(tile.tokens, tile.rows, tile.strips, chunks, 2, tile.ctas_per_sm, commit_steps, tile.pair)
+        stage_bytes = own.x_bytes + own.weight_bytes + STAGE_BARRIER_BYTES
+        return replace(own, stages=(tile.shared_bytes - _TABLE_BYTES) // stage_bytes)
+
+    def rules(self) -> dict[str, bool]:
+        return super().rules() | {
+            "a stage must be whole boxes of 128 k": self.chunks % self.box_chunks == 0,
+            "a commit group must lie in one chunk": self.commit_steps <= 2,
+        }
+
+    @property
+    def table_offset(self) -> int:
+        return super().shared_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.table_offset + _TABLE_BYTES
+
+    def takes(self, format: str) -> bool:
+        # With no look-ups to wait for, ptxas decodes FP4 so far ahead that a pair runs out of registers.
+        return format != "nf4" and not (self.pair and format == "fp4")
+
+    def step_nanoseconds(self, resident: int, panels: float) -> float:
+        """This is a guess: a `wgmma` and its decoding cost the same as in 16 bits, and cover twice the k."""
+        return super().step_nanoseconds(resident, panels) / 2
 
 
 @dataclass(frozen=True)
@@ -147,4 +198,10 @@ SHORT_TILES = tuple(
     for tile in (*TILES, replace(HALF_PAIR, commit_steps=2))
     if isinstance(tile, Sm90Tile)
     for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
+)
+
+# Hopper's `mma.sync` adds FP8 in another way than its `wgmma` does, so there is no streaming tile for FP8.
+FP8_TILES, FP8_SHORT_TILES = (
+    tuple(Fp8Tile.like(tile) for tile in tiles if isinstance(tile, Sm90Tile))
+    for tiles in (TILES, SHORT_TILES)
 )

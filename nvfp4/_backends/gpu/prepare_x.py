@@ -9,11 +9,12 @@ from nvfp4._backends.signatures import ALIGNMENT
 from nvfp4._core.interop import Origin, byte_strides, pointer
 from nvfp4.cuda_kernels.host.launch import elementwise as launch
 from nvfp4.cuda_kernels.host.launch.pack import arrange, arranged_bytes
+from nvfp4.cuda_kernels.host.layouts.fp8_panels import STEP_K
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.operands import Slabs, Tokens
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
-from nvfp4.cuda_kernels.host.specs import Rows
-from nvfp4.reference.arrays import dtype_name, to_numpy
+from nvfp4.cuda_kernels.host.specs import Fp8TokensArguments, Rows, Scalar
+from nvfp4.reference.arrays import Array, ceil_div, dtype_name, to_numpy
 from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor
@@ -58,8 +59,46 @@ def tokens_of(memory: Memory, x: Any, origin: Origin) -> Tokens:
         workspace = memory.scratch(2 * m * k)
         launch.narrow(memory.queue, dtype_name(x.dtype), memory.stage(x, "x"), workspace, m * k // BLOCK)
         return Tokens(workspace, m, 2 * k, "bfloat16")
-    elif x.ndim == 2:
+    address, pitch = _float_rows(memory, x, origin)
+    return Tokens(address, m, pitch, dtype_name(x.dtype))
+
+
+def _float_rows(memory: Memory, x: Array, origin: Origin) -> tuple[int, int]:
+    """Returns the address and the pitch of x's rows, after a copy if they are not contiguous and aligned."""
+    row_bytes = x.shape[-1] * x.itemsize
+    if origin.device is not None and x.ndim == 2:
         pitch, step = byte_strides(x)
-        if step == 2 and pitch >= 2 * k and (pitch | pointer(x)) % ALIGNMENT == 0:
-            return Tokens(pointer(memory.use(x, "x")), m, pitch, dtype_name(x.dtype))
-    return Tokens(memory.stage(x, "x"), m, 2 * k, dtype_name(x.dtype))
+        if step == x.itemsize and pitch >= row_bytes and (pitch | pointer(x)) % ALIGNMENT == 0:
+            return pointer(memory.use(x, "x")), pitch
+    return memory.stage(x, "x"), row_bytes
+
+
+def fp8_tokens_of(memory: Memory, x: Any, origin: Origin, rows: Rows) -> Tokens:
+    """Returns x in a workspace, as `compute="fp8"` takes it."""
+    m, k = math.prod(x.shape[:-1]), x.shape[-1]
+    if isinstance(x, QuantizedTensor):
+        dtype, source = x.format, (memory.stage(x.codes, "codes"), k)
+        scale, divides = memory.scalar(x.global_scale, "global_scale"), x.global_kind == "divide"
+    else:
+        dtype, source, scale, divides = (
+            dtype_name(x.dtype),
+            _float_rows(memory, x, origin),
+            Scalar(0, 1.0),
+            False,
+        )
+    pitch = ceil_div(k, STEP_K) * STEP_K
+    codes = memory.scratch(m * (pitch + 4))
+    arguments = Fp8TokensArguments(
+        x=source[0],
+        x_pitch=source[1],
+        codes=codes,
+        pitch=pitch,
+        scales=codes + m * pitch,
+        rows=rows._replace(m=m, row_blocks=k // BLOCK),
+        global_pointer=scale.pointer,
+        global_value=scale.value,
+        global_stride=scale.stride,
+        divide=divides,
+    )
+    launch.fp8_tokens(memory.queue, dtype, arguments)
+    return Tokens(codes, m, pitch, "fp8", scales=arguments.scales)

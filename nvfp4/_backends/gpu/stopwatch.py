@@ -32,13 +32,13 @@ def rotation(gpu: Gpu, nbytes: int) -> int:
 def contenders(w: DeviceWeights, m: int, x_format: str | None, most: int | None = None) -> list[Schedule]:
     """Returns the planner's own schedule, and then up to `most` from each kernel that multiplies alike."""
     backend, problem = BACKENDS[w.backend], w._problem(m, x_format)
-    planned = choose_schedule(problem, w._card, backend.family_for(x_format), None)
+    planned = choose_schedule(problem, w._card, backend.family_for(x_format, w.compute), None)
     block_scaled = FAMILIES[planned.tile.family].block_scaled
     # Each kernel is ranked by itself, since nothing has measured their estimates against each other.
     rivals = [
         schedule
         for family in backend.families
-        if family.block_scaled == block_scaled
+        if (family.block_scaled, family.compute) == (block_scaled, w.compute)
         for schedule in worth_timing(problem, w._card, family.tiles_for(x_format))[:most]
     ]
     return list(dict.fromkeys([planned, *rivals]))
@@ -81,7 +81,7 @@ class Stopwatch:
         self.gpu, self.stream = w._device, timing.new_stream(w._device)
         more = range(rotation(self.gpu, w.nbytes) - 1)
         parts = w._unpack(Origin("numpy")) if more else []
-        self.copies = [w, *(DeviceWeights(w.backend, self.gpu, parts, w._biases) for _ in more)]
+        self.copies = [w, *(DeviceWeights(w.backend, self.gpu, parts, w._biases, w.compute) for _ in more)]
         self.calls = len(self.copies) * math.ceil(least_calls / len(self.copies))
 
     def resident(self, call: Call) -> ResidentCall:

@@ -17,7 +17,7 @@ from nvfp4._backends.gpu.memory import (
     overlap,
     writable_in_place,
 )
-from nvfp4._backends.gpu.prepare_x import slabs_of, tokens_of
+from nvfp4._backends.gpu.prepare_x import fp8_tokens_of, slabs_of, tokens_of
 from nvfp4._backends.select import BACKENDS
 from nvfp4._backends.signatures import Repeats
 from nvfp4._core.call import Call
@@ -27,13 +27,16 @@ from nvfp4.cuda_kernels.host.families import FAMILIES
 from nvfp4.cuda_kernels.host.launch import gemm as launch
 from nvfp4.cuda_kernels.host.launch.gemm import Results
 from nvfp4.cuda_kernels.host.launch.pack import repack
-from nvfp4.cuda_kernels.host.operands import Panels
+from nvfp4.cuda_kernels.host.layouts.slabs import FP8_FRAGMENTS
+from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
 from nvfp4.reference.adders import Summation
 from nvfp4.reference.arrays import Array, on_device, to_numpy
+from nvfp4.reference.formats import FORMATS
+from nvfp4.reference.fp8 import shifted, weight_shift
 from nvfp4.reference.quantization import Request
 from nvfp4.reference.tensor import QuantizedTensor, checked_globals, multiplier, tensor_to_numpy
 
@@ -45,13 +48,24 @@ def _overwrites_x(call: Call) -> bool:
     return any(overlap(extent(adopt(a, "x")[0]), extent(adopt(b, "out")[0])) for a in parts for b in outs)
 
 
+def _shifts(q: QuantizedTensor) -> list[int]:
+    """Returns the FP8 shift of each matrix."""
+    scales = to_numpy(q.scales)
+    return [weight_shift(FORMATS[q.format], each) for each in (scales if scales.ndim == 3 else [scales])]
+
+
 class DeviceWeights(PackedWeights):
     """Weights in a GPU backend's layout, on a real GPU or in the emulator."""
 
     def __init__(
-        self, backend: str, device: Device, parts: Sequence[QuantizedTensor], biases: list[Any]
+        self,
+        backend: str,
+        device: Device,
+        parts: Sequence[QuantizedTensor],
+        biases: list[Any],
+        compute: str | None = None,
     ) -> None:
-        super().__init__(backend, device.index, parts, biases)
+        super().__init__(backend, device.index, parts, biases, compute)
         self._device = device
         self._card = Card(device.sms, device.bytes_per_nanosecond, device.max_cluster)
         # A subclass may give one call another schedule than the last.
@@ -62,10 +76,12 @@ class DeviceWeights(PackedWeights):
             (checked_globals(to_numpy(q.global_scale), self.experts), q.global_kind) for q in parts
         ]
         first, second = (multiplier(*self._globals[index]) for index in (0, -1))
-        n, k = self.shape[-2:]
-        panels = Panels(
-            0, n, k, self.paired, BACKENDS[backend].layout.holding(self.format), experts=self.experts or 0
-        )
+        (n, k), layout = self.shape[-2:], FP8_FRAGMENTS if compute else BACKENDS[backend].layout
+        panels = Panels(0, n, k, self.paired, layout.holding(self.format), experts=self.experts or 0)
+        if compute:
+            shifts = [_shifts(q) for q in parts]
+            first, second = shifted(first, shifts[0]), shifted(second, shifts[-1])
+            panels = panels._replace(shifts=tuple(zip(*shifts, strict=True)))
         self.nbytes = panels.matrix_bytes * (self.experts or 1)
 
         with self._memory(self._origin) as memory:
@@ -78,7 +94,7 @@ class DeviceWeights(PackedWeights):
                 self._multipliers = memory.upload(table)
                 panels = panels._replace(expert_multipliers=memory.pointer(self._multipliers))
             else:
-                panels = panels._replace(multipliers=(float(first), float(second)))
+                panels = panels._replace(multipliers=(first.item(), second.item()))
             if any(bias is not None for bias in biases):
                 absent = np.full(self.shape[:-1], -0.0, np.float32)  # Adding -0 changes no bit.
                 self._bias = memory.upload(np.stack([absent if b is None else b for b in biases], -2))
@@ -87,7 +103,7 @@ class DeviceWeights(PackedWeights):
             sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
             signed = memory.upload(np.zeros(1, np.int32))
             repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
-            if memory.download(signed).any():
+            if memory.download(signed).any() or compute:  # FP8's packer does not look for signs.
                 check_scale_signs(parts)
 
     def _holds(self, origin: Origin) -> bool:
@@ -112,7 +128,8 @@ class DeviceWeights(PackedWeights):
             ]
 
     def _problem(self, m: int, x_format: str | None = None) -> Problem:
-        return Problem(m, self._panels.total, self.shape[-1], self._panels.experts, self.format, x_format)
+        sizes = m, self._panels.total, self.shape[-1], self._panels.experts
+        return Problem(*sizes, self.format, None if self.compute else x_format, compute=self.compute)
 
     def _subject(self, x_format: str | None) -> tuned.Subject:
         return tuned.Subject(self._device.name, self._card, self.backend, self._problem(0, x_format))
@@ -122,23 +139,25 @@ class DeviceWeights(PackedWeights):
         if call.output.request is not None:
             light = call.op.gated and launch.is_plain(call.op, call.parameters, self._panels)
             heavy = not light or self.format != "nvfp4"
-        family = BACKENDS[self.backend].family_for(x_format)
+        family = BACKENDS[self.backend].family_for(x_format, self.compute)
         return tuned.schedule_of(self._subject(x_format), call.m, heavy, family, call.split_k)
 
     def _summation(self, call: Call) -> Summation:
         schedule, quantized_x = self._schedule(call)[0], isinstance(call.x, QuantizedTensor)
         adder = FAMILIES[schedule.tile.family].adder(self._device.capability[0], quantized_x)
-        return Summation(adder, schedule.k_splits)
+        return Summation(adder, schedule.k_splits, compute=self.compute)
 
     def _launch(self, memory: Memory, call: Call, results: Results, schedule: Schedule | None = None) -> None:
         if not math.prod(call.out_shape):
             return
         schedule, rows = schedule or self._schedule(call)[0], memory.rows(call.x.shape, call.offsets)
-        x = (
-            slabs_of(memory, call.x, schedule, rows, _overwrites_x(call))
-            if FAMILIES[schedule.tile.family].block_scaled
-            else tokens_of(memory, call.x, call.origin)
-        )
+        x: Slabs | Tokens
+        if FAMILIES[schedule.tile.family].block_scaled:
+            x = slabs_of(memory, call.x, schedule, rows, _overwrites_x(call))
+        elif self.compute:
+            x = fp8_tokens_of(memory, call.x, call.origin, rows)
+        else:
+            x = tokens_of(memory, call.x, call.origin)
         groups = launch.Groups(rows.offsets, call.fills_tail)
         launch.gemm(memory.queue, call.op, call.parameters, schedule, x, self._panels, results, groups)
 
@@ -186,7 +205,7 @@ class PinnedWeights(DeviceWeights):
         biases: list[Any] | None = None,
         sms: int | None = None,
     ) -> None:
-        super().__init__(backend, device, parts, biases or [None] * len(parts))
+        super().__init__(backend, device, parts, biases or [None] * len(parts), tile.compute)
         self.tile = tile
         self._card = self._card._replace(sms=sms or device.sms)
 

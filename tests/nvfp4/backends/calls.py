@@ -41,6 +41,7 @@ CALLS = {
         hidden_global_scale=a.hidden_scale,
         **o,
     ),
+    "fp8 moe": lambda w, a, **o: nvfp4.moe(a.x, w.fp8_pairs, w.fp8_downs, a.ids, a.factors, **o),
     "grouped mlp": lambda w, a, **o: nvfp4.mlp(a.x, w.pairs, w.downs, expert_offsets=a.ends, **o),
     "moe": lambda w, a, **o: nvfp4.moe(a.x, w.pairs, w.downs, a.ids, a.factors, **o),
 }
@@ -61,7 +62,8 @@ def packed(put):
         """It packs only what a call asks for."""
 
         def __getattr__(self, name):
-            setattr(self, name, nvfp4.pack(*map(put, parts[name])))
+            compute, _, part = name.rpartition("_")
+            setattr(self, name, nvfp4.pack(*map(put, parts[part]), compute=compute or None))
             return getattr(self, name)
 
     return Weights()

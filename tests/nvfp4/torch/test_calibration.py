@@ -213,13 +213,16 @@ def evaluated(capsys, out, floats, text, *options):
     return main(["eval", out, *arguments]), capsys.readouterr()
 
 
-@pytest.mark.parametrize(("compute", "format"), [("w4a16", None), ("w4a4", "nvfp4")])
+@pytest.mark.parametrize(
+    ("compute", "options"),
+    [("w4a16", {}), ("w4a4", {"activation_format": "nvfp4"}), ("fp8", {"compute": "fp8"})],
+)
 @torch.no_grad()
-def test_eval_agrees_with_torch_and_transformers(searched, capsys, compute, format):
+def test_eval_agrees_with_torch_and_transformers(searched, capsys, compute, options):
     status, printed = evaluated(capsys, *searched, "--compute", compute, "--json")
     models = (
         transformers.AutoModelForCausalLM.from_pretrained(searched[1]),
-        nt.from_pretrained(searched[0], activation_format=format),
+        nt.from_pretrained(searched[0], **options),
     )
     results = [[model(ids, labels=ids) for ids in torch.tensor([WORDS]).split(500, 1)] for model in models]
     losses = [(499 * first.loss + 267 * second.loss) / 766 for first, second in results]
