@@ -44,10 +44,9 @@ def copies(nbytes: float) -> range:
     return range(math.ceil(_ROTATION_BYTES / nbytes))
 
 
-def packed_copies(*parts: nvfp4.QuantizedTensor, backend: str = "auto") -> list[nvfp4.PackedWeights]:
+def packed_copies(*parts: nvfp4.QuantizedTensor, **options: Any) -> list[nvfp4.PackedWeights]:
     return [
-        nvfp4.pack(*parts, backend=backend)
-        for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))
+        nvfp4.pack(*parts, **options) for _ in copies(sum(q.codes.nbytes + q.scales.nbytes for q in parts))
     ]
 
 

@@ -17,6 +17,7 @@ from benchmarks import schedules
 from benchmarks.harness import Call, copies
 
 Peer = Callable[[torch.Tensor], list[Call]]
+Layer = Callable[[torch.Tensor], Any]  # one copy of some weights, which takes any x
 
 
 @triton.jit
@@ -51,15 +52,48 @@ def _nbytes(q: nvfp4.QuantizedTensor) -> int:
     return q.codes.nbytes + q.scales.nbytes
 
 
+def cublas_projections(q: nvfp4.QuantizedTensor) -> list[Layer]:
+    return [partial(torch.mm, mat2=nvfp4.dequantize(q, "bfloat16").T) for _ in copies(4 * q.codes.nbytes)]
+
+
 def cublas_gemm(q: nvfp4.QuantizedTensor) -> Peer:
     """Returns a peer that runs only cuBLAS's bfloat16 GEMM, with no activation."""
-    dense = [nvfp4.dequantize(q, "bfloat16") for _ in copies(4 * q.codes.nbytes)]
-    return lambda x: [partial(torch.mm, x, weight.T) for weight in dense]
+    layers = cublas_projections(q)
+    return lambda x: [partial(layer, x) for layer in layers]
 
 
 def cublas_bf16(q: nvfp4.QuantizedTensor) -> Peer:
     gemms = cublas_gemm(q)
     return lambda x: [partial(then_activation, gemm) for gemm in gemms(x)]
+
+
+def cublas_fp8(q: nvfp4.QuantizedTensor) -> Peer:
+    """Returns a peer whose weights and x are both FP8 beforehand, each with one scale."""
+
+    def as_fp8(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = values.abs().max().float() / 448
+        return (values.float() / scale).to(torch.float8_e4m3fn), scale
+
+    weights, weight_scale = as_fp8(nvfp4.dequantize(q, "bfloat16"))
+    stored = [weights.clone() for _ in copies(weights.nbytes)]
+
+    def calls(x: torch.Tensor) -> list[Call]:
+        codes, scale = as_fp8(x)
+        gemm = partial(torch._scaled_mm, out_dtype=x.dtype, use_fast_accum=True)
+        return [partial(then_activation, partial(gemm, codes, w.T, scale, weight_scale)) for w in stored]
+
+    return calls
+
+
+def quack_projections(q: nvfp4.QuantizedTensor) -> list[Layer]:
+    from quack.gemm_w4 import gemm_w4a16, prepare_w4_weight
+
+    def load() -> Layer:
+        blob, scales = prepare_w4_weight(q.codes, q.scales.view(torch.float8_e4m3fn), "nvfp4")
+        global_scale = float(q.global_scale)
+        return lambda x: gemm_w4a16(x, blob, scales, tensor_scale=global_scale, wformat="nvfp4")
+
+    return [load() for _ in copies(_nbytes(q))]
 
 
 def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:
@@ -105,6 +139,15 @@ def humming_layer(q: nvfp4.QuantizedTensor) -> Any:
 
 def humming_layers(q: nvfp4.QuantizedTensor) -> list[Any]:
     return [humming_layer(q) for _ in copies(_nbytes(q))]
+
+
+def humming_projections(q: nvfp4.QuantizedTensor) -> list[Layer]:
+    """Returns layers that take the best known schedule for each M."""
+
+    def project(layer: Any, x: torch.Tensor) -> Any:
+        return layer(x, **schedules.options(schedules.best_known(layer, len(x))))
+
+    return [partial(project, layer) for layer in humming_layers(q)]
 
 
 def humming_experts(q: nvfp4.QuantizedTensor) -> Callable[[str, torch.Tensor, torch.Tensor], list[Call]]:

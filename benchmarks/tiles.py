@@ -19,7 +19,8 @@ def main() -> None:
     parser.add_argument("--best", type=int, default=8, help="how many to time, by estimate (default: 8)")
     options = parser.parse_args()
     pair = random_weights(options.n, options.k)
-    w = nvfp4.pack(*pair, backend=options.backend.partition("_")[0])
+    compute = FAMILIES[options.backend].compute if options.backend in FAMILIES else None
+    w = nvfp4.pack(*pair, backend=options.backend.partition("_")[0], compute=compute)
     family = FAMILIES.get(options.backend, FAMILIES[w.backend])
     pinned = [PinnedWeights(w.backend, w._device, pair, family.tiles[0]) for _ in copies(w.nbytes)]
     table_head("M", "tile", "split", "estimate, us", "measured, us")
