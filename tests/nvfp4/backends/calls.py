@@ -6,6 +6,7 @@ import numpy as np
 
 import nvfp4
 from nvfp4 import QuantizedTensor
+from nvfp4._backends import select
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.tensor import tensor_to_numpy
 from tests.support import (
@@ -63,7 +64,8 @@ def packed(put):
 
         def __getattr__(self, name):
             compute, _, part = name.rpartition("_")
-            setattr(self, name, nvfp4.pack(*map(put, parts[part]), compute=compute or None))
+            hopper = select.backend_for(select.gpus()[0]) == "sm90"  # Other cards repeat the 16-bit call.
+            setattr(self, name, nvfp4.pack(*map(put, parts[part]), compute=(hopper and compute) or None))
             return getattr(self, name)
 
     return Weights()
