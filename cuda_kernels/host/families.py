@@ -96,6 +96,7 @@ SM90 = Family(
     adder=_16_bit_adder,
     preferences=(sparse_experts, narrow_layers),
 )
+SM90_TEAMS = replace(SM80, tiles=sm90.TEAMS_TILES, preferences=())
 SM90_FP8 = replace(SM90, tiles=sm90.FP8_TILES, short_tiles=sm90.FP8_SHORT_TILES, preferences=())
 SM100 = Family(
     entry=Entry("nvfp4.cuda_kernels.gemm.sm100:build", BlockScaledArguments),
@@ -118,7 +119,7 @@ SM120 = Family(
     block_scaled=True,
     adder=_block_scaled_adder,
 )
-FAMILIES = {family.name: family for family in (SM80, SM90, SM90_FP8, SM100, SM100_F16, SM120)}
+FAMILIES = {family.name: family for family in (SM80, SM90, SM90_TEAMS, SM90_FP8, SM100, SM100_F16, SM120)}
 
 
 def gemm_spec(

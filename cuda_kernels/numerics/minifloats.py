@@ -118,7 +118,7 @@ def decode_e4m3(byte: int) -> float:
 
 @device
 def decode_e8m0(byte: int) -> float:
-    return as_float(NAN if byte == E8M0_NAN else max(byte << 23, 1 << 22))
+    return as_float(NAN if byte == E8M0_NAN else max(u32(byte << 23), u32(1 << 22)))
 
 
 decode_nf4 = make_select(NF4_VALUES)

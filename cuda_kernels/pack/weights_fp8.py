@@ -10,7 +10,7 @@ from nvfp4.cuda_kernels.numerics.minifloats import E2M1_SIGNS
 from nvfp4.cuda_kernels.pack.weights_fragments import Place, find_place, pack_scale, source_of, unpack_scale
 from nvfp4.cuda_kernels.ptx import memory
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, u32, u64
-from nvfp4.reference.formats import BLOCK
+from nvfp4.reference.formats import BLOCK, E4M3_NAN
 
 
 def _make_move_codes(packs: bool) -> DeviceFunction:
@@ -48,6 +48,8 @@ def _make_move_scale(packs: bool, nvfp4: bool) -> DeviceFunction:
         offset, packed = args.index_offset1 if half == 1 else args.index_offset0, place.scales + u64(byte)
         if packs:
             scale = memory.load_byte(address) if address != 0 else u32(0)
+            if nvfp4 and scale > E4M3_NAN:
+                memory.atomic_max(args.largest_scale, scale)
             memory.store_byte(packed, offset_by(pack_scale(scale) if nvfp4 else scale, offset))
         elif address != 0:
             index = offset_by(memory.load_byte(packed), 256 - offset)

@@ -15,7 +15,7 @@ from nvfp4.cuda_kernels.host.layouts.panels import (
     SCALE_ROTATION,
     recodes_scales,
 )
-from nvfp4.cuda_kernels.host.specs import Repack, RepackArguments
+from nvfp4.cuda_kernels.host.specs import ExpandArguments, Repack, RepackArguments
 from nvfp4.cuda_kernels.numerics.minifloats import decode_e4m3, encode_e4m3_magnitude
 from nvfp4.cuda_kernels.ptx import memory, threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_bits, as_float, rotate_left
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 @device
-def find_place(args: RepackArguments, scale_bytes: int) -> Place:
+def find_place(args: RepackArguments | ExpandArguments, scale_bytes: int) -> Place:
     chunks = u32((args.k + CHUNK_K - 1) // CHUNK_K)
     chunk = threads.cta_index()
     thread = threads.thread_index()
@@ -56,10 +56,16 @@ def find_place(args: RepackArguments, scale_bytes: int) -> Place:
 
 
 @device
+def row_of(paired: int, panel: int, strip: int, half: int, g: int) -> int:
+    """Returns which row of its matrix is row g of a strip's half."""
+    return 2 * g + (16 * panel + strip if paired else 32 * panel + 16 * strip + half)
+
+
+@device
 def find_source(args: RepackArguments, panel: int, strip: int, half: int, g: int, k: int) -> Source:
     """Returns where row g of a strip's half comes from in the row-major weights, at this k."""
     paired = args.codes1 != 0
-    row = 2 * g + (16 * panel + strip if paired else 32 * panel + 16 * strip + half)
+    row = row_of(paired, panel, strip, half, g)
     if row >= args.n or k >= args.k:
         return Source(u64(0), u64(0))
     codes, scales = (args.codes1, args.scales1) if paired and half == 1 else (args.codes0, args.scales0)
@@ -127,7 +133,7 @@ def _extract_byte(zero: int, register: int, word: int) -> int:
 
 
 # For each element type, one function puts a byte of codes into a packed word and another takes it out.
-_CODE_MOVERS = {E2M1: (_scatter, _gather), NF4: (_insert_byte, _extract_byte)}
+CODE_MOVERS = {E2M1: (_scatter, _gather), NF4: (_insert_byte, _extract_byte)}
 
 
 @device
@@ -174,7 +180,7 @@ def _make_move_scales(spec: Repack) -> DeviceFunction:
 
 def build(spec: Repack, target: str) -> DeviceFunction:
     """Builds the kernel that packs one format into fragments, or the one that unpacks it."""
-    scatter, gather = look_up(_CODE_MOVERS, spec.layout.form.element, "packer of fragments")
+    scatter, gather = look_up(CODE_MOVERS, spec.layout.form.element, "packer of fragments")
     packs = spec.direction == "pack"
     scale_bytes = spec.layout.scale_bytes
     move_scales = _make_move_scales(spec)

@@ -31,7 +31,7 @@ def _given_words(row: int, index: int, scale: float) -> Words:
 
 
 def _make_find_scale(spec: Fp8Tokens, load_block: DeviceFunction) -> DeviceFunction:
-    warps = spec.threads // 32
+    warps = spec.warps
 
     @device
     def find_scale(args: Fp8TokensArguments, row: int) -> float:

@@ -33,6 +33,7 @@ class Grid(NamedTuple):
     splits: int = 1
     dependent: bool = False  # If so, it may start before the previous kernel ends, and must itself wait.
     tile_ctas: int = 1
+    apart: bool = False  # If so, no two of its CTAs may share an SM.
 
     @property
     def cluster_shape(self) -> tuple[int, int, int]:

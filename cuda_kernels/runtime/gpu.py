@@ -17,6 +17,8 @@ from nvfp4.cuda_kernels.runtime.lifetimes import Keeper
 from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 from nvfp4.cuda_kernels.runtime.toolchain import Binary
 
+_RESERVED_BYTES = 1024  # An SM has this much more shared memory than one CTA can get.
+
 
 @cache
 def device_count() -> int:
@@ -42,11 +44,13 @@ class Gpu(Device):
         self.index = index
         self._handle = check(cu.cuDeviceGet(index))
         self._context: Any = None
+        self._context_address = -1
         self._kernels: dict[KernelSpec, Kernel] = {}
         self.keeper = Keeper(self)
         self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self.driver = "CUDA {}.{}".format(*checked_version())
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
+        self._most_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
         # The driver gives kilohertz and bits. Data moves twice a cycle, and streaming reaches 92% of it.
         peak = 2e-6 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
@@ -61,7 +65,7 @@ class Gpu(Device):
         if self.capability < (9, 0) or self.takes_ptx:
             return 1  # The portable kernel has no clusters.
         with self:
-            return largest_cluster(self.target, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+            return largest_cluster(self.target, self._most_shared_bytes)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -70,6 +74,7 @@ class Gpu(Device):
     def __enter__(self) -> None:
         if self._context is None:  # A context takes GPU memory, so listing devices makes none.
             self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
+            self._context_address = int(self._context)
         check(cu.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *exception: object) -> None:
@@ -77,7 +82,7 @@ class Gpu(Device):
 
     def is_current(self) -> bool:
         """Says whether this thread is in the GPU's context already."""
-        return self._context is not None and int(check(cu.cuCtxGetCurrent())) == int(self._context)
+        return int(check(cu.cuCtxGetCurrent())) == self._context_address
 
     def synchronize(self, stream: int) -> None:
         with self:
@@ -128,8 +133,9 @@ class Gpu(Device):
             if self.capability < (8, 0):
                 raise ValueError(f"the {self.name} is older than sm_80; move the data to the host")
             binary = binary or compile_kernel(spec, self.target)
+            half_sm_bytes = (self._most_shared_bytes + _RESERVED_BYTES) // 2
             with self:
-                kernel = self._kernels[spec] = Kernel(spec, binary, self.takes_ptx)
+                kernel = self._kernels[spec] = Kernel(spec, binary, self.takes_ptx, half_sm_bytes)
         return kernel
 
     def launch(self, spec: KernelSpec, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:

@@ -74,10 +74,14 @@ class Parameters:
 class Kernel:
     """A loaded kernel. It belongs to the context that is current when it is made, and runs in that one."""
 
-    def __init__(self, spec: KernelSpec, binary: toolchain.Binary, as_ptx: bool = False) -> None:
+    def __init__(
+        self, spec: KernelSpec, binary: toolchain.Binary, as_ptx: bool = False, half_sm_bytes: int = 0
+    ) -> None:
         self._threads, self._shared_bytes = spec.threads, spec.shared_bytes
+        # CTAs are kept apart by asking for so much shared memory that an SM cannot hold two.
+        self._apart_bytes = spec.shared_bytes and max(spec.shared_bytes, half_sm_bytes)
         image = binary.ptx.encode() + b"\0" if as_ptx else binary.cubin
-        self._function = _load(image, spec.name, spec.shared_bytes)
+        self._function = _load(image, spec.name, self._apart_bytes)
 
         # Each argument is padded to 8 bytes, or to a tensor map's alignment if one comes next.
         self.codes, self.starts, layout = field_codes(spec.arguments), [], "<"
@@ -91,8 +95,14 @@ class Kernel:
     def launch(self, arguments: tuple[Any, ...], grid: Grid, stream: int) -> None:
         with self._parameters.lock:
             self.layout.pack_into(self._parameters.values, 0, *field_values(arguments))
-            self.launch_packed(self._parameters, grid, stream)
+            check(cu.cuLaunchKernelEx(*self.launch_arguments(self._parameters, grid, stream)))
 
-    def launch_packed(self, parameters: Parameters, grid: Grid, stream: int) -> None:
-        config = _configuration(grid, self._threads, self._shared_bytes, stream)
-        check(cu.cuLaunchKernelEx(config, self._function, parameters.address, 0))
+    def launch_arguments(self, parameters: Parameters, grid: Grid, stream: int) -> tuple[Any, ...]:
+        """Returns the arguments of `cuLaunchKernelEx`."""
+        shared_bytes = self._apart_bytes if grid.apart else self._shared_bytes
+        return (
+            _configuration(grid, self._threads, shared_bytes, stream),
+            self._function,
+            parameters.address,
+            0,
+        )

@@ -29,6 +29,8 @@ class PreparedLaunch:
         # Each is the place to patch, the index of a region, and the distance from that region's start.
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[Any, int, int]] = []
+        self._starts: Sequence[int] = ()  # These two are what the last launch had.
+        self._stream: int | None = None
         for field, (code, value) in enumerate(zip(kernel.codes, values, strict=True)):
             if code not in ("Q", TENSOR_MAP_CODE):
                 continue
@@ -43,13 +45,21 @@ class PreparedLaunch:
 
     def launch(self, starts: Sequence[int], stream: int) -> None:
         """Launches again, with the regions now at `starts`. The kernel's context must be current."""
-        words = self._words
         with self._parameters.lock:
-            for word, region, distance in self._pointers:
-                words[word] = starts[region] + distance
-            for tensor_map, region, distance in self._maps:
-                check(cu.cuTensorMapReplaceAddress(tensor_map, starts[region] + distance))
-            self._kernel.launch_packed(self._parameters, self._grid, stream)
+            if starts != self._starts:  # In a model's loop, a pool hands out the same addresses each time.
+                self._move(starts)
+            if stream != self._stream:
+                self._arguments = self._kernel.launch_arguments(self._parameters, self._grid, stream)
+                self._stream = stream
+            check(cu.cuLaunchKernelEx(*self._arguments))
+
+    def _move(self, starts: Sequence[int]) -> None:
+        words, self._starts = self._words, ()  # An interruption must not leave the old addresses on record.
+        for word, region, distance in self._pointers:
+            words[word] = starts[region] + distance
+        for tensor_map, region, distance in self._maps:
+            check(cu.cuTensorMapReplaceAddress(tensor_map, starts[region] + distance))
+        self._starts = starts
 
 
 class PreparedZero(NamedTuple):

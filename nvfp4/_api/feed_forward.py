@@ -51,9 +51,8 @@ class _Block(NamedTuple):
         (hidden,) = self.w_gate_up._run(memory, first)
         hidden = self._quantized(memory, hidden, held.hidden_global_scale, offsets)
         second = check_call("gemm", hidden, self.w_down, out_dtype=self.out_dtype, **shared)
-        return self.w_down._run(
-            memory, second._replace(origin=self.origin, outs=self.outs, fills_tail=fills_tail)
-        )
+        second = second._replace(origin=self.origin, outs=self.outs, fills_tail=fills_tail, follows_gemm=True)
+        return self.w_down._run(memory, second)
 
     def moe(self, memory: Any, ids: Array, weights: Array) -> list[Array]:
         if memory is None:
@@ -151,6 +150,17 @@ def _check_moe(*weights: PackedWeights, x: Any, topk_ids: Any, topk_weights: Any
     borrows = block.origin.borrowed or ids_origin.borrowed or factors_origin.borrowed
     block = block._replace(origin=block.origin._replace(borrowed=borrows))
     return block.job(partial(block.moe, ids=ids, weights=factors))
+
+
+_PLAIN = dict.fromkeys(
+    ["activation_format", "x_global_scale", "hidden_global_scale", "recipe", "out_dtype", "expert_offsets"]
+)
+_check_plain_mlp = partial(_check_mlp, **_PLAIN, global_kind="multiply")
+
+
+def plain_mlp(x: Any, w_gate_up: PackedWeights, w_down: PackedWeights, options: dict[str, Any]) -> Array:
+    """Runs `mlp` in less host time, for a module. `options` has the activation's four, and `split_k`."""
+    return perform(_check_plain_mlp, (w_gate_up, w_down), {"x": x}, options, None)[0]
 
 
 def mlp(

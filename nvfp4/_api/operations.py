@@ -12,6 +12,15 @@ def _check(w: PackedWeights, name: str, x: Any, **options: Any) -> Job:
     return job_of(check_call(name, x, w, **options), w)
 
 
+def _check_project(w: PackedWeights, x: Any, **options: Any) -> Job:
+    return _check(w, "gate_up" if w.paired else "gemm", x, **options)
+
+
+def project(x: Any, w: PackedWeights, split_k: int | None) -> list[Array]:
+    """Runs `gemm`, or `gate_up` for a pair. It serves the modules, which have no time for more options."""
+    return perform(_check_project, (w,), {"x": x}, {"split_k": split_k}, None)
+
+
 def gate_up_swiglu(
     x: Any,
     w: PackedWeights,

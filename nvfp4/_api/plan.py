@@ -17,8 +17,8 @@ class Plan:
         op: the name of the operation's function.
         activation: the activation that it applies, or None.
         backend: the backend that runs it.
-        kernel: the kernel family: the backend's own, "sm90_fp8", "sm100_f16", or "sm80", which reads every
-            layout. It is None for the "reference" backend.
+        kernel: the kernel family: the backend's own, a further one such as "sm90_fp8", or "sm80", which
+            reads every layout. It is None for the "reference" backend.
         emulated: whether that backend's kernel runs on the CPU.
         tile: the (tokens, weight rows, k for each pipeline stage), or None with no kernel.
         split_k: how many parts K is summed in.

@@ -121,3 +121,16 @@ def _check_dequantize(q: QuantizedTensor, dtype: Any, stream: Any) -> Job:
 def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None) -> Array:
     """Returns the values of `q` in its own array library, as "float32", "bfloat16" or "float16"."""
     return perform(_check_dequantize, (), {"q": q}, {"dtype": dtype}, stream)[0]
+
+
+def _check_expand(w: Any, like: Array, part: int, stream: None) -> Job:
+    origin, dtype = adopt(like, "like")[1], result_dtype(like.dtype, "dtype")
+    return Job(origin, stream, (w,), lambda memory: w._expand(memory, part, origin, dtype))
+
+
+def expand(w: Any, part: int, like: Array) -> Array:
+    """Returns `dequantize(unpack(w))`, or one of a pair's, in the library and dtype of `like`.
+
+    It takes one launch, and only weights that have `_expands` allow it.
+    """
+    return perform(_check_expand, (w,), {"like": like}, {"part": part}, None)[0]

@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nvfp4._backends import verdicts
-from nvfp4.cuda_kernels.host.families import SM80, SM90, SM90_FP8, SM100, SM100_F16, SM120, Family
+from nvfp4.cuda_kernels.host.families import SM80, SM90, SM90_FP8, SM90_TEAMS, SM100, SM100_F16, SM120, Family
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
 from nvfp4.cuda_kernels.runtime.compatibility import DriverTooOld, architecture
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
@@ -56,8 +56,8 @@ BACKENDS = {
     ),
     "sm90": Backend(
         runs_on="Hopper (H100, H200)",
-        evidence="run on an H100, and emulated; FP8 only emulated",
-        families=(SM90, SM90_FP8),
+        evidence="run on an H100, and emulated",
+        families=(SM90, SM90_TEAMS, SM90_FP8),
         targets=("sm_90a",),
     ),
     "sm100": Backend(

@@ -20,6 +20,7 @@ class Call(NamedTuple):
         outs: the caller's arrays for the results, if any.
         offsets: each expert's end row, or None for a dense call.
         fills_tail: whether to write zeros in the rows after the last expert's.
+        follows_gemm: whether it is the second GEMM of a block.
     """
 
     op: Operation
@@ -34,6 +35,7 @@ class Call(NamedTuple):
     stream: int | None
     offsets: Array
     fills_tail: bool = True
+    follows_gemm: bool = False
 
     def deliver(self, results: list[Any]) -> list[Any]:
         return deliver(results, self.origin, self.outs)

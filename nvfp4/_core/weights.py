@@ -35,6 +35,7 @@ class PackedWeights(ABC):
 
     nbytes: int
     _repeats: Any = None  # A GPU backend keeps its replayable calls here.
+    _expands = False  # whether one kernel can turn a matrix into floats, with no unpacking
 
     def __init__(
         self,

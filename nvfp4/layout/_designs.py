@@ -39,7 +39,7 @@ def epilogue(backend: str, tile: str | Sequence[int] | None = None) -> Epilogue:
     """Returns the fused epilogue of one of our kernels. A plan's is `epilogue(plan.kernel, plan.tile)`.
 
     Args:
-        backend: the kernel's name: "sm80", "sm90", "sm90_fp8", "sm100", "sm100_f16" or "sm120".
+        backend: the kernel's name: "sm80", "sm90", "sm100" or "sm120", or a further one, such as "sm90_fp8".
         tile: tokens x weight rows, with or without a stage's k, as "64x128" or (64, 128, 128).
             The default is the kernel's first.
     """

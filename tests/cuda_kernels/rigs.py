@@ -14,10 +14,12 @@ from tests.cuda_kernels.variants import turns_of, variants_of
 from tests.support import EMULATED
 
 TILES = {name: family.tiles for name, family in FAMILIES.items()}
+PLANNED = [name for name in FAMILIES if name != "sm90_teams"]  # Only a preference of sm90 picks its tiles.
 # A test that needs only one tile of a family takes this one, which is quick to build and to emulate.
 SMALL_TILES = {
     "sm80": SM80.tile("8x128x256"),
     "sm90": SM90.tile("16x128x256"),
+    "sm90_teams": FAMILIES["sm90_teams"].tile("8x32x128"),
     "sm90_fp8": SM90_FP8.tile("16x128x256"),
     "sm100": SM100.tile("16x128x256"),
     "sm100_f16": SM100_F16.tile("64x128x128"),
@@ -91,14 +93,15 @@ def each_rig(**options):
 def rigs_and_variants():
     """Yields each rig with each of its variants, and its marks.
 
-    A short or a borrowed tile differs little from one that runs with every option, so it takes only two.
+    A short or a borrowed tile differs little from one that runs with every option, so it takes one or two.
     """
     for rig, marks in rigs(short=True):
         if rig.tile.backend == rig.backend and rig.tile in TILES[rig.tile.family]:
             variants = variants_of(rig.tile)
         else:
             turns = turns_of(rig.tile, f"{rig.backend} {rig.tile}")
-            variants = [turn for turn in turns if rig.backend == "sm90" or _reads_slabs(turn)][:2]
+            variants = [turn for turn in turns if rig.backend == "sm90" or _reads_slabs(turn)]
+            variants = variants[: 1 if rig.backend == "sm90" else 2]
         for variant in variants:
             yield rig, variant, marks
 

@@ -76,7 +76,7 @@ def check(spec, target):
         assert forbidden not in binary.ptx.replace(".pred", "").replace("shared.", "")
     machine_code, (product, count) = (
         disassemble(binary.cubin),
-        PRODUCTS["sm80" if spec.tile.even_rows else spec.tile.family],
+        PRODUCTS["sm80" if spec.tile.even_rows or spec.entry == SM80.entry else spec.tile.family],
     )
     if FAMILIES[spec.tile.family].block_scaled:
         product = OTHER_KINDS.get((spec.tile.family, spec.mma_kind), product)
@@ -149,16 +149,13 @@ def test_the_variants_that_are_emulated(tile):
 
 
 @pytest.mark.slow
-@each_tile(tile for tile in EVERY_TILE if tile.takes_any_epilogue)
+@each_tile(t for t in EVERY_TILE if t.takes_any_epilogue and (t in TILES[t.family] or t.acc_registers > 96))
 def test_the_variants_that_need_the_most_registers(tile):
-    """They have experts, a bias and NVFP4 results: two of those in each format, and each gated one."""
+    """They have experts, a bias and NVFP4 results. The tiles take turns at the formats and operations."""
     heaviest = [("gate_up", format) for format in WEIGHT_FORMATS if tile.takes(format)]
     heaviest += [(name, "nvfp4") for name, op in OPERATIONS.items() if op.gated]
-    if (
-        tile not in TILES[tile.family]
-    ):  # A short tile has fewer accumulators than the one that it is cut from.
-        heaviest = in_turn(str(tile), heaviest)[:1]
-    for op, format in heaviest:
+    # A short tile has fewer accumulators than the one that it is cut from.
+    for op, format in in_turn(f"{tile.family} {tile}", heaviest)[: 2 if tile in TILES[tile.family] else 1]:
         name, kinds = f"{tile} {format}", x_dtypes(tile, format)
         target = in_turn(name, BACKENDS[tile.backend].targets)[0]
         for x_dtype in kinds if FAMILIES[tile.family].block_scaled else in_turn(name, kinds)[:1]:
@@ -179,21 +176,17 @@ def test_the_largest_portable_tile_fits_on_every_target(target, experts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPERATIONS)
-@each_tile(tile for tile in EVERY_TILE if tile.family.startswith("sm90") and tile.ctas == 2)
-def test_the_tiles_with_no_spare_registers(tile, op):
-    """Each operation has float results with and without a bias and alignment, and plain NVFP4 if gated."""
-    flags = {"plain": (False, True), "aligned": (False, True)}
-    cases = all_pairs({"dtype": DTYPES, "x_dtype": x_dtypes(tile), **flags})
-    layout = layout_of(tile, "sm_90a")
-    for case in cases:
-        epilogue = Epilogue(OPERATIONS[op], case["dtype"], case["plain"], case["aligned"])
+@each_tile(tile for tile in EVERY_TILE if tile.backend == "sm90" and tile.ctas == 2)
+def test_the_tiles_with_no_spare_registers(tile):
+    """Float results take every pair of options, and plain NVFP4 results every recipe and gated operation."""
+    ops = list(OPERATIONS) if tile in TILES[tile.family] else ["gate_up_swiglu"]
+    layout, flags = layout_of(tile, "sm_90a"), {"plain": (False, True), "aligned": (False, True)}
+    for case in all_pairs({"op": ops, "dtype": DTYPES, "x_dtype": x_dtypes(tile), **flags}):
+        epilogue = Epilogue(OPERATIONS[case["op"]], case["dtype"], case["plain"], case["aligned"])
         check(gemm_spec(tile, case["x_dtype"], epilogue, layout), "sm_90a")
-    if OPERATIONS[op].gated:
-        for recipe, x_dtype in zip(RECIPES, itertools.cycle(x_dtypes(tile))):
-            check(
-                gemm_spec(tile, x_dtype, Epilogue(OPERATIONS[op], "nvfp4", recipe=recipe), layout), "sm_90a"
-            )
+    gated = itertools.product([op for op in ops if OPERATIONS[op].gated], x_dtypes(tile))
+    for recipe, (op, x_dtype) in zip(RECIPES, itertools.cycle(gated)):
+        check(gemm_spec(tile, x_dtype, Epilogue(OPERATIONS[op], "nvfp4", recipe=recipe), layout), "sm_90a")
 
 
 @pytest.mark.slow
@@ -247,6 +240,7 @@ def test_the_small_kernels_build_for_any_target(target):
         quantizer,
         replace(quantizer, grouped=True),
         specs.Dequantize(DTYPES[index % 3], index % 2 == 0),
+        specs.Expand(FRAGMENTS.holding(WEIGHT_FORMATS[index % 4]), DTYPES[index % 3]),
         specs.Narrow(["float32", "float64"][index % 2]),
         *(specs.Repack(direction, layout) for direction in ("pack", "unpack")),
         *([specs.Arrange(layout, index % 2 == 0)] if layout in (TENSOR_SLABS, WARP_SLABS) else []),

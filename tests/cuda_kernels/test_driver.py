@@ -17,6 +17,7 @@ from nvfp4.cuda_kernels.runtime.device import TiledTensor
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
 from nvfp4.cuda_kernels.runtime.gpu import get_gpu
 from tests.cuda_kernels.mock_driver import SHARED_BYTES, MockDriver, forget_the_driver
+from tests.cuda_kernels.rigs import PLANNED
 from tests.support import random_pair, random_tensor, random_x
 
 SPEC = specs.Dequantize("float16")
@@ -100,7 +101,7 @@ def test_a_card_without_clusters_is_not_asked(mock):
     assert get_gpu(0).max_cluster == 1
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("family", [FAMILIES[name] for name in PLANNED], ids=PLANNED)
 @pytest.mark.parametrize("limit", [1, 2, 5])
 def test_no_plan_has_a_larger_cluster_than_the_card(family, limit):
     def largest(card):

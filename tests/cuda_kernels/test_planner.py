@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 
 from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host.families import FAMILIES, SM90, choose_schedule
-from nvfp4.cuda_kernels.host.planner import costs, schedule
+from nvfp4.cuda_kernels.host.planner import costs, placement, schedule
 from nvfp4.cuda_kernels.host.tiles.sm80 import Sm80Tile
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.host.tiles.sm100 import Sm100Tile
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.runtime.emulated import CARDS
-from tests.cuda_kernels.rigs import TILES
+from tests.cuda_kernels.rigs import PLANNED, TILES
 from tests.support import needs_toolchain
 
-each_kernel = pytest.mark.parametrize("kernel", TILES)
+each_kernel = pytest.mark.parametrize("kernel", PLANNED)
 
 
 def plan_for(kernel, m, panels, k, split_k=None, experts=0):
@@ -97,9 +97,33 @@ def test_hopper_streams_a_wide_layer_through_every_sm(panels, k):
     assert plan.tile.even_rows and plan.split_k == 1 and plan.ctas in (132, 264)
 
 
-def test_hopper_takes_the_portable_kernel_where_it_was_measured_to_win():
-    assert plan_for("sm90", 1, 128, 14336) == plan_for("sm80", 1, 128, 14336)
-    assert plan_for("sm90", 16, 128, 14336).tile.family == "sm90"
+def test_hopper_splits_among_teams_where_that_was_measured_to_win():
+    plans = [plan_for("sm90", m, 128, 14336) for m in (1, 8, 9, 16)]
+    assert {(plan.tile.family, plan.split_k) for plan in plans} == {("sm90_teams", 8)}
+    assert [plan.tile.tokens for plan in plans] == [8, 8, 16, 16]
+    others = (17, 128), (1, 112), (1, 160)
+    assert {plan_for("sm90", m, panels, 14336).tile.family for m, panels in others} == {"sm90"}
+
+
+@pytest.mark.parametrize(
+    ("tile", "panels", "split_k", "expected"),
+    [
+        ("64x128x128", 256, 2, "APART"),
+        ("64x128x128", 120, 4, "APART"),
+        (
+            "64x128x128",
+            128,
+            4,
+            "EARLY",
+        ),  # Its 128 CTAs are 32 clusters, and only 30 can have SMs of their own.
+        ("64x128x128", 128, 7, "LATE"),
+        ("64x128x128", 896, 1, "EARLY"),
+    ],
+)
+def test_placement_after_another_of_our_kernels(tile, panels, split_k, expected):
+    card = schedule.Card(132, 3084)
+    plan = schedule.make_schedule(schedule.Problem(64, panels, 14336), card, SM90.tile(tile), split_k)
+    assert placement.after_our_kernel(card, plan).name == expected
 
 
 @each_kernel

@@ -38,7 +38,8 @@ def options_of(family):
         x_dtypes = ["bfloat16"] if family.compute else FLOAT_X  # FP8's GEMM is the same for any x.
     else:
         formats, x_dtypes = WEIGHT_FORMATS, [*FLOAT_X, "nvfp4"]
-    flags = *[(False, True)] * 3, (False, True)[: 1 + family.block_scaled]
+    both, experts = (False, True), any(tile.takes_experts for tile in family.tiles)
+    flags = both, both[: 1 + experts], both, both[: 1 + family.block_scaled]
     choices = [OPERATIONS, formats, x_dtypes, [*DTYPES, "nvfp4"], *flags]
     return dict(zip(Variant._fields, choices, strict=True))
 

@@ -47,8 +47,8 @@ class SimulatedDriver(MockDriver):
         super().__init__(monkeypatch, (9, 0))
         make, free = gpu.Kernel, gpu._Allocation._free
 
-        def load(spec, binary, as_ptx):
-            kernel = make(spec, binary, as_ptx)
+        def load(spec, binary, *options):
+            kernel = make(spec, binary, *options)
             kernel._function = cu.CUfunction(self._add((spec, binary.ptx, kernel.codes)))
             return kernel
 

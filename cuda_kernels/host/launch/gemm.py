@@ -8,6 +8,7 @@ import numpy as np
 from nvfp4.cuda_kernels.host.families import FAMILIES, gemm_spec
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue
 from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
+from nvfp4.cuda_kernels.host.planner.placement import Placement
 from nvfp4.cuda_kernels.host.planner.schedule import Schedule
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Epilogue, GemmArguments, Scalar
 from nvfp4.cuda_kernels.host.tiles import Tile
@@ -61,6 +62,7 @@ def gemm(
     w: Panels,
     results: Results,
     groups: Groups,
+    placement: Placement = Placement.EARLY,
 ) -> None:
     """Queues the one kernel that does `op`. `parameters` are those of its activation."""
     device, tile, request = queue.device, schedule.tile, results.request
@@ -102,6 +104,7 @@ def gemm(
     epilogue = _epilogue(op, is_plain(op, parameters, w), tile, w.n, results)
     spec = gemm_spec(tile, x.dtype, epilogue, w.layout, grouped=w.experts > 0, x_in_place=in_place)
     arguments = FAMILIES[tile.family].make_arguments(device, schedule, x, w, shared)
-    dependent = has_dependent_launch(device.target)
-    grid = Grid(ctas=schedule.ctas, splits=schedule.split_ctas, dependent=dependent, tile_ctas=tile.ctas)
+    dependent = has_dependent_launch(device.target) and placement is not Placement.LATE
+    apart = dependent and placement is Placement.APART
+    grid = Grid(schedule.ctas, schedule.split_ctas, dependent, tile.ctas, apart)
     device.launch(spec, arguments, grid, queue.stream)

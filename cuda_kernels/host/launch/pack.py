@@ -1,4 +1,4 @@
-"""Launches the kernels that lay out a GEMM's weights and its quantized x."""
+"""Launches the kernels that lay out a GEMM's weights and its quantized x, or undo that."""
 
 from nvfp4.cuda_kernels.host import specs
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue, for_each
@@ -39,6 +39,22 @@ def repack(
             index_offset1=offsets[-1],
         )
         queue.device.launch(spec, arguments, grid, queue.stream)
+
+
+def expand(queue: Queue, panels: Panels, part: int, scale: float, divide: bool, dtype: str, out: int) -> None:
+    """Decodes a weight, or one of a pair, to row-major floats. `scale` is its global scale."""
+    arguments = specs.ExpandArguments(
+        packed=panels.pointer,
+        out=out,
+        n=panels.n,
+        k=panels.k,
+        paired=panels.paired,
+        part=part,
+        global_value=scale,
+        divide=divide,
+    )
+    if chunks := panels.matrix_bytes // panels.layout.chunk_bytes:
+        queue.device.launch(specs.Expand(panels.layout, dtype), arguments, Grid(chunks), queue.stream)
 
 
 def arranged_bytes(schedule: Schedule, k: int) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from nvfp4.cuda_kernels.host.layouts.slabs import TENSOR_SLABS
 from nvfp4.cuda_kernels.host.planner.choose import fastest
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles.base import SPARSE_ROWS
-from nvfp4.cuda_kernels.host.tiles.sm80 import NARROW_LAYERS, SPARSE_EXPERTS, TILES
+from nvfp4.cuda_kernels.host.tiles.sm80 import SPARSE_EXPERTS, TILES
+from nvfp4.cuda_kernels.host.tiles.sm90 import TEAMS_TILES
 
 _FULL_CARD = 0.9  # A grid counts as filling the card from this fraction of its SMs.
 # Others' timings on a B200 have `mma.sync` ahead of tcgen05 up to this many tokens, or tokens an expert.
@@ -29,11 +30,11 @@ def sparse_experts(problem: Problem, card: Card, split_k: int | None) -> Schedul
 
 
 def narrow_layers(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:
-    """Splits K among teams of warps, which is cheaper than a cluster when each SM has a panel or two."""
-    narrow = _FULL_CARD * card.sms <= problem.panels <= 2 * card.sms and problem.m <= NARROW_LAYERS.tokens
-    if not narrow or problem.experts or split_k is not None:
+    """Splits K among teams of warps, which is cheaper than a cluster when each SM has one panel."""
+    tiles = [tile for tile in TEAMS_TILES if tile.suits(problem.m, problem.experts, problem.format)]
+    if not (tiles and _FULL_CARD * card.sms <= problem.panels <= card.sms) or split_k is not None:
         return None
-    return make_schedule(problem, card, NARROW_LAYERS, NARROW_LAYERS.max_split)
+    return make_schedule(problem, card, tiles[0], tiles[0].max_split)
 
 
 def few_tokens(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:

@@ -24,7 +24,14 @@ from nvfp4.cuda_kernels.host.specs.moe import (
     Sort,
     SortArguments,
 )
-from nvfp4.cuda_kernels.host.specs.pack import Arrange, ArrangeArguments, Repack, RepackArguments
+from nvfp4.cuda_kernels.host.specs.pack import (
+    Arrange,
+    ArrangeArguments,
+    Expand,
+    ExpandArguments,
+    Repack,
+    RepackArguments,
+)
 from nvfp4.cuda_kernels.host.specs.quantize import (
     FROM_AMAX,
     FROM_GLOBAL,
@@ -68,6 +75,8 @@ __all__ = [
     "DequantizeArguments",
     "Entry",
     "Epilogue",
+    "Expand",
+    "ExpandArguments",
     "Fp8Tokens",
     "Fp8TokensArguments",
     "Gather",

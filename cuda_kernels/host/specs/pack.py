@@ -77,3 +77,30 @@ class Repack(KernelSpec):
     @property
     def threads(self) -> int:
         return 32 if self.layout.block_scaled else 64
+
+
+class ExpandArguments(NamedTuple):
+    packed: Pointer
+    out: Pointer
+    n: U32
+    k: U32
+    paired: U32
+    part: U32  # of a pair: 0 for gate, and 1 for up
+    global_value: F32
+    divide: U32  # whether decoding divides by the global scale
+
+
+@dataclass(frozen=True)
+class Expand(KernelSpec):
+    """The kernel that decodes one matrix of FRAGMENTS to floats. A CTA takes one chunk of one panel."""
+
+    layout: WeightLayout
+    dtype: str
+
+    builder = "nvfp4.cuda_kernels.pack.expand:build"
+    arguments = ExpandArguments
+    threads = 64
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4_expand_{self.layout.format}_{self.dtype}"

@@ -63,15 +63,13 @@ class Sm80Tile(Tile):
 
 # Few rows an expert make an unknown number of tiles, which the card shares out best if they are small.
 SPARSE_EXPERTS = Sm80Tile(8, 64, strips=1, chunks=4, stages=4)
-# This tile's teams split K, so that one panel is enough work for an SM.
-NARROW_LAYERS = Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4)
 
 # The two smallest take over a third of an H100's shared memory. Otherwise a dependent launch could put
 # three CTAs on some SMs, and those would finish last.
 TILES = (
     Sm80Tile(8, 128, strips=1, chunks=4, stages=4),
     Sm80Tile(16, 128, strips=1, chunks=4, stages=3),
-    NARROW_LAYERS,
+    Sm80Tile(8, 32, strips=1, chunks=2, stages=5, teams=4),
     Sm80Tile(16, 32, strips=1, chunks=2, stages=3, teams=4),
     Sm80Tile(32, 128, strips=1, chunks=2, stages=4),
     Sm80Tile(64, 128, strips=2, chunks=1, stages=5),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts import fp8_panels
 from nvfp4.cuda_kernels.host.layouts.panels import PANEL_ROWS
@@ -13,13 +13,22 @@ from nvfp4.cuda_kernels.host.tiles.base import (
     SpecialisedTile,
     overlapped_time,
 )
+from nvfp4.cuda_kernels.host.tiles.sm80 import Sm80Tile
+
+
+class _Costs(NamedTuple):
+    """The nanoseconds of one `wgmma`."""
+
+    decode: float  # to decode its weights
+    commit: float  # to fence and await a commit group
+    per_token: float
+    overlap: float  # how far decoding and multiplying overlap; see `overlapped_time`
+    exposed_latency: float  # shared among the wgmmas that an SM has under way
+
 
 # These are nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
-_DECODE = 13.9  # to decode one wgmma's weights
-_COMMIT = 2.9  # to fence and await a commit group
-_MULTIPLY_PER_TOKEN = 0.256
-_OVERLAP = 1.9  # how far decoding and multiplying overlap; see `overlapped_time`
-_EXPOSED_LATENCY = 14.6  # shared among the wgmmas that an SM has under way
+_16_BIT_COSTS = _Costs(decode=13.9, commit=2.9, per_token=0.256, overlap=1.9, exposed_latency=14.6)
+_FP8_COSTS = _Costs(decode=18.2, commit=14.4, per_token=0.26, overlap=1.34, exposed_latency=22.7)
 _PAIR_GAIN = 0.012  # A pair reads half as much x from L2, so a card that is limited by power clocks higher.
 _WARP_STEP = 8.5  # one `mma.sync` step, when other warps hide its latency
 _LONE_WARP_STEP = 19.6  # the same step, when none do
@@ -51,6 +60,7 @@ class Sm90Tile(_HopperTile):
     pair: bool = False
 
     step_k: ClassVar[int] = 16  # the k of one `wgmma`
+    costs: ClassVar[_Costs] = _16_BIT_COSTS
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -82,10 +92,11 @@ class Sm90Tile(_HopperTile):
         return replace(self, tokens=tokens, stages=self.ring_bytes // stage_bytes)
 
     def step_nanoseconds(self, resident: int, panels: float) -> float:
-        abreast = self.rows // self.ctas // _WGMMA_ROWS
-        decoding = _DECODE + _COMMIT / (self.commit_steps * self.strips)
-        overlapped = overlapped_time(decoding, _MULTIPLY_PER_TOKEN * self.tokens, _OVERLAP)
-        return (abreast * overlapped + _EXPOSED_LATENCY / resident) * (1 - _PAIR_GAIN * self.pair)
+        abreast, costs = self.rows // self.ctas // _WGMMA_ROWS, self.costs
+        decoding = costs.decode + costs.commit / (self.commit_steps * self.strips)
+        overlapped = overlapped_time(decoding, costs.per_token * self.tokens, costs.overlap)
+        step = (abreast * overlapped + costs.exposed_latency / resident) * (1 - _PAIR_GAIN * self.pair)
+        return step * 16 / self.step_k
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,7 @@ class Fp8Tile(Sm90Tile):
     compute = "fp8"
     box_chunks = 2
     step_k = fp8_panels.STEP_K
+    costs = _FP8_COSTS
 
     @classmethod
     def like(cls, tile: Sm90Tile) -> "Fp8Tile":
@@ -122,10 +134,6 @@ class Fp8Tile(Sm90Tile):
     def takes(self, format: str) -> bool:
         # With no look-ups to wait for, ptxas decodes FP4 so far ahead that a pair runs out of registers.
         return format != "nf4" and not (self.pair and format == "fp4")
-
-    def step_nanoseconds(self, resident: int, panels: float) -> float:
-        """This is a guess: a `wgmma` and its decoding cost the same as in 16 bits, and cover twice the k."""
-        return super().step_nanoseconds(resident, panels) / 2
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,25 @@ class StreamingTile(_HopperTile):
         in_turn = math.ceil(warps / SCHEDULERS) * (_WARP_STEP + multiplying)
         return max(in_turn, _LONE_WARP_STEP + multiplying) / resident
 
+
+@dataclass(frozen=True)
+class TeamsTile(Sm80Tile):
+    """A tile of the portable kernel with Hopper's shared memory, which holds twice the teams."""
+
+    family = "sm90_teams"
+    sm_shared_bytes = _HopperTile.sm_shared_bytes
+
+    @property
+    def takes_experts(self) -> bool:
+        return False
+
+    def suits(self, m: int, experts: int, format: str) -> bool:
+        # NF4's shuffles compete with every warp's reads of x.
+        return m <= self.tokens and not experts and (format != "nf4" or self.tokens == 8)
+
+
+# With so many teams splitting K, one panel is enough work for an SM.
+TEAMS_TILES = tuple(TeamsTile(tokens, 32, strips=1, chunks=2, stages=4, teams=8) for tokens in (8, 16))
 
 # On its own this tile is slower than in a pair, so only shorter forms are compiled. They have the
 # registers to decode two steps at a time.

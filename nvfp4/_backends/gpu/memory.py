@@ -3,8 +3,10 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -217,6 +219,8 @@ class LibraryMemory(Memory):
     library that takes a result through DLPack waits for it.
     """
 
+    address: Any  # This is `pointer` for the library's own arrays, in a fraction of the time.
+
     def __init__(self, gpu: Gpu, stream: int | None, borrowed: bool = False) -> None:
         self.gpu, self._current = gpu, self.current_stream(gpu.index)
         super().__init__(gpu, self._current if stream is None else stream)
@@ -234,18 +238,11 @@ class LibraryMemory(Memory):
 
     @staticmethod
     @abstractmethod
-    def new_array(index: int, shape: tuple[int, ...], dtype: str) -> Array: ...
-
-    @classmethod
-    def allocate(
-        cls, gpu: Gpu, stream: int, current: int, forms: list[tuple[tuple[int, ...], str]]
-    ) -> list[Array]:
-        """Returns an array of each shape and dtype, for a replayed call, which has no Memory."""
-        with cls.scope(gpu.index, stream, current):
-            return [cls.new_array(gpu.index, shape, dtype) for shape, dtype in forms]
+    def allocator(index: int, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        """Returns a function that makes such an array for the GPU's current stream."""
 
     def _allocate(self, shape: tuple[int, ...], dtype: str) -> Array:
-        return self.new_array(self.gpu.index, shape, dtype)
+        return self.allocator(self.gpu.index, shape, dtype)()
 
     def __enter__(self) -> Self:
         if self.queue.stream != self._current:
@@ -260,6 +257,7 @@ class LibraryMemory(Memory):
 
 class TorchMemory(LibraryMemory):
     ignores_graphs = False  # `torch.cuda.graph` allocates from a pool that belongs to the graph.
+    address = methodcaller("data_ptr")
 
     @staticmethod
     def current_stream(index: int) -> int:
@@ -275,12 +273,14 @@ class TorchMemory(LibraryMemory):
         return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
     @staticmethod
-    def new_array(index: int, shape: tuple[int, ...], dtype: str) -> Array:
+    def allocator(index: int, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=torch.device("cuda", index))
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", index))
 
 
 class CupyMemory(LibraryMemory):
+    address = attrgetter("data.ptr")
+
     @staticmethod
     def current_stream(index: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(index).ptr
@@ -290,8 +290,14 @@ class CupyMemory(LibraryMemory):
         return sys.modules["cupy"].cuda.Device(index) if stream == current else _on_cupy_stream(index, stream)
 
     @staticmethod
-    def new_array(index: int, shape: tuple[int, ...], dtype: str) -> Array:
-        return sys.modules["cupy"].empty(shape, np.dtype(dtype))
+    def allocator(index: int, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        return partial(_cupy_array, index, shape, np.dtype(dtype))
+
+
+def _cupy_array(index: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(index):
+        return cupy.empty(shape, dtype)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ signature holds.
 
 from collections.abc import Callable
 from itertools import accumulate
+from operator import call
 from typing import Any, NamedTuple, cast
 
 from nvfp4._backends.gpu.memory import LibraryMemory, extent, protect
@@ -37,38 +38,41 @@ class Recording(NamedTuple):
 
     Attributes:
         apart: the pairs of arrays that must not overlap, as their two indices and their two sizes.
-        allocations: the shape and dtype of each new result, and then of one array for all workspaces.
+        allocators: they make each new result, and then one array for all workspaces.
         workspaces: where each begins in that array.
-        results: each one's index among the arrays and allocations, or those of its parts.
+        results: each one's index among the arrays, or those of its parts.
+        needs_no_care: whether the weights' memory is safe on the default stream, which no graph captures.
     """
 
     gpu: Gpu
     memory: type[LibraryMemory]
     launches: list[Prepared]
     apart: list[tuple[int, int, int, int]]
-    allocations: list[tuple[tuple[int, ...], str]]
+    allocators: list[Callable[[], Array]]
     workspaces: list[int]
     results: list[int | _Quantized]
+    needs_no_care: bool
 
     def replay(self, arguments: Arguments, weights: tuple[Any, ...], given_stream: Any) -> list[Any] | None:
         """Returns the results, or None if the call must be checked in full."""
-        gpu, kind, launches, apart, allocations, workspaces, results = self
+        gpu, kind, launches, apart, allocators, workspaces, results, needs_no_care = self
         given, addresses = arguments.arrays, arguments.addresses
         for first, second, first_bytes, second_bytes in apart:
             if -second_bytes < addresses[second] - addresses[first] < first_bytes:
                 return None
         current = kind.current_stream(gpu.index)
         stream = current if given_stream is None else cast(int, stream_handle(given_stream))
-        if stream != current:
+        if stream == current:
+            made = [*map(call, allocators)]
+        else:
             gpu.follow(stream, current)
+            with kind.scope(gpu.index, stream, current):
+                made = [*map(call, allocators)]
 
-        arrays = given
-        if allocations:
-            made = kind.allocate(gpu, stream, current, allocations)
-            arrays, addresses = given + made, [*addresses, *map(pointer, made)]
-            if workspaces:
-                start = addresses.pop()
-                addresses += [start + distance for distance in workspaces]
+        arrays, addresses = given + made, [*addresses, *map(kind.address, made)]
+        if workspaces:
+            start = addresses.pop()
+            addresses += [start + distance for distance in workspaces]
         try:
             if gpu.is_current():
                 for launch in launches:
@@ -78,13 +82,9 @@ class Recording(NamedTuple):
                     for launch in launches:
                         launch.launch(addresses, stream)
         finally:
-            protect(
-                gpu,
-                stream,
-                weights,
-                given if stream != current else (),
-                arrays if kind.ignores_graphs else (),
-            )
+            if stream or current or not needs_no_care:
+                lent, pooled = given if stream != current else (), arrays if kind.ignores_graphs else ()
+                protect(gpu, stream, weights, lent, pooled)
         return [arrays[each] if type(each) is int else each.build(arrays) for each in results]  # type: ignore[union-attr]
 
 
@@ -122,10 +122,12 @@ def _prepare(
     apart = [(i, j, len(regions[i]), len(regions[j])) for j in written for i in range(j) if regions[i]]
     sizes = (ceil_div(array.nbytes, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for array in workspaces)
     *starts, end = accumulate(sizes, initial=0)
-    allocations = [(tuple(array.shape), dtype_name(array.dtype)) for array in new]
-    allocations += [((end,), "uint8")] if workspaces else []
+    forms = [(tuple(array.shape), dtype_name(array.dtype)) for array in new]
+    forms += [((end,), "uint8")] if workspaces else []
+    allocators = [memory.allocator(memory.gpu.index, *form) for form in forms]
     recipes = [_recipe(result, places) for result in results]
-    return Recording(memory.gpu, type(memory), launches, apart, allocations, starts, recipes)
+    needs_no_care = not any(w._home for w in memory.weights)
+    return Recording(memory.gpu, type(memory), launches, apart, allocators, starts, recipes, needs_no_care)
 
 
 def record(

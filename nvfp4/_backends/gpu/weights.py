@@ -26,9 +26,10 @@ from nvfp4._core.weights import PackedWeights, check_scale_signs
 from nvfp4.cuda_kernels.host.families import FAMILIES
 from nvfp4.cuda_kernels.host.launch import gemm as launch
 from nvfp4.cuda_kernels.host.launch.gemm import Results
-from nvfp4.cuda_kernels.host.launch.pack import repack
+from nvfp4.cuda_kernels.host.launch.pack import expand, repack
 from nvfp4.cuda_kernels.host.layouts.slabs import FP8_FRAGMENTS
 from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
+from nvfp4.cuda_kernels.host.planner.placement import Placement, after_our_kernel
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Device
@@ -83,6 +84,7 @@ class DeviceWeights(PackedWeights):
             first, second = shifted(first, shifts[0]), shifted(second, shifts[-1])
             panels = panels._replace(shifts=tuple(zip(*shifts, strict=True)))
         self.nbytes = panels.matrix_bytes * (self.experts or 1)
+        self._expands = not (self.experts or compute or panels.layout.block_scaled)
 
         with self._memory(self._origin) as memory:
             # A library's pool reuses memory in the order of this stream. The driver's own waits for all.
@@ -103,7 +105,7 @@ class DeviceWeights(PackedWeights):
             sources = [(memory.stage(q.codes, "codes"), memory.stage(q.scales, "scales")) for q in parts]
             signed = memory.upload(np.zeros(1, np.int32))
             repack(memory.queue, "pack", self._panels, sources, memory.pointer(signed))
-            if memory.download(signed).any() or compute:  # FP8's packer does not look for signs.
+            if memory.download(signed).any():
                 check_scale_signs(parts)
 
     def _holds(self, origin: Origin) -> bool:
@@ -126,6 +128,14 @@ class DeviceWeights(PackedWeights):
                 )
                 for (codes, scales), (global_scale, kind) in zip(parts, self._globals, strict=True)
             ]
+
+    def _expand(self, memory: Memory, part: int, origin: Origin, dtype: str) -> list[Array]:
+        memory.weights.append(self)
+        values, (scale, kind) = memory.empty(self.shape, dtype), self._globals[part]
+        expand(
+            memory.queue, self._panels, part, scale.item(), kind == "divide", dtype, memory.pointer(values)
+        )
+        return [memory.hand_over(values, origin)]
 
     def _problem(self, m: int, x_format: str | None = None) -> Problem:
         sizes = m, self._panels.total, self.shape[-1], self._panels.experts
@@ -159,7 +169,11 @@ class DeviceWeights(PackedWeights):
         else:
             x = tokens_of(memory, call.x, call.origin)
         groups = launch.Groups(rows.offsets, call.fills_tail)
-        launch.gemm(memory.queue, call.op, call.parameters, schedule, x, self._panels, results, groups)
+        # Quantized x comes from a quantizer or a GEMM, and FP8 compute has a kernel of its own before it.
+        follows_ours = call.follows_gemm or self.compute or isinstance(call.x, QuantizedTensor)
+        placement = after_our_kernel(self._card, schedule) if follows_ours else Placement.EARLY
+        operands = x, self._panels, results, groups
+        launch.gemm(memory.queue, call.op, call.parameters, schedule, *operands, placement)
 
     def _floats(self, memory: Memory, call: Call) -> list[Array]:
         if call.outs is None or call.origin.device is None:

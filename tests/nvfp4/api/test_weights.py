@@ -1,13 +1,16 @@
 import copy
 import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4 import reference
+from nvfp4._api.quantize import expand
 from nvfp4._backends import select
-from tests.support import assert_bits, assert_same_tensor, random_pair, random_tensor, random_x
+from tests.support import EMULATED, assert_bits, assert_same_tensor, random_pair, random_tensor, random_x
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 16), (33, 80), (130, 576)])
@@ -20,6 +23,30 @@ def test_unpack_returns_the_same_bytes(rng, backend, library, n, k):
     for back, original in zip((*nvfp4.unpack(w), single), (*pair, pair[0]), strict=True):
         assert library.owns(back.codes) and library.owns(back.scales)
         assert_same_tensor(back, original)
+
+
+@pytest.mark.parametrize(
+    "emulate", [pytest.param(False, marks=pytest.mark.gpu), pytest.param(True, marks=EMULATED)], ids=str
+)
+@pytest.mark.parametrize(
+    ("format", "dtype", "k"),
+    [
+        ("nvfp4", "bfloat16", 80),
+        ("nvfp4", "float32", 528),
+        ("mxfp4", "float32", 96),
+        ("fp4", "float16", 80),
+        ("nf4", "bfloat16", 128),
+    ],
+)
+def test_packed_weights_expand_to_the_oracle_s_values(rng, emulate, format, dtype, k):
+    gate, up = random_pair(rng, 35, k, format)
+    if format == "nvfp4":
+        up = replace(up, global_scale=3.7, global_kind="divide")
+        up.scales[-1, -3:] = 0, 1, 0x7F
+    for parts in ([gate], [gate, up]):
+        w = nvfp4.pack(*parts, backend="sm80", emulate=emulate)
+        for part, q in enumerate(parts):
+            assert_bits(expand(w, part, np.zeros(1, dtype)), reference.dequantize(q, dtype))
 
 
 @pytest.mark.too_big_to_emulate

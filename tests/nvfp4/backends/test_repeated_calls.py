@@ -41,6 +41,7 @@ M, N, K = 5, 96, 256
 @pytest.fixture
 def checks(monkeypatch):
     """Grows with each call that takes the full path."""
+    signatures.forget_all()  # An earlier test may have made the same call of the quantizer.
     made, open_memory = [], run._open
     monkeypatch.setattr(run, "_open", lambda job: made.append(job.origin) or open_memory(job))
     return made
@@ -130,6 +131,18 @@ def test_a_block_s_recording_is_not_used_for_other_down_weights(rng, stream_libr
         down = nvfp4.pack(stream_library(random_tensor(rng, K, N)))
         assert_bits(nvfp4.mlp(stream_library(x), w, down), nvfp4.mlp(x, w, down))
         del down
+
+
+def test_a_block_s_second_gemm_asks_for_an_sm_of_its_own(rng, idle):
+    import cupy
+
+    first, down = nvfp4.pack(*random_pair(rng, N, K)), nvfp4.pack(random_tensor(rng, K, N))
+    x, hidden = (cupy.asarray(random_x(rng, M, k)) for k in (K, N))
+    for _ in range(2):
+        nvfp4.mlp(x, first, down)
+    nvfp4.gemm(hidden, down)
+    sizes = [config.sharedMemBytes for config, *_ in idle.driver.arguments_of("cuLaunchKernelEx")[-5:]]
+    assert [2 * (size + 1024) > 228 << 10 for size in sizes] == [False, True, False, True, False]
 
 
 def test_a_call_that_reads_or_waits_is_never_replayed(rng, stream_library):

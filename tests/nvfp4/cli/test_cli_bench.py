@@ -6,6 +6,7 @@ import pytest
 
 import nvfp4
 from nvfp4.cli import bench, main
+from nvfp4.cuda_kernels.host.families import FAMILIES
 from tests.support import assert_bits
 
 SMALL = ["--k", "256", "--n", "512", "--tokens", "1", "20"]
@@ -61,7 +62,8 @@ def test_tuning_on_this_gpu(gpu_backend, capsys):
     assert (
         main(["bench", "--backend", gpu_backend, "--k", "512", "--n", "512", "--tokens", "8", "--tune"]) == 0
     )
-    assert re.search(r"(sm\d+ \d+x\d+x\d+( /\d)? +){2}equal$", capsys.readouterr().out)
+    kernel = "|".join(FAMILIES)
+    assert re.search(rf"(({kernel}) \d+x\d+x\d+( /\d)? +){{2}}equal$", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from nvfp4.cuda_kernels.host.planner.choose import candidates, worth_timing
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem
 from nvfp4.cuda_kernels.runtime import timing
 from nvfp4.cuda_kernels.runtime.emulated import EmulatedGpu
+from tests.cuda_kernels.rigs import PLANNED
 
 
 @pytest.fixture
@@ -55,8 +56,9 @@ def test_a_report_with_no_gpu_still_describes_the_machine(monkeypatch, capsys):
     assert "no NVIDIA GPU was found" in shown.out and "needs a GPU" in shown.err
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-def test_tuning_tries_several_tiles_but_not_the_hopeless(family):
+@pytest.mark.parametrize("name", PLANNED)
+def test_tuning_tries_several_tiles_but_not_the_hopeless(name):
+    family = FAMILIES[name]
     card, tiles = Card(148, 7084.0), family.tiles_for(None)
     problem = Problem(256, 256, 7168)
     timed = worth_timing(problem, card, tiles)
