@@ -1,5 +1,6 @@
 """PyTorch custom ops and modules on 4-bit weights, and their way into a transformers model."""
 
+from nvfp4.torch import _peft  # noqa: F401 (registers its hook)
 from nvfp4.torch._functions import (
     dequantize,
     fake_quantize,

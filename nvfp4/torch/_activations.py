@@ -30,7 +30,8 @@ def _swiglu_grads(
 ) -> Sequence[Tensor]:
     a, u = _clamped(gate, up, limit, beta)
     # The slope of a * sigmoid(alpha * a) is SiLU's at alpha * a.
-    for_gate, for_up = torch.ops.aten.silu_backward(grad * u, alpha * a), grad * _swish(a, alpha)
+    for_gate = torch.ops.aten.silu_backward.default(grad * u, a if alpha == 1 else alpha * a)
+    for_up = _swish(a, alpha).mul_(grad)
     return (for_gate * (gate <= limit), for_up * (up.abs() <= limit)) if limit else (for_gate, for_up)
 
 

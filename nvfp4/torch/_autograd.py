@@ -1,21 +1,32 @@
 """Tells autograd what each custom op keeps from its forward pass, and how it finds gradients from that."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nvfp4 import PackedWeights
+from nvfp4._api.operations import project
 from nvfp4.reference.operations import OPERATIONS
-from nvfp4.torch._backward import moe_backward, no_backward, operation_backward
+from nvfp4.torch._activations import TORCH_ACTIVATIONS, activate
+from nvfp4.torch._backward import moe_backward, no_backward, operation_backward, through_weights
 from nvfp4.torch._handles import look_up
 
 _HANDLES = "w", "w_gate_up", "w_down"
+_LARGE = 1 << 24  # From this many values, an activation's memory matters more than its host time.
 _KEPT = "x", *_HANDLES, "expert_offsets", "topk_ids", "topk_weights"
 
 
 def _quantizes(op: str, arguments: dict[str, Any]) -> bool:
     given = arguments.get("scales") is not None or arguments.get("activation_format") is not None
     return given or op == "quantize" or arguments.get("out_dtype") == "nvfp4"
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Returns autocast's dtype if it is on. torch's own layers then run their backward products in it too."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def remember(op: str, names: list[str], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -33,8 +44,7 @@ def remember(op: str, names: list[str], ctx: Any, inputs: tuple[Any, ...], outpu
         *(arguments.get(*each) for each in (("limit", None), ("alpha", 1.0), ("beta", 0.0))),
     )
     ctx.k, ctx.hidden = x.shape[-1], arguments.get("hidden")
-    # Under autocast, torch's own layers run their backward products in its dtype too.
-    ctx.dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+    ctx.dtype = _autocast_dtype(x)
     arguments["x"] = x if activation else None  # A plain projection's gradient does not depend on x.
     ctx.save_for_backward(*map(arguments.get, _KEPT))
     # A handle does not keep its weights alive. While a graph is traced, it is of a subclass and has no value.
@@ -65,6 +75,42 @@ def backward(op: str, ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
         found = _gradients(op, ctx, grads)
     wanted = list(ctx.wanted.items())[: len(ctx.needs_input_grad)]
     return tuple(like and found[name].to(like[2], like[1]) for name, like in wanted)
+
+
+class Projected(torch.autograd.Function):
+    """`gemm` or `gate_up` on float x, with the op's gradient and a fraction of its host time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: PackedWeights, split_k: int | None) -> tuple[Tensor, ...]:
+        ctx.w, ctx.dtype = w, _autocast_dtype(x)
+        return tuple(project(x, w, split_k))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.dtype not in (None, grads[0].dtype):
+            grads = tuple(grad.to(ctx.dtype) for grad in grads)
+        return through_weights(grads, ctx.w), None, None
+
+
+class _Activated(torch.autograd.Function):
+    """An activation that keeps only its inputs. torch's own operations would keep SiLU's result too."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: str, gating: dict[str, Any], *inputs: Tensor) -> Tensor:
+        ctx.activation, ctx.gating = activation, gating
+        ctx.save_for_backward(*inputs)
+        return activate(inputs, activation, **gating)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *TORCH_ACTIVATIONS[ctx.activation].grads(grad, *ctx.saved_tensors, **ctx.gating)
+
+
+def activated(inputs: Sequence[Tensor], activation: str, **gating: Any) -> Tensor:
+    """Applies an activation. Small inputs take torch's own gradient, which is lighter on the host."""
+    if torch.compiler.is_compiling() or inputs[0].numel() < _LARGE:
+        return activate(inputs, activation, **gating)
+    return _Activated.apply(activation, gating, *inputs)
 
 
 class StraightThrough(torch.autograd.Function):

@@ -11,16 +11,23 @@ from torch import Tensor
 
 import nvfp4
 from nvfp4 import PackedWeights
+from nvfp4._api.quantize import expand
 from nvfp4._core.interop import adopt
 from nvfp4.reference.experts import expert_rows
 from nvfp4.torch._activations import TORCH_ACTIVATIONS
 from nvfp4.torch._handles import weights_of
 
 
-def _through_weights(grads: Sequence[Tensor], w: PackedWeights, offsets: Tensor | None) -> Tensor:
+def through_weights(grads: Sequence[Tensor], w: PackedWeights, offsets: Tensor | None = None) -> Tensor:
     """Returns the sum of `grad @ weight` over the one or two weights. Rows that no expert has get zeros."""
-    grads = [grad.reshape(-1, w.shape[-2]) for grad in grads]
-    result = grads[0].new_zeros(len(grads[0]), w.shape[-1])
+    (n, k), first = w.shape[-2:], grads[0]
+    if w._expands:
+        result = first.contiguous().matmul(expand(w, 0, first))
+        if w.paired:
+            result.view(-1, k).addmm_(grads[1].reshape(-1, n), expand(w, 1, first))
+        return result
+    grads = [grad.reshape(-1, n) for grad in grads]
+    result = first.new_zeros(len(grads[0]), k)
     groups = [slice(0, len(result))] if offsets is None else expert_rows(offsets, tuple(result.shape))
     for grad, q in zip(grads, w._unpack(adopt(result, "grad")[1]), strict=True):
         for expert, rows in enumerate(groups):
@@ -28,7 +35,7 @@ def _through_weights(grads: Sequence[Tensor], w: PackedWeights, offsets: Tensor 
                 result[rows].addmm_(
                     grad[rows], nvfp4.dequantize(q if offsets is None else q[expert], grad.dtype)
                 )
-    return result
+    return result.view(*first.shape[:-1], k)
 
 
 def _through_activation(
@@ -53,12 +60,12 @@ def operation_backward(
     beta: float = 0.0,
 ) -> Tensor:
     """Returns the gradient of x [..., k] for one GEMM. x itself is needed only if there is an activation."""
-    weights, shape = weights_of(w, grads[0].shape[-1], grads[0]), (*grads[0].shape[:-1], k)
+    weights = weights_of(w, grads[0].shape[-1], grads[0])
     if activation is not None:
         grads = _through_activation(
             grads[0], x, weights, offsets, activation, limit=limit, alpha=alpha, beta=beta
         )
-    return _through_weights(grads, weights, offsets).view(shape)
+    return through_weights(grads, weights, offsets)
 
 
 operation_backward.register_fake(lambda grads, w, k, *_: grads[0].new_empty((*grads[0].shape[:-1], k)))
@@ -93,10 +100,10 @@ def moe_backward(
     for_weights[slots] = (results * grads).sum(-1)
 
     grads = (grads * topk_weights.flatten().to(x.device)[slots, None]).to(grad.dtype)
-    for_hidden = _through_weights([grads], second, offsets)
+    for_hidden = through_weights([grads], second, offsets)
     # Each choice has a row of its own, since `index_add_` would sum a token's in any order on a GPU.
     for_x = grad.new_zeros(len(ids), k)
-    for_x[slots] = _through_weights(
+    for_x[slots] = through_weights(
         _through_activation(for_hidden, rows, first, offsets, **options), first, offsets
     )
     return for_x.view(*topk_ids.shape, k).sum(-2, dtype=torch.float32), for_weights.view(topk_ids.shape)

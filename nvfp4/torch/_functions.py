@@ -20,7 +20,7 @@ from nvfp4.torch._arguments import (
     spread,
 )
 from nvfp4.torch._autograd import StraightThrough
-from nvfp4.torch._handles import handle_of
+from nvfp4.torch._handles import handle_and_n
 
 
 def _operation(
@@ -40,7 +40,7 @@ def _operation(
     dtype = "nvfp4" if quantizes else out_dtype_string(out_dtype, parts[0])
     scale = scale_tensor(out_global_scale, "out_global_scale", parts[0])
     output = dtype, scale, out_global_kind, out_recipe
-    results = op(*parts, handle_of(w, "w"), w.shape[-2], offsets, *output, split_k, *activation)
+    results = op(*parts, *handle_and_n(w, "w"), offsets, *output, split_k, *activation)
     if not quantizes:
         return results
     if offsets is None and w.experts is not None:
@@ -99,8 +99,8 @@ def _block_arguments(
     parts = spread(x)
     return (
         *parts,
-        *(handle_of(w_gate_up, "w_gate_up"), w_gate_up.shape[-2]),
-        *(handle_of(w_down, "w_down"), w_down.shape[-2]),
+        *handle_and_n(w_gate_up, "w_gate_up"),
+        *handle_and_n(w_down, "w_down"),
         *(limit, alpha, beta, activation_format),
         scale_tensor(x_global_scale, "x_global_scale", parts[0]),
         scale_tensor(hidden_global_scale, "hidden_global_scale", parts[0]),

@@ -40,15 +40,16 @@ def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: 
         _gpu_handles.append(handle)
         # Without this mark, a CUDA graph would be given a copy of the handle.
         torch._dynamo.mark_static_address(handle, guard=False)
-    vars(w)["_handle"] = handle
+    # A compiled graph checks all that it read on every call, and N by itself takes fewer checks than a shape.
+    vars(w).update(_handle=handle, _n=w.shape[-2])
     return w
 
 
-def handle_of(w: Any, argument: str) -> torch.Tensor:
+def handle_and_n(w: Any, argument: str) -> tuple[torch.Tensor, int]:
     handle = getattr(w, "_handle", None)
     if handle is None:
         raise TypeError(f"{argument} is not from nvfp4.torch.pack; call that once and pass its result")
-    return handle
+    return handle, w._n
 
 
 def look_up(handle: torch.Tensor) -> PackedWeights | None:

@@ -1,6 +1,6 @@
 """Defines the `Linear` module, which is one projection with 4-bit weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4 import QuantizedTensor
+from nvfp4._api import operations
 from nvfp4.reference.feed_forward import ActivationFormat
 from nvfp4.reference.tensor import check_quantized
-from nvfp4.torch._eager import functions_for
+from nvfp4.torch._autograd import Projected
+from nvfp4.torch._eager import functions_for, is_plain
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
@@ -36,12 +38,16 @@ class _Weight:
         raise AttributeError(f"{name}: {_NO_VALUES}")
 
 
-def project(module: Any, unit: int, x: Tensor, functions: Any = None) -> tuple[Tensor, ...]:
+def project(module: Any, unit: int, x: Tensor, functions: Any = None) -> Sequence[Tensor]:
     """Multiplies x by one of a module's units, and returns the result of each weight in it."""
     packed = module._packed
-    w, scale = packed.units[unit]
-    functions, given, dtype = functions or functions_for(packed.device, x), x, None
+    w = packed.last if unit else packed.first
+    if functions is None and module.activation_format is None and is_plain(packed, (x,), True):
+        trains = x.requires_grad and torch.is_grad_enabled()
+        return (Projected.apply if trains else operations.project)(x, w, module.split_k)
+    functions, given, dtype = functions or functions_for(packed, x), x, None
     if module.activation_format is not None:
+        scale = packed.units[unit].input_scale
         held = ActivationFormat(
             module.activation_format, scale, None, packed.kind, module.recipe or packed.recipe
         )

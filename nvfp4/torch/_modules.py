@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import nvfp4
 from nvfp4 import QuantizedTensor
+from nvfp4._api.feed_forward import plain_mlp
 from nvfp4._checkpoints import namings
 from nvfp4.reference.activation import ACTIVATIONS, check_parameters
 from nvfp4.reference.feed_forward import check_chain
 from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_choice, check_quantized
-from nvfp4.torch._activations import activate
-from nvfp4.torch._autograd import Refusing
+from nvfp4.torch._autograd import Refusing, activated
 from nvfp4.torch._eager import functions_for
 from nvfp4.torch._linear import project
 from nvfp4.torch._parallel import Share
@@ -83,24 +84,30 @@ class _Block(PackedModule):
 
     def _call(self, functions: Any, x: Tensor, *routing: Tensor) -> Tensor:
         packed = self._packed
-        first, second = packed.units
-        options: dict[str, Any] = {"activation": self.activation, "limit": self.limit, "alpha": self.alpha}
-        options |= {"beta": self.beta, "split_k": self.split_k}
+        options = {
+            "activation": self.activation,
+            "limit": self.limit,
+            "alpha": self.alpha,
+            "beta": self.beta,
+            "split_k": self.split_k,
+        }
+        if functions is nvfp4 and not (routing or self.activation_format or self._share is not None):
+            return plain_mlp(x, packed.first, packed.last, options)
         if self.activation_format is not None:
             options |= {
                 "activation_format": self.activation_format,
-                "x_global_scale": first.input_scale,
-                "hidden_global_scale": second.input_scale,
+                "x_global_scale": packed.units[0].input_scale,
+                "hidden_global_scale": packed.units[1].input_scale,
                 "global_kind": packed.kind,
                 "recipe": self.recipe or packed.recipe,
             }
         if self._share is not None:  # The parts are added in float32, so that the result is rounded once.
             options["out_dtype"] = torch.float32
         function = functions.moe if routing else functions.mlp
-        return function(x, first.weights, second.weights, *routing, **options)
+        return function(x, packed.first, packed.last, *routing, **options)
 
     def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
-        functions = functions_for(self._packed.device, x, *routing)
+        functions = functions_for(self._packed, x, *routing)
         if self._share is None:
             return self._call(functions, x, *routing)
         part = self._call(functions, x, *self._share.route(routing))
@@ -135,7 +142,7 @@ class MLP(_Block):
     _DIMENSIONS = 2
 
     def _show_layers(self, names: Sequence[str]) -> None:
-        first, second = (unit.weights for unit in self._packed.units)
+        first, second = self._packed.first, self._packed.last
         places = [(0, 1)] if first.paired and len(names) == 2 else [(0,), (1,)][: len(names) - 1]
         self._modules.clear()
         for name, own in zip(names, [*places, (-1,)], strict=True):
@@ -151,16 +158,18 @@ class MLP(_Block):
                 setattr(layer, key, getattr(self, key))
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = list(self._modules.values())
-        if not any(is_adapted(layer) for layer in layers):
+        layers = [*self._modules.values()]
+        if not any(map(is_adapted, layers)):
             return self._run(x)
         if self._share is not None:
             raise RuntimeError(_DIVIDED.format("takes no adapter or hook on its layers"))
-        results = project(self, 0, x)
-        inputs = [call(layer, x, results) for layer in layers[:-1]]
-        inputs = inputs[0].chunk(2, -1) if len(inputs) < len(results) else inputs
         gating = {"limit": self.limit, "alpha": self.alpha, "beta": self.beta}
-        return layers[-1](activate(inputs, self.activation, **gating))
+        return layers[-1](activated(self._adapted_inputs(x, layers[:-1]), self.activation, **gating))
+
+    def _adapted_inputs(self, x: Tensor, layers: list[Any]) -> Sequence[Tensor]:
+        results = project(self, 0, x)
+        inputs = [call(layer, x, results) for layer in layers]
+        return inputs[0].chunk(2, -1) if len(inputs) < len(results) else inputs
 
 
 class MoE(_Block):
@@ -174,7 +183,7 @@ class MoE(_Block):
     @property
     def num_experts(self) -> int:
         """How many experts the module holds."""
-        return self._packed.units[0].weights.shape[0]
+        return self._packed.first.shape[0]
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return self._run(x, topk_ids, topk_weights)

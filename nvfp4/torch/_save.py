@@ -197,7 +197,7 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> None:
     if not call.arguments.get("save_original_format", True):
         plain._weight_conversions = []
     namer = Namer(plain)
-    only_experts = all(module._packed.units[0].weights.experts for module in modules.values())
+    only_experts = all(module._packed.first.experts for module in modules.values())
     layers: list[_Layer] = []
     for name, module in modules.items():
         state = merge(module._packed.state(), own[name]).state if own[name] else module._packed.state()

@@ -58,6 +58,7 @@ class Packed:
 
     Attributes:
         units: the one unit of a `Linear`, or the two of a block.
+        first, last: the weights of the first and last unit. A compiled graph needs fewer guards for these.
         rest: the module's state, less the weights.
     """
 
@@ -80,6 +81,7 @@ class Packed:
             for part in (slice(-1), slice(-1, None))
             if state.weights[part]
         )
+        self.first, self.last = self.units[0].weights, self.units[-1].weights
 
     def state(self, device: torch.device | str = "cpu") -> State:
         weights = []
@@ -104,7 +106,7 @@ class Packed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the device as a tensor, so that `torch.load(map_location=...)` can move the weights."""
-        return unpickle, (self.state(), torch.zeros(1, device=self.device), self.units[0].weights.compute)
+        return unpickle, (self.state(), torch.zeros(1, device=self.device), self.first.compute)
 
 
 def unpickle(state: State, marker: Tensor, compute: str | None = None) -> Packed:
@@ -153,10 +155,10 @@ class PackedModule(nn.Module):
     @property
     def compute(self) -> str | None:
         """The arithmetic that the weights were packed for."""
-        return self._packed.units[0].weights.compute
+        return self._packed.first.compute
 
     def extra_repr(self) -> str:
-        w = self._packed.units[0].weights
+        w = self._packed.first
         arithmetic = (
             f"compute={w.compute!r}" if w.compute else f"activation_format={self.activation_format!r}"
         )

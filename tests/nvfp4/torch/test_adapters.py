@@ -127,8 +127,45 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
     floats, quantized = both("qwen3_moe", mlp_only_layers=[])
     settings = lora(["q_proj"], target_parameters=["experts.down_proj"])
     peft.get_peft_model(floats, settings).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="targets down_proj of 4-bit experts"):
+        peft.PeftModel.from_pretrained(copy.deepcopy(quantized), tmp_path)
     with pytest.raises(RuntimeError, match=r"experts\.lora_A.*take no adapter"):
-        peft.PeftModel.from_pretrained(quantized, tmp_path)
+        peft.set_peft_model_state_dict(
+            peft.inject_adapter_in_model(settings, quantized), peft.load_peft_weights(str(tmp_path), "cpu")
+        )
+
+
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
+def test_what_would_go_untrained_raises():
+    def model():
+        return both("qwen3_moe", mlp_only_layers=[])[1]
+
+    with pytest.raises(RuntimeError, match="targets gate_up_proj of 4-bit experts"):
+        peft.get_peft_model(model(), lora())
+    with pytest.raises(RuntimeError, match="modules_to_save names a Linear with 4-bit weights"):
+        peft.get_peft_model(model(), lora(["q_proj"], modules_to_save=["o_proj"]))
+    adapted = peft.get_peft_model(model(), lora(["q_proj"], modules_to_save=["input_layernorm"]))
+    assert len(gradients(adapted)) == 3
+
+
+def test_under_autocast_lora_keeps_no_copy_of_x_and_has_the_same_gradients(device):
+    model = peft.get_peft_model(both()[1].to(device, torch.bfloat16), lora(["q_proj"]))
+    layer, x = model.base_model.model.model.layers[0].self_attn.q_proj, tokens(device, 5).requires_grad_()
+    assert layer.lora_A.default.weight.dtype == torch.float32 and layer(x).dtype == torch.bfloat16
+
+    def step():
+        kept = []
+        saving = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+        with torch.autocast(device, torch.bfloat16), saving:
+            y = layer(x)
+        copies = sum(t.shape == x.shape and t.data_ptr() != x.data_ptr() for t in kept)
+        return copies, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    copies, found = step()
+    layer.cast_input_dtype_enabled = True
+    pefts_copies, expected = step()
+    assert (copies, pefts_copies) == (0, 1)
+    assert_same(found, expected)
 
 
 def test_an_adapter_of_zeros_changes_only_roundings_even_in_w4a4():

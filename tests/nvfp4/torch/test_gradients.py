@@ -1,6 +1,7 @@
 """Gradients agree with those that torch finds on the dequantized weights."""
 
 import weakref
+from functools import partial
 
 import pytest
 
@@ -81,15 +82,41 @@ def test_linear_keeps_neither_x_nor_a_decoded_weight(device, monkeypatch):
     layers = nt.Linear(q, torch.randn(N), device=device), nt.Linear(weight(K, N), device=device)
     assert_gradients(layers[0](x), x.double() @ floats(q, device).T, [x])
 
-    def dequantize(*arguments, real=nvfp4.dequantize):
+    def decode(real, *arguments):
         assert not any(earlier() is not None for earlier in decoded)
         decoded.append(weakref.ref(values := real(*arguments)))
         return values
 
-    monkeypatch.setattr(nvfp4, "dequantize", dequantize)
+    monkeypatch.setattr(nvfp4, "dequantize", partial(decode, nvfp4.dequantize))
+    monkeypatch.setattr(nt._backward, "expand", partial(decode, nt._backward.expand))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         layers[1](layers[0](x)).sum().backward()
     assert len(decoded) == 2 and not any(t.is_floating_point() for t in kept)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_linear_has_the_op_s_gradient_without_it(device, monkeypatch, dtype, autocast):
+    q, x = weight(N, K), tokens(device, 2, 3).to(dtype).requires_grad_()
+    with torch.autocast(device, torch.bfloat16, autocast):
+        expected = nt.gemm(x, nt.pack(q, device=device))
+        monkeypatch.setattr(nt._functions, "gemm", None)
+        y = nt.Linear(q, device=device)(x)
+    grad = torch.randn_like(y)
+    assert_same(y.detach(), expected.detach())
+    assert_same(*(torch.autograd.grad(each, x, grad) for each in (y, expected)))
+    y.mul_(2)  # Models change a layer's result in place.
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_block_with_a_hooked_layer_keeps_only_the_activation_s_inputs(device, monkeypatch, name):
+    monkeypatch.setattr(nt._autograd, "_LARGE", 2 * 3 * N)
+    x, (module, formula), kept = exact_tokens(device, 2, 3), block(nt.MLP, name, device), []
+    module.up_proj.register_forward_hook(lambda *_: None)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        y = module(x)
+    assert kept == [(2, 3, N)] * (1 if name == "relu2" else 2)
+    assert_gradients(y, formula(x), [x])
 
 
 @pytest.mark.parametrize("op", ["gemm", "gate_up", "gate_up_swiglu", "gate_up_geglu"])
