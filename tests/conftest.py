@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -9,6 +11,8 @@ import pytest
 from hypothesis import settings
 
 from nvfp4._backends import select
+from nvfp4.cuda_kernels.runtime import compiler
+from nvfp4.reference.parallel import usable_cores
 from tests.support import EMULATED, LIBRARIES, Library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -29,6 +33,12 @@ def why_it_cannot_run(*backends):
     if own is None:
         return f"nvfp4 has no kernel for the {gpu.name}"
     return f"they are for other cards than the {gpu.name}" if needed and own not in needed else None
+
+
+def pytest_configure(config):
+    """Under xdist every core is busy already, and each compiler process takes seconds to start."""
+    if hasattr(config, "workerinput"):
+        compiler.usable_cores = lambda: min(usable_cores(), 4)
 
 
 def _fit_to_the_emulator(items):
@@ -55,6 +65,7 @@ def pytest_collection_modifyitems(config, items):
         if (reason := why_it_cannot_run(*mark.args))
     }
     items[:] = [item for item in items if item not in reasons]
+    items.sort(key=lambda item: not item.get_closest_marker("starts_first"))
     config.hook.pytest_deselected(items=list(reasons))
     config.stash[LEFT_OUT] = dict(Counter(reasons.values()))
     if hasattr(config, "workeroutput"):
@@ -71,6 +82,14 @@ def pytest_testnodedown(node):
 def pytest_terminal_summary(terminalreporter, config):
     for reason, count in config.stash.get(LEFT_OUT, {}).items():
         terminalreporter.write_line(f"{count} GPU tests were left out: {reason}", yellow=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _return_freed_memory():
+    """glibc keeps the gigabytes that the emulator has freed, and later modules would add to them."""
+    yield
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture
@@ -144,7 +163,7 @@ def simulated(monkeypatch):
 @pytest.fixture
 def idle(simulated, tmp_path, monkeypatch):
     """A card that builds and runs nothing. It lists the kernels that were built `ahead`, and those `late`."""
-    from nvfp4.cuda_kernels.runtime import compiler, gpu
+    from nvfp4.cuda_kernels.runtime import gpu
 
     card, binary = SimpleNamespace(ahead=[], late=[], driver=simulated), SimpleNamespace(ptx="", cubin=b"")
 

@@ -189,12 +189,21 @@ def test_selftest_with_no_gpu_says_what_to_do(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", select.GPU_BACKENDS)
+@pytest.mark.starts_first
+@pytest.mark.parametrize("backend", ["sm100", "sm120"])
 def test_the_full_selftest_passes_in_the_emulator(backend, capsys):
+    """These are the backends whose first run on a card depends on it."""
     assert main(["selftest", "--backend", backend, "--emulate"]) == 0
     assert capsys.readouterr().out.count("\nok ") >= 19
 
 
+@pytest.mark.slow
+def test_the_full_selftest_passes_on_this_gpu(gpu_backend, capsys):
+    assert main(["selftest", "--backend", gpu_backend]) == 0
+    assert capsys.readouterr().out.count("\nok ") >= 19
+
+
+@pytest.mark.starts_first
 def test_the_short_selftest_passes_on_this_gpu(gpu_backend, capsys):
     assert main(["selftest", "--backend", gpu_backend, "--short"]) == 0
     assert capsys.readouterr().out.count("\nok ") >= 7
