@@ -17,15 +17,17 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 import nvfp4.torch
 
 _CHECKED_STEPS = 4
-_ROUNDS = 3
+_ROUNDS, _GENERATE_ROUNDS = 3, 5
 _WARM_UPS = 2  # The first call compiles, and the second records torch's CUDA graphs.
 _SHAPES: dict[str, dict[str, Any]] = {
     "llama-3-8b": dict(
@@ -34,7 +36,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     ),
     # The real model has 48 layers, whose floats and 4-bit weights do not fit on one GPU together.
     "qwen3-30b-a3b": dict(
-        model_type="qwen3_moe", num_hidden_layers=24, hidden_size=2048, moe_intermediate_size=768,
+        model_type="qwen3_moe", num_hidden_layers=12, hidden_size=2048, moe_intermediate_size=768,
         vocab_size=151936, num_attention_heads=32, num_key_value_heads=4, head_dim=128,
         num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
     ),
@@ -152,25 +154,33 @@ class FirstToken(transformers.StoppingCriteria):
         return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
 
 
-def generate_speeds(model: Any, prompt: torch.Tensor, count: int, compiled: bool) -> list[float]:
-    """Returns the tokens a second of prefill and of decoding, each the median of some calls of `generate`."""
+def generate_speeds(model: Any, prompt: torch.Tensor, count: int, compiled: bool) -> tuple[float, float]:
+    """Returns the tokens a second of prefill and of decoding, in one call of `generate`."""
     settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     if compiled:
         settings["cache_implementation"] = "static"
     if compiled and not prompt.is_cuda:  # transformers compiles by itself only on a GPU.
         settings["compile_config"] = config = transformers.CompileConfig(backend="aot_eager", mode=None)
         config._compile_all_devices = True
-    speeds, graphs = [], []
-    for _ in range(_WARM_UPS + _ROUNDS):
-        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-        first, mask, start = FirstToken(), torch.ones_like(prompt), time.perf_counter()
-        tokens = model.generate(prompt, attention_mask=mask, stopping_criteria=[first], **settings).cpu()
-        end = time.perf_counter()
-        assert first.time is not None and tokens.shape[1] == prompt.shape[1] + count
-        speeds.append((prompt.numel() / (first.time - start), len(prompt) * (count - 1) / (end - first.time)))
-    assert (graphs[-1] > graphs[0]) == compiled, f"compiled={compiled}, but the graphs numbered {graphs}"
+    first, mask, start = FirstToken(), torch.ones_like(prompt), time.perf_counter()
+    tokens = model.generate(prompt, attention_mask=mask, stopping_criteria=[first], **settings).cpu()
+    end = time.perf_counter()
+    assert first.time is not None and tokens.shape[1] == prompt.shape[1] + count
+    return prompt.numel() / (first.time - start), len(prompt) * (count - 1) / (end - first.time)
+
+
+def median_speeds(models: list[Any], prompt: torch.Tensor, count: int, compiled: bool) -> list[list[float]]:
+    """Returns each model's two speeds. The models take turns, since the host's speed drifts."""
+    calls = [partial(generate_speeds, model, prompt, count, compiled) for model in models]
+    stats = torch._dynamo.utils.counters["stats"]
+    for call in calls:
+        before = stats["unique_graphs"]
+        for _ in range(_WARM_UPS):
+            call()
+        assert (stats["unique_graphs"] > before) == compiled, f"compiled={compiled} was not followed"
+    rounds = [[call() for call in calls] for _ in range(_GENERATE_ROUNDS)]
     torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
-    return [statistics.median(column) for column in zip(*speeds[_WARM_UPS:], strict=True)]
+    return np.median(rounds, axis=0).tolist()
 
 
 def loaded_in_4_bits(config: Any, device: str, folder: str) -> Any:
@@ -183,7 +193,7 @@ def loaded_in_4_bits(config: Any, device: str, folder: str) -> Any:
 
 
 def compare_generate(config: Any, options: argparse.Namespace, folder: str) -> None:
-    """Holds both models at once, so that each pair of timings is taken back to back."""
+    """Holds both models at once, so that they can take turns."""
     device, models = options.device, {}
     print("| weights | GB by get_memory_footprint | GB held on the GPU |\n| --- | --- | --- |")
     # The 4-bit model comes first, so that its figure includes every workspace that a program would have.
@@ -202,10 +212,10 @@ def compare_generate(config: Any, options: argparse.Namespace, folder: str) -> N
     for mode, batch in itertools.product(("eager", "compiled"), options.batches):
         generator = torch.Generator().manual_seed(batch)
         prompt = torch.randint(config.vocab_size, (batch, options.prompt), generator=generator).to(device)
-        speeds = {}
-        for name in "bf16", "W4A16":
-            speeds[name] = generate_speeds(models[name], prompt, options.tokens, mode == "compiled")
-            pairs = zip(speeds[name], speeds["bf16"], strict=True)
+        names = "bf16", "W4A16"
+        speeds = median_speeds([models[name] for name in names], prompt, options.tokens, mode == "compiled")
+        for name, own in zip(names, speeds, strict=True):
+            pairs = zip(own, speeds[0], strict=True)
             cells = " | ".join(f"{speed:.1f} | {speed / base:.2f}" for speed, base in pairs)
             print(f"| {name} | {mode} | {batch} | {cells} |", flush=True)
 
