@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from nvfp4.reference.emulator import EmulationError
 from tests.reference.emulator.snippets import run_on_registers
 
 TO_E2M1 = "cvt.rn.satfinite.e2m1x2.f32 b0, r0, r1; cvt.u32.u8 r0, b0;"
@@ -16,14 +17,13 @@ FROM_E4M3 = "cvt.u16.u32 h, r0; cvt.rn.f16x2.e4m3x2 r0, h;"
 FORMATS = [(ml_dtypes.float4_e2m1fn, 4, TO_E2M1, FROM_E2M1), (ml_dtypes.float8_e4m3fn, 8, TO_E4M3, FROM_E4M3)]
 
 
-def apply(body, *columns):
+def apply(body, *columns, target="sm_120a", **options):
     """r0 for each row of the columns, which start in r0 and up."""
     words = np.stack([np.ascontiguousarray(column).view(np.uint32) for column in columns])
     padded = np.pad(words, ((0, 0), (0, -words.shape[1] % 32)))
     warps = np.split(padded, padded.shape[1] // 32, 1)
-    return np.concatenate([run_on_registers(body, part, [0], target="sm_120a")[0] for part in warps])[
-        : words.shape[1]
-    ]
+    found = [run_on_registers(body, part, [0], target=target, **options)[0] for part in warps]
+    return np.concatenate(found)[: words.shape[1]]
 
 
 @pytest.mark.parametrize(("dtype", "bits", "encode", "decode"), FORMATS)
@@ -49,6 +49,67 @@ def test_e2m1_conversions_recorded_on_a_b200(golden):
             [[int(word, 16) for word in row] for row in record[opcode]], np.uint32
         ).T
         assert np.array_equal(apply(body, *sources), expected)
+
+
+@pytest.mark.parametrize(("dtype", "bits", "encode", "decode"), FORMATS)
+def test_relu_turns_negative_values_into_zero_and_leaves_nan(dtype, bits, encode, decode):
+    x, ones = np.float32([1.5, -1.5, -0.0, -np.inf, -np.nan]), np.ones(5, np.float32)
+    one, half_more = np.array([1, 1.5], dtype).view(np.uint8).tolist()
+    found = apply(encode.replace(".rn", ".rn.relu"), ones, x)
+    assert found.tolist() == [one << bits | code for code in (half_more, 0, 0, 0, (1 << bits - 1) - 1)]
+    pair = np.uint32([(one | 1 << bits - 1) << bits | half_more])
+    assert apply(decode.replace(".rn", ".rn.relu"), pair).view(np.float16).tolist() == [1.5, 0]
+
+
+def test_exponents_from_a_pair_of_bfloat16():
+    pair = np.array([3, 0.25], ml_dtypes.bfloat16)
+    body = "cvt.r{}.satfinite.ue8m0x2.bf16x2 h, r0; cvt.u32.u16 r0, h;"
+    assert [apply(body.format(mode), pair).item() for mode in "zp"] == [125 << 8 | 128, 125 << 8 | 129]
+
+
+STOCHASTIC = {
+    ml_dtypes.float4_e2m1fn: "cvt.rs.satfinite.e2m1x4.f32 h, {r0, r1, r2, r3}, r4; cvt.u32.u16 r0, h;",
+    ml_dtypes.float8_e4m3fn: "cvt.rs.satfinite.e4m3x4.f32 r0, {r0, r1, r2, r3}, r4;",
+}
+
+
+def round_stochastically(dtype, x, rbits):
+    """`x` has a row for each of the four sources, and so has the result."""
+    bits, x = ml_dtypes.finfo(dtype).bits, np.broadcast_to(np.float32(x), (4, len(rbits)))
+    words = apply(STOCHASTIC[dtype], *x, np.uint32(rbits), target="sm_100a", approximate=True)
+    codes = words >> bits * np.arange(4)[::-1, None] & (1 << bits) - 1
+    return codes.astype(np.uint8).view(dtype).astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", STOCHASTIC)
+def test_stochastic_rounding_gives_a_neighbour_and_has_no_bias(rng, dtype):
+    x = np.array([[0.3], [-1.1], [2.9], [-5.7]])
+    found = round_stochastically(dtype, x, rng.integers(0, 2**32, 2048))
+    values = np.unique(np.arange(1 << ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(float))
+    for row, (wanted,), above in zip(found, x, np.searchsorted(values, x[:, 0]), strict=True):
+        assert set(row) == {values[above - 1], values[above]}
+        assert abs(row.mean() - wanted) < 0.04 * (values[above] - values[above - 1])
+
+
+@pytest.mark.parametrize("dtype", STOCHASTIC)
+def test_stochastic_rounding_keeps_exact_values_and_saturates(dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    found = round_stochastically(dtype, [[1.5], [-0.0], [largest * 1.01], [-np.inf]], [0, 2**32 - 1])
+    assert found.T.tobytes() == np.float32([[1.5, -0.0, largest, -largest]] * 2).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tie", "deciding_bits"),
+    [(ml_dtypes.float4_e2m1fn, 1.25, [8, 31, 0, 23]), (ml_dtypes.float8_e4m3fn, 1.0625, [16, 31, 0, 15])],
+)
+def test_the_random_bit_that_decides_a_tie_is_a_b200_s(dtype, tie, deciding_bits):
+    went_up = round_stochastically(dtype, tie, 1 << np.arange(32)) > tie
+    assert np.argwhere(went_up).tolist() == [list(pair) for pair in enumerate(deciding_bits)]
+
+
+def test_desktop_blackwell_has_no_stochastic_rounding():
+    with pytest.raises(EmulationError, match=r"sm_120a does not have cvt\.rs"):
+        apply(STOCHASTIC[ml_dtypes.float4_e2m1fn], np.uint32([0]), approximate=True)
 
 
 HALVES = [("f16x2", "float16"), ("bf16x2", "bfloat16")]
