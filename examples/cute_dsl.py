@@ -15,6 +15,7 @@ import torch
 from cutlass import cute
 from cutlass._mlir.execution_engine import ExecutionEngine
 from cutlass.cute.runtime import from_dlpack
+from ml_dtypes import bfloat16
 
 from nvfp4.reference.emulator import TiledArray, launch
 from nvfp4.reference.emulator.parser import parse
@@ -22,7 +23,21 @@ from nvfp4.reference.emulator.parser import parse
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 _CONFIG, _ATTRIBUTE = struct.Struct("<6IQ8xQI"), struct.Struct("<I4x3I52x")  # cudaLaunchConfig_t's layout
 _CLUSTER_ATTRIBUTE = 4
-_ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 1, 1)  # by a tensor map's type
+_DTYPES = (
+    "u1",
+    "u2",
+    "u4",
+    "i4",
+    "u8",
+    "i8",
+    "f2",
+    "f4",
+    "f4",
+    "f8",
+    bfloat16,
+    "u1",
+    "u1",
+)  # by a map's type
 _PACKED, _PADDED = 11, 12
 
 
@@ -38,11 +53,11 @@ def _tensor_map(raw: bytes, tensors: list[torch.Tensor]) -> TiledArray:
     """Reads a `CUtensorMap` as the DSL writes it. Its sizes and sides are stored less one."""
     address, form, *fields = struct.unpack_from("<QI4I4x5I3x5B", raw)
     rank, kind, swizzle = (form >> 4 & 7) + 1, form >> 7 & 15, (0, 32, 64, 128)[form >> 13 & 3]
-    item = _ITEM_BYTES[kind]
-    strides = [item, *(16 * stride for stride in fields[: rank - 1])]
+    dtype = np.dtype(_DTYPES[kind])
+    strides = [dtype.itemsize, *(16 * stride for stride in fields[: rank - 1])]
     sizes, box = ([value + 1 for value in part[:rank]] for part in (fields[4:], fields[9:]))
     sizes[0] //= 2 if kind >= _PACKED else 1
-    array = np.ndarray(sizes[::-1], f"u{item}", _memory_at(address, tensors), strides=strides[::-1])
+    array = np.ndarray(sizes[::-1], dtype, _memory_at(address, tensors), strides=strides[::-1])
     return TiledArray(array, tuple(box[::-1]), swizzle, kind == _PADDED, kind == _PACKED)
 
 

@@ -1,5 +1,6 @@
 """Turns arrays, numbers, tensor maps and structs into the bytes of a kernel's parameters."""
 
+import gc
 import operator
 import struct
 import sys
@@ -23,7 +24,7 @@ class TiledArray:
 
     Attributes:
         array: a NumPy array or a torch tensor on the CPU, with 1 to 5 axes. The last is contiguous, and the
-            others' strides are multiples of 16 bytes.
+            others' strides are multiples of 16 bytes. Its dtype is the one in which a copy reduces.
         box: the shape of one copy, in the array's order of axes. PTX lists coordinates in the opposite order.
         swizzle: 0 for none, or 32, 64 or 128, which must be the number of bytes in a row of the box.
         padded_nibbles: whether the map has the type `16U4_ALIGN16B`. The array's bytes then hold two values
@@ -60,9 +61,8 @@ class TiledArray:
         box = tuple(map(operator.index, self.box))
         padded, packed = bool(self.padded_nibbles), bool(self.packed_nibbles)
         sizes = (array.shape[-1] * (2 if padded or packed else 1), *array.shape[-2::-1])
-        return TensorMap(
-            pointer, array.itemsize, sizes, array.strides[-2::-1], box[::-1], self.swizzle, padded, packed
-        )
+        form = self.swizzle, padded, packed, str(self.array.dtype).removeprefix("torch.")
+        return TensorMap(pointer, array.itemsize, sizes, array.strides[-2::-1], box[::-1], *form)
 
 
 def _storage(tensor: Any, name: str) -> tuple[np.ndarray, int]:
@@ -73,6 +73,21 @@ def _storage(tensor: Any, name: str) -> tuple[np.ndarray, int]:
     whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
     # `numpy()` would stop the storage from ever being resized.
     return np.from_dlpack(whole), tensor.storage_offset() * tensor.element_size()
+
+
+def _storage_at(address: int) -> np.ndarray | None:
+    """Returns the storage of the live torch tensor that holds an address from `data_ptr()`."""
+    if torch := sys.modules.get("torch"):
+        for tensor in gc.get_objects():
+            if (
+                type(tensor) in (torch.Tensor, torch.nn.Parameter)
+                and tensor.is_cpu
+                and torch._C._has_storage(tensor)
+            ):
+                storage = tensor.untyped_storage()
+                if 0 <= address - storage.data_ptr() < storage.nbytes():
+                    return _storage(tensor, "a tensor")[0]
+    return None
 
 
 def _checked_array(array: Any, name: str) -> np.ndarray:
@@ -120,7 +135,7 @@ class Arguments:
     """Encodes arguments, and keeps the allocations behind their pointers alive."""
 
     def __init__(self) -> None:
-        self.memory = GlobalMemory()
+        self.memory = GlobalMemory(_storage_at)
         self._buffers: list[Buffer] = []
 
     def _adopt(self, array: np.ndarray) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,19 @@ class Buffer:
     def __init__(self, pointer: int, data: np.ndarray, written: bool) -> None:
         self.pointer, self.data, self.written = pointer, data, np.full(len(data), written)
 
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.pointer < len(self.data)
+
+    def describe(self, address: int) -> str:
+        return f"byte {address - self.pointer} of a {len(self.data)}-byte allocation"
+
 
 class GlobalMemory:
-    def __init__(self) -> None:
+    """`find` is asked about an address that no allocation holds. It may return the host's bytes around it."""
+
+    def __init__(self, find: Callable[[int], np.ndarray | None] = lambda address: None) -> None:
+        self._find = find
+        self._found: list[Buffer] = []
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._regions = itertools.count(1)
 
@@ -53,28 +63,37 @@ class GlobalMemory:
         first = np.atleast_1d(array)[(slice(1),) * max(array.ndim, 1)].reshape(-1).view(np.uint8)
         return self._add(np.lib.stride_tricks.as_strided(first, (end - lowest,), (1,)), True)
 
-    def _buffer(self, lowest: int, highest: int) -> Buffer:
-        buffer = self._buffers.get(lowest >> _REGION_BITS)
+    def _buffer(self, addresses: np.ndarray) -> Buffer:
+        """Returns the allocation that holds the lowest of some addresses."""
+        address = int(addresses.min())
+        buffer = self._buffers.get(address >> _REGION_BITS)
+        if buffer and buffer.holds(address):
+            return buffer
+        for found in self._found:
+            if found.holds(address):
+                return found
+        if (data := self._find(address)) is not None:
+            self._found.append(Buffer(data.ctypes.data, data, True))
+            return self._found[-1]
         if buffer is None:
-            raise EmulationError(f"out of bounds: no allocation holds {lowest:#x}")
-        if (last := highest - buffer.pointer) >= len(buffer.data):
-            raise EmulationError(f"out of bounds: byte {last} of a {len(buffer.data)}-byte allocation")
-        return buffer
+            raise EmulationError(f"out of bounds: no allocation holds {address:#x}")
+        last = addresses[addresses >> _REGION_BITS == address >> _REGION_BITS].max()
+        raise EmulationError(f"out of bounds: {buffer.describe(last)}")
 
-    def _locate(self, addresses: np.ndarray) -> Iterator[tuple[Buffer, Any, np.ndarray]]:
-        """Yields each allocation that is addressed, an index of the addresses in it, and their offsets."""
+    def _locate(self, addresses: np.ndarray) -> list[tuple[Buffer, Any, np.ndarray]]:
+        """Returns each allocation that is addressed, an index of the addresses in it, and their offsets."""
         if not addresses.size:
-            return
-        lowest, highest = int(addresses.min()), int(addresses.max())
-        if lowest >> _REGION_BITS == highest >> _REGION_BITS:
-            buffer = self._buffer(lowest, highest)
-            yield buffer, ..., addresses - buffer.pointer
-            return
-        regions = addresses >> _REGION_BITS
-        for region in np.unique(regions):
-            some = addresses[inside := regions == region]
-            buffer = self._buffer(int(some.min()), int(some.max()))
-            yield buffer, inside, some - buffer.pointer
+            return []
+        buffer = self._buffer(addresses)
+        if buffer.holds(int(addresses.max())):
+            return [(buffer, ..., addresses - buffer.pointer)]
+        parts, left = [], np.ones(addresses.shape, bool)
+        while left.any():
+            buffer = self._buffer(addresses[left])
+            inside = left & (addresses < buffer.pointer + len(buffer.data))
+            parts.append((buffer, inside, addresses[inside] - buffer.pointer))
+            left &= ~inside
+        return parts
 
     def fetch(self, addresses: np.ndarray) -> Data:
         """Returns the byte at each int64 address, and marks those that were never written."""
@@ -86,8 +105,7 @@ class GlobalMemory:
         return Data(np.where(written, values, GARBAGE), np.where(written, 0, UNWRITTEN))
 
     def describe(self, address: int) -> str:
-        buffer = self._buffer(address, address)
-        return f"byte {address - buffer.pointer} of a {len(buffer.data)}-byte allocation"
+        return self._buffer(np.array(address)).describe(address)
 
     def read(self, addresses: np.ndarray) -> np.ndarray:
         """Returns the byte at each int64 address, and raises if any was never written."""

@@ -26,7 +26,8 @@ def specific(*numbers: int) -> Requirement:
 _DATACENTRE, _DESKTOP = (100, 101, 103, 110), (120, 121)
 WGMMA = specific(90)
 TCGEN05 = specific(*_DATACENTRE)
-FLOAT_REDUX = STOCHASTIC_ROUNDING = specific(100, 103)
+FLOAT_REDUX = specific(100, 103)
+STOCHASTIC_ROUNDING: Requirement = {Target(100, "a"), Target(103, "a")}.__contains__
 SCALED_MMA_SYNC = specific(*_DESKTOP)
 FP4_CONVERSIONS = specific(*_DATACENTRE, *_DESKTOP)
 PADDED_LDMATRIX = specific(*_DATACENTRE, *_DESKTOP)

@@ -26,6 +26,21 @@ LAYOUT = np.dtype(
     ]
 )
 _ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4, 1, 1)  # by elemtype
+_DTYPES = (
+    *(
+        "uint8",
+        "uint16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float16",
+        "float32",
+        "float32.ftz",
+        "float64",
+    ),
+    *("bfloat16", "tfloat32", "tfloat32.ftz", "nibbles", "nibbles"),
+)
 _PACKED, _PADDED = 13, 14
 _SWIZZLES = (0, 32, 64, 128)
 _PADDED_ROW = 128  # nibbles in a row of a padded box, and its bytes in shared memory
@@ -58,7 +73,8 @@ class TensorMap:
     """The arguments of `cuTensorMapEncodeTiled`, innermost axis first, checked against its rules.
 
     `padded_nibbles` is the type `16U4_ALIGN16B`, and `packed_nibbles` is `16U4_ALIGN8B`. With either, the
-    first size, box side and coordinate count nibbles.
+    first size, box side and coordinate count nibbles. `dtype` matters only to a copy that reduces.
+    If maps have no such type, the items count as unsigned integers.
     """
 
     pointer: int
@@ -69,6 +85,7 @@ class TensorMap:
     swizzle_bytes: int = 0
     padded_nibbles: bool = False
     packed_nibbles: bool = False
+    dtype: str = ""
 
     def __post_init__(self) -> None:
         row = (self.box or (0,))[0] * self.item_bytes / (2 if self.packed_nibbles else 1)
@@ -105,7 +122,8 @@ class TensorMap:
         record, rank = np.zeros((), LAYOUT), len(self.sizes)
         record["magic"], record["rank"], record["global_address"] = _MAGIC, rank - 1, self.pointer
         nibbles = _PADDED if self.padded_nibbles else _PACKED * self.packed_nibbles
-        record["elemtype"] = nibbles or _ITEM_BYTES.index(self.item_bytes)
+        dtype = self.dtype if self.dtype in _DTYPES else f"uint{8 * self.item_bytes}"
+        record["elemtype"] = nibbles or _DTYPES.index(dtype)
         record["swizzle_mode"], record["element_stride"] = _SWIZZLES.index(self.swizzle_bytes), 1
         record["global_dim"][:rank], record["box_dim"][:rank] = self.sizes, self.box
         record["global_stride"][: rank - 1] = self.byte_strides
@@ -148,5 +166,5 @@ def _decoded(raw: bytes) -> TensorMap:
         raise EmulationError("only dense tiled tensor maps that fill with zeros are modelled")
     sizes, box = (tuple(record[name][:rank].tolist()) for name in ("global_dim", "box_dim"))
     strides = tuple(record["global_stride"][: rank - 1].tolist())
-    form = _SWIZZLES[mode], kind == _PADDED, kind == _PACKED
+    form = _SWIZZLES[mode], kind == _PADDED, kind == _PACKED, _DTYPES[kind]
     return TensorMap(int(record["global_address"]), _ITEM_BYTES[kind], sizes, strides, box, *form)

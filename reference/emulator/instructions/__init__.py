@@ -3,6 +3,7 @@
 from nvfp4.reference.emulator.instructions import (  # noqa: F401
     atomics,
     barriers,
+    bulk_copies,
     calls,
     control,
     conversions,

@@ -35,7 +35,10 @@ def trap(warp: Warp) -> None:
 @instruction("setmaxnreg.(inc|dec).sync.aligned.u32", convergent=True, needs=SETMAXNREG)
 @instruction("griddepcontrol.(wait|launch_dependents)", needs=since(90))  # Kernels never overlap here.
 @instruction("prefetch(.param|.const)?.tensormap", needs=since(90))
-@instruction("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?", needs=since(90))
+@instruction(
+    "cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile|.tile::gather4)?(.L2::cache_hint)?",
+    needs=since(90),
+)
 @instruction("(prefetchu?|applypriority)(.global)?.L[12](::evict_(last|normal))?")
 @instruction("fence.proxy.tensormap::generic.(release|acquire).(cta|cluster|gpu|sys)", needs=since(90))
 @instruction("nanosleep.u32")

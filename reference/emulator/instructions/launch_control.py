@@ -6,7 +6,7 @@ import numpy as np
 
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.global_memory import byte_addresses
-from nvfp4.reference.emulator.instructions.copies import send
+from nvfp4.reference.emulator.instructions.bulk_copies import send
 from nvfp4.reference.emulator.instructions.registry import instruction
 from nvfp4.reference.emulator.instructions.spaces import own_offsets
 from nvfp4.reference.emulator.machine import Warp

@@ -119,6 +119,36 @@ def test_a_product_that_feeds_another(rng, card):
     assert_bit_exact(out, reference.matmul(first, c, summation=ADDERS[card]))
 
 
+@pytest.mark.parametrize("card", cases([("sm_100",)], ["sm_90", "sm_100", "sm_120"]))
+def test_a_tma_store_that_adds(rng, card):
+    a, b, out = halves(rng, 50, 128), halves(rng, 64, 128), torch.zeros(50, 64)
+    with emulate(card):
+        kernels.split_k[(2,)](*(TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, out)))
+    parts = [reference.matmul(a[:, k : k + 64], b[:, k : k + 64], summation=ADDERS[card]) for k in (0, 64)]
+    assert_bit_exact(out, parts[0] + parts[1])
+
+
+def test_tma_gathers_and_scatters_rows(rng):
+    x, w, out = halves(rng, 80, 64), halves(rng, 64, 64), torch.zeros(64, 64)
+    sources, targets = (torch.from_numpy(rng.permutation(count)[:64]).int() for count in (80, 64))
+    maps = [TensorDescriptor.from_tensor(*pair) for pair in ((x, [1, 64]), (w, [64, 64]), (out, [1, 64]))]
+    with emulate("sm_100"):
+        kernels.routed[(1,)](*maps, sources, targets)
+    assert_bit_exact(out[targets], reference.matmul(x[sources], w, summation="blackwell"))
+
+
+def test_a_table_of_pointers_is_followed_within_its_tensors(rng):
+    groups = [(halves(rng, 64, 64), halves(rng, 64, 64), torch.empty(64, 64)) for _ in range(2)]
+    table = torch.tensor([[x.data_ptr() for x in group] for group in groups])
+    with emulate("sm_80"):
+        kernels.grouped[(2,)](table)
+        for a, b, out in groups:
+            assert_bit_exact(out, reference.matmul(a, b, summation="ampere"))
+        table[1, 2] += 4
+        with pytest.raises(EmulationError, match="out of bounds"):
+            kernels.grouped[(2,)](table)
+
+
 @pytest.mark.parametrize("a_dtype", [torch.float8_e4m3fn, torch.float16], ids=["shared", "registers"])
 def test_hopper_s_fp8_product(rng, a_dtype):
     x, w = (

@@ -89,6 +89,29 @@ def fp8_product(a, b, out, K: tl.constexpr):
 
 
 @triton.jit
+def split_k(a, b, out):
+    """Each CTA multiplies 64 values of K, and adds its product to `out` with a TMA store."""
+    k = 64 * tl.program_id(0)
+    out.atomic_add([0, 0], tl.dot(a.load([0, k]), b.load([0, k]).T))
+
+
+@triton.jit
+def routed(x, w, out, sources, targets):
+    """Multiplies the rows of x that `sources` names, and stores them to the rows that `targets` names."""
+    rows = tl.arange(0, 64)
+    out.scatter(tl.dot(x.gather(tl.load(sources + rows), 0), w.load([0, 0]).T), tl.load(targets + rows), 0)
+
+
+@triton.jit
+def grouped(table):
+    """Each CTA multiplies the 64 x 64 matrices whose addresses are in its row of the table."""
+    row, i = table + 3 * tl.program_id(0), tl.arange(0, 64)
+    a, b = tl.load(row).to(tl.pointer_type(tl.bfloat16)), tl.load(row + 1).to(tl.pointer_type(tl.bfloat16))
+    out = tl.load(row + 2).to(tl.pointer_type(tl.float32))
+    tl.store(_tile(out, i, i, 64), tl.dot(tl.load(_tile(a, i, i, 64)), tl.load(_tile(b, i, i, 64)).T))
+
+
+@triton.jit
 def softmax(x, out, width, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     places = tl.program_id(0) * width + columns

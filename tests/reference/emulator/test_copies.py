@@ -1,9 +1,11 @@
 """`cp.async`, bulk copies, and mbarriers across a cluster."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.reference.emulator.snippets import assert_fault, run
+from nvfp4.reference.emulator import EmulationError, TiledArray, launch
+from tests.reference.emulator.snippets import assert_fault, module, run
 
 # Two warps each copy 128 bytes in two commit groups, and read the other's first one.
 COMMIT_GROUPS = """shl.b32 r0, tid, 2; xor.b32 r1, r0, 128;
@@ -145,6 +147,67 @@ def test_a_predicate_may_stand_for_the_source_size():
     body = """shl.b32 r0, tid, 2; cp.async.ca.shared.global [r0], [mine+4], 4, first; cp.async.wait_all;
     ld.shared.b32 r1, [r0]; st.global.b32 [mine], r1;"""
     assert run(body)[:3].tolist() == [0, 2, 3]
+
+
+def store_through(statement, source, array, box, target="sm_90a"):
+    """`statement` finds the 128 bytes of `source` in shared memory, and a map of `array` in `tensor`."""
+    body = f"""shl.b32 r0, tid, 2; ld.global.b32 r1, [mine]; st.shared.b32 [r0], r1;
+    fence.proxy.async; bar.sync 0; @first {statement};
+    cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    launch(module(body, target), [source, TiledArray(array, box)], grid=1, block=32, shared_bytes=128)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "old", "new", "expected"),
+    [
+        ("add", np.float32, [1.5, 2**24, 2.0**-130], [-4, 3, 2.0**-130], [-2.5, 2**24 + 4, 2.0**-129]),
+        ("add", ml_dtypes.bfloat16, [1.5, 256], [-4, 3], [-2.5, 260]),
+        ("max", np.float16, [1, np.nan], [-2, -2], [1, -2]),
+        ("min", np.int32, [1, -7], [-2, 2], [-2, -7]),
+        ("min", np.uint32, [1, 2**31], [2**31, 2], [1, 2]),
+        ("inc", np.uint32, [3, 4], [4, 4], [4, 0]),
+        ("dec", np.uint32, [0, 4, 5], [4, 4, 4], [4, 3, 4]),
+        ("xor", np.int64, [6, -1], [3, 1], [5, -2]),
+    ],
+)
+def test_a_tensor_copy_reduces_in_its_map_s_type(op, dtype, old, new, expected):
+    array, source = np.array(old, dtype), np.resize(np.array(new, dtype), 128 // np.dtype(dtype).itemsize)
+    statement = f"cp.reduce.async.bulk.tensor.1d.global.shared::cta.{op}.tile.bulk_group [tensor, {{0}}], [0]"
+    store_through(statement, source, array, source.shape)
+    assert array.tolist() == expected
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("max", np.float32), ("add", np.uint8), ("and", np.float16)])
+def test_a_reduction_that_the_map_s_type_lacks(op, dtype):
+    statement = f"cp.reduce.async.bulk.tensor.1d.global.shared::cta.{op}.bulk_group [tensor, {{0}}], [0]"
+    with pytest.raises(EmulationError, match=f"{np.dtype(dtype)} cannot be reduced with .{op}"):
+        store_through(statement, np.zeros(128, np.uint8), np.zeros(16, dtype), (16,))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [base], [0], 16",
+        "red.global.v4.f32.add [base], {0f3FC00000, 0f80080000, 0f3FC00000, 0f80080000}",
+    ],
+)
+def test_adding_float32_to_global_memory_flushes_subnormals(statement):
+    x = np.resize(np.float32([1.5, -(2.0**-130)]), 32)
+    store_through(statement, x, x.copy(), (4,))
+    assert x[:4].tobytes() == np.float32([3, -0.0, 3, -0.0]).tobytes()
+
+
+def test_scattered_rows_are_clipped_and_need_a_box_of_one_row():
+    statement = (
+        "cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [tensor, {4, 2, 9, 0, 3}], [0]"
+    )
+    source, array = np.arange(1, 33, dtype=np.int32).reshape(4, 8), np.zeros((4, 8), np.int32)
+    store_through(statement, source, array, (1, 8), "sm_100a")
+    assert np.array_equal(
+        array, np.pad([source[2, :4], [0] * 4, source[0, :4], source[3, :4]], ((0, 0), (4, 0)))
+    )
+    with pytest.raises(EmulationError, match=r"box has one row, not \(4, 8\)"):
+        store_through(statement, source, array, (4, 8), "sm_100a")
 
 
 def test_a_shared_address_holds_its_cta_s_rank():
