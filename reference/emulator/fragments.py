@@ -68,6 +68,15 @@ def padded_matrix_coordinates(matrices: int) -> Coordinates:
 
 
 @cache
+def byte_matrix_coordinates(registers: int, stores: bool) -> Coordinates:
+    """Returns `matrix_coordinates` for the transposed bytes of stmatrix's m16n8, or of ldmatrix's m16n16."""
+    register, byte = np.arange(registers)[:, None], np.arange(4)
+    if stores:
+        return _full(8 * register + 2 * _IN_QUAD[..., None] + byte % 2, _QUAD[..., None] + 8 * (byte // 2))
+    return _full(16 * (register // 2) + 4 * _IN_QUAD[..., None] + byte, _QUAD[..., None] + 8 * (register % 2))
+
+
+@cache
 def tensor_memory_coordinates(shape: str, repeats: int) -> Coordinates:
     """Maps each [thread, register] of tcgen05.ld or st to a lane and column, counted from its address."""
     if shape == "32x32b":

@@ -57,6 +57,11 @@ def from_integer_directed(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) ->
     set_float(lanes, d, directed(lanes.get(a, kind).astype(np.float64), mode, "f32"), "f32")
 
 
+@instruction("cvt.r<mode=[mp]>.<result=b?f16>.f32")
+def narrow_directed(lanes: Lanes, d: Any, a: Any, mode: str, result: str) -> None:
+    set_float(lanes, d, directed(lanes.get(a, "f32").astype(np.float64), mode, result), result)
+
+
 @instruction(f"cvt.r<mode=[nzmp]>i{FLUSH}(.sat)?.<result={_INTEGER}>.<kind={_FLOAT}>")
 def to_integer(lanes: Lanes, d: Any, a: Any, mode: str, flush: str, result: str, kind: str) -> None:
     """Converts with saturation. NaN gives 0, or just the top bit if either type has 64 bits."""

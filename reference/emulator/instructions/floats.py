@@ -129,10 +129,14 @@ def directed(exact: np.ndarray, mode: str, kind: str) -> np.ndarray:
     return np.where(overshot, np.nextafter(nearest, dtype(toward)), nearest).astype(np.float64)
 
 
-@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]>.f32")
-@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]><flush=.ftz>.f32", approximate=True)
-def directed_arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, mode: str, flush: str = "") -> None:
-    x, y, *z = (flushed(lanes.get(each, "f32")) if flush else lanes.get(each, "f32") for each in operands)
+@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]>.<kind=f32>")
+@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]>.<kind=f32x2>", flow=Flow.HALVES, needs=since(100))
+@instruction("<op=add|sub|mul|fma>.r<mode=[zmp]><flush=.ftz>.<kind=f32(?:x2)?>", approximate=True)
+def directed_arithmetic(
+    lanes: Lanes, d: Any, *operands: Any, op: str, mode: str, kind: str, flush: str = ""
+) -> None:
+    values = [get_float(lanes, operand, kind) for operand in operands]
+    x, y, *z = map(flushed, values) if flush else values
     if op in ("add", "sub"):
         y, z = np.ones_like(x), [y if op == "add" else -y]
     if op == "mul":
@@ -140,7 +144,7 @@ def directed_arithmetic(lanes: Lanes, d: Any, *operands: Any, op: str, mode: str
     else:  # When rounding down, x - x must give -0, which the two negations produce.
         total = -_fused_to_odd(-x, y, -z[0]) if mode == "m" else _fused_to_odd(x, y, z[0])
     result = directed(total, mode, "f32")
-    set_float(lanes, d, flushed(result) if flush else result, "f32")
+    set_float(lanes, d, flushed(result) if flush else result, kind)
 
 
 @instruction("<op=add|sub|mul|fma>.rn.sat.f32")
@@ -241,6 +245,23 @@ def classify(lanes: Lanes, p: Any, a: Any, op: str, kind: str) -> None:
     lanes.set(p, classes[op])
 
 
+def _related(x: np.ndarray, y: np.ndarray, op: str) -> np.ndarray:
+    unordered = np.isnan(x) | np.isnan(y)
+    if op in ("nan", "num"):
+        return unordered == (op == "nan")
+    return np.where(unordered, op.endswith("u"), COMPARISONS[op[:2]](x, y))
+
+
+@instruction(f"set.{_RELATION}.<result=[us]32|b?f16x2>.{_PAIR}", flow=Flow.HALVES)
+def compare_halves(lanes: Lanes, d: Any, a: Any, b: Any, op: str, result: str, kind: str) -> None:
+    """Sets each half that meets the relation to 1.0, or to all ones if the result is an integer."""
+    holds = _related(get_float(lanes, a, kind), get_float(lanes, b, kind), op)
+    if result == kind:
+        set_float(lanes, d, holds.astype(np.float32), kind)
+    else:
+        lanes.set(d, (holds * np.uint16(0xFFFF)).view(np.uint32))
+
+
 @instruction(f"setp.{_RELATION}{COMBINED}.{_SCALAR}")
 @instruction(f"setp.{_RELATION}{COMBINED}<flush=.ftz>.<kind=f32>")
 def compare(
@@ -258,9 +279,4 @@ def compare(
     x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
     if flush:
         x, y = flushed(x), flushed(y)
-    unordered = np.isnan(x) | np.isnan(y)
-    if op in ("nan", "num"):
-        result = unordered == (op == "nan")
-    else:
-        result = np.where(unordered, op.endswith("u"), COMPARISONS[op[:2]](x, y))
-    set_predicates(lanes, p, result, logic, c)
+    set_predicates(lanes, p, _related(x, y, op), logic, c)

@@ -86,6 +86,15 @@ def multiply_high(lanes: Lanes, d: Any, a: Any, b: Any, c: Any = 0, *, kind: str
     lanes.set(d, (x.astype(wide) * y.astype(wide) >> width).astype(x.dtype) + lanes.get(c, kind))
 
 
+@instruction("dp4a.<a_sign=[us]>32.<b_sign=[us]>32")
+def dot_bytes(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, a_sign: str, b_sign: str) -> None:
+    x, y = (
+        np.ascontiguousarray(lanes.bits(word, 32)).view(DTYPES[f"{sign}8"]).reshape(-1, 4)
+        for word, sign in ((a, a_sign), (b, b_sign))
+    )
+    lanes.set(d, (x.astype(np.int64) * y).sum(1) + lanes.bits(c, 32))
+
+
 @instruction(f"<op=add|sub|mad><carry_in=c>(.<half=lo|hi>)?<carry_out=(?:.cc)?>.{_NUMBER}")
 @instruction(f"<op=add|sub|mad><carry_in=>(.<half=lo|hi>)?<carry_out=.cc>.{_NUMBER}")
 def with_carry(

@@ -95,6 +95,13 @@ def vote(warp: Warp, d: Any, a: Any, members: Any, mode: str) -> None:
     warp.set(d, _as_mask(ayes) if mode == "ballot" else np.full(32, outcome[mode]))
 
 
+@instruction("match.any.sync.b<width=32|64>", members=True, flow=Flow.WARP)
+def match(warp: Warp, d: Any, a: Any, members: Any, width: str) -> None:
+    values = warp.bits(a, int(width))
+    for team in _teams(warp, members):
+        warp.set(d, (((values[:, None] == values) & team) << LANES).sum(1))
+
+
 @instruction("activemask.b32")
 def active_mask(warp: Warp, d: Any) -> None:
     warp.set(d, _as_mask(warp.active))

@@ -6,7 +6,11 @@ import numpy as np
 
 from nvfp4.reference.emulator.data import Data
 from nvfp4.reference.emulator.errors import EmulationError
-from nvfp4.reference.emulator.fragments import matrix_coordinates, padded_matrix_coordinates
+from nvfp4.reference.emulator.fragments import (
+    byte_matrix_coordinates,
+    matrix_coordinates,
+    padded_matrix_coordinates,
+)
 from nvfp4.reference.emulator.global_memory import byte_addresses, check_alignment
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.instructions.spaces import (
@@ -22,13 +26,14 @@ from nvfp4.reference.emulator.instructions.spaces import (
 from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.program import Address, as_vector
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
-from nvfp4.reference.emulator.targets import PADDED_LDMATRIX, since
+from nvfp4.reference.emulator.targets import BYTE_MATRICES, since
 
 SPACE = "(.<space=global|local|shared|shared::cta|shared::cluster>)?"
 _HINTS = r"(.(nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)))*"
 _TYPE = "(.v[248])?.<sign=[busf]><width=8|16|32|64|128>"
 _MATRICES = "sync.aligned.m8n8.x[124]<trans=(?:.trans)?>(.shared(::cta)?)?.b16"
 _PADDED_MATRICES = "sync.aligned.m8n16.x[124](.shared(::cta)?)?.b8x16.b4x16_p64"
+_TRANSPOSED_BYTES = "trans(.shared(::cta)?)?.b8"
 _ADDRESS_LANES = {matrices: np.arange(32) < 8 * matrices for matrices in (1, 2, 4)}
 # Global memory is always in order here. In shared memory these qualifiers order nothing; barriers do.
 ORDER = "(.(volatile|weak|relaxed|acquire|release|acq_rel))?(.(cta|cluster|gpu|sys))?"
@@ -95,9 +100,10 @@ def store(
 
 
 def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
-    """Returns the shared offset of each [row, byte]. Each matrix takes its row addresses from 8 lanes."""
+    """Returns the shared offset of each [row, byte]. For each register, 8 lanes give a row's address."""
     warp.require_all_lanes()
-    if f".x{matrices}" not in warp.instruction.opcode:
+    opcode = warp.instruction.opcode
+    if f".x{matrices / (2 if 'm16n16' in opcode else 1):g}" not in opcode:
         raise EmulationError(f"this instruction does not take {matrices} registers")
     everyone = warp.active
     warp.active = _ADDRESS_LANES[matrices]
@@ -118,7 +124,7 @@ def load_matrices(warp: Warp, d: Any, rows: Address, trans: str) -> None:
     )
 
 
-@instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=PADDED_LDMATRIX)
+@instruction(f"ldmatrix.{_PADDED_MATRICES}", convergent=True, flow=Flow.OWN, needs=BYTE_MATRICES)
 def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
     """Loads each code into bits 3:0 of a byte. The other bits are zero even if the code is uninitialised."""
     registers = as_vector(d)
@@ -133,6 +139,29 @@ def load_nibbles(warp: Warp, d: Any, rows: Address) -> None:
 def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
     offsets = _matrix_offsets(warp, rows, len(as_vector(a)), trans)
     warp.cta.shared.write(warp, offsets, warp.gather(as_vector(a), 32))
+
+
+@instruction(
+    f"ldmatrix.sync.aligned.m16n16.x[12].{_TRANSPOSED_BYTES}",
+    convergent=True,
+    flow=Flow.OWN,
+    needs=BYTE_MATRICES,
+)
+def load_bytes_transposed(warp: Warp, d: list[Any], rows: Address) -> None:
+    offsets = _matrix_rows(warp, rows, len(d))[byte_matrix_coordinates(len(d), False)]
+    warp.scatter(d, warp.cta.shared.read(warp, offsets))
+
+
+@instruction(
+    f"stmatrix.sync.aligned.m16n8.x[124].{_TRANSPOSED_BYTES}",
+    convergent=True,
+    flow=Flow.OWN,
+    needs=BYTE_MATRICES,
+)
+def store_bytes_transposed(warp: Warp, rows: Address, a: Any) -> None:
+    registers = as_vector(a)
+    offsets = _matrix_rows(warp, rows, len(registers))[byte_matrix_coordinates(len(registers), True)]
+    warp.cta.shared.write(warp, offsets, warp.gather(registers, 32))
 
 
 @instruction("movmatrix.sync.aligned.m8n8.trans.b16", convergent=True, flow=Flow.OWN, needs=since(75))

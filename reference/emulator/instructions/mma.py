@@ -127,6 +127,17 @@ def multiply_containers(
     _set(lanes, d, multiply_bytes(left, right, acc, *scales, types=(a_type, b_type)))
 
 
+@instruction(
+    "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32",
+    convergent=True,
+    flow=Flow.WORDS,
+    modelled=since(120),
+)
+def multiply_fp8(lanes: Lanes, *operands: Any) -> None:
+    """On sm_120 this assembles to the same instruction as the kind f8f6f4. Other cards sum in other ways."""
+    multiply_containers(lanes, *operands, a_type="e4m3", b_type="e4m3", scaled="")
+
+
 def _register(handler: Handler, k: int, kind: str, types: str) -> None:
     pattern = f"mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}.{types}"
     instruction(pattern, convergent=True, flow=Flow.WORDS, needs=SCALED_MMA_SYNC)(handler)

@@ -39,6 +39,7 @@ class Operation(NamedTuple):
     members: bool  # whether it waits for the lanes in the mask that is its last operand
     flow: Flow
     needs: Requirement | None  # which targets have it, or None for all
+    modelled: Requirement | None  # for which of those the handler is right, or None for all
     approximate: bool  # whether the ISA leaves its result's bits open
 
 
@@ -57,6 +58,7 @@ def instruction(
     members: bool = False,
     flow: Flow = Flow.LANE,
     needs: Requirement | None = None,
+    modelled: Requirement | None = None,
     approximate: bool = False,
 ) -> Callable[[Handler], Handler]:
     """Returns a decorator that registers a handler for the opcodes that match `pattern`.
@@ -69,7 +71,9 @@ def instruction(
 
     def register(handler: Handler) -> Handler:
         registers_only = handler.__annotations__.get("lanes") is Lanes
-        operation = Operation(handler, registers_only, convergent, members, flow, needs, approximate)
+        operation = Operation(
+            handler, registers_only, convergent, members, flow, needs, modelled, approximate
+        )
         _PATTERNS.append((re.compile(regex), operation))
         return handler
 
@@ -123,6 +127,8 @@ def look_up(code: list[Instruction], target: Target, approximate: bool) -> list[
         operation = _find(line.opcode)
         if operation is None:
             problems.setdefault(f"{line.opcode} is not modelled ({{}})", line)
+        elif operation.modelled and not operation.modelled(target):
+            problems.setdefault(f"{line.opcode} is not modelled for {target} ({{}})", line)
         elif operation.approximate and not approximate:
             problems.setdefault(f"{line.opcode} is not modelled ({{}}): the ISA leaves its bits open", line)
         elif operation.needs and not operation.needs(target):

@@ -162,6 +162,16 @@ def test_hopper_s_fp8_product(rng, a_dtype):
     assert_bit_exact(out / 64, reference.gemm(x, w, summation="hopper", compute="fp8"))
 
 
+def test_desktop_blackwell_transposes_and_multiplies_fp8(rng):
+    a, b, out = torch.from_numpy(rng.integers(-4, 5, (3, 64, 64))).to(torch.float8_e4m3fn)
+    with emulate("sm_120"):
+        compiled = kernels.fp8_transposed[(1,)](
+            *(TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, out))
+        )
+    assert set(re.findall(r"(\w+matrix)\S+trans\S+\.b8", compiled.asm["ptx"])) == {"ldmatrix", "stmatrix"}
+    assert torch.equal(out.float(), (b.float().T @ a.float()).to(out.dtype).float())
+
+
 def test_fp8_products_recorded_on_an_h100(golden):
     a, b, d = (np.load(golden / "hardware/h100_dot_e4m3.npz")[key] for key in "abd")
     out = torch.empty(64, 64)

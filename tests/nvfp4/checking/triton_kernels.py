@@ -89,6 +89,12 @@ def fp8_product(a, b, out, K: tl.constexpr):
 
 
 @triton.jit
+def fp8_transposed(a, b, out):
+    """Returns (a.T @ b).T in E4M3, so that bytes are transposed on their way in and on their way out."""
+    out.store([0, 0], tl.dot(a.load([0, 0]).T, b.load([0, 0])).T.to(tl.float8e4nv))
+
+
+@triton.jit
 def split_k(a, b, out):
     """Each CTA multiplies 64 values of K, and adds its product to `out` with a TMA store."""
     k = 64 * tl.program_id(0)

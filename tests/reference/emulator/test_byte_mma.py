@@ -42,6 +42,11 @@ def test_products(rng, a_type, b_type):
         assert np.array_equal(product(a, b, c), byte_product(a, b, c))
 
 
+def test_the_fp8_form_with_no_kind_is_refused_where_its_sums_are_not_known():
+    with pytest.raises(EmulationError, match="is not modelled for sm_89"):
+        run(f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {OPERANDS};", target="sm_89")
+
+
 def test_every_selector(rng):
     a, b = random_bytes(rng, "e2m1", 16, 32, True), random_bytes(rng, "e4m3", 8, 32, True)
     for selectors in itertools.product(range(4), range(2), range(4), range(4)):

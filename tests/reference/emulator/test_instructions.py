@@ -103,11 +103,24 @@ from tests.reference.emulator.snippets import assert_fault, run, run_on_register
             1,
         ),
         ("redux.sync.max.u32 r0, tid, -1;", 31),
+        ("and.b32 r1, tid, 6; match.any.sync.b32 r0, r1, -1;", 0x03030303),
+        ("dp4a.u32.s32 r0, 0xFF020100, 0xFF03FE07, 1000;", 1000 - 255 + 6 - 2),
+        ("set.gtu.u32.f16x2 r0, 0x7E003C00, 0x3C003C00;", 0xFFFF0000),
+        ("set.le.bf16x2.bf16x2 r0, 0x7FC03F80, 0x3F803F80;", 0x00003F80),
+        ("cvt.rp.f16.f32 h, 0f3F800001; cvt.rm.bf16.f32 g, 0fBF800001; mov.b32 r0, {h, g};", 0xBF813C01),
         ("shfl.sync.bfly.b32 r0, tid, 5, 31, -1;", 5),
     ],
 )
 def test_one_instruction(body, expected):
     assert run(f"{body} st.global.b32 [mine], r0;")[0] == expected
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("rm", [1, -1 - 2**-23]), ("rp", [1 + 2**-23, -1])])
+def test_a_packed_sum_rounds_each_half_in_its_direction(mode, expected):
+    body = f"""mov.b64 w0, {{r0, r1}}; mov.b64 w1, {{r2, r3}};
+    add.{mode}.f32x2 w0, w0, w1; mov.b64 {{r0, r1}}, w0;"""
+    inputs = np.float32([1, -1, 2**-30, -(2**-30)]).repeat(32)
+    assert run_on_registers(body, inputs, [0, 1], target="sm_100")[:, 0].view(np.float32).tolist() == expected
 
 
 def test_lanes_diverge_and_rejoin():
