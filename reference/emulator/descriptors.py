@@ -1,11 +1,12 @@
 """The shared-memory descriptors of wgmma and tcgen05, and tcgen05's instruction descriptor."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nvfp4.reference.emulator.errors import EmulationError
+from nvfp4.reference.emulator.machine import Warp
 from nvfp4.reference.emulator.tensor_maps import swizzle
 
 _SWIZZLE_WIDTHS = (0, 128, 64, 32)
@@ -38,14 +39,22 @@ def operand_addresses(
     if transposed_item:
         line, byte = byte // transposed_item, line * transposed_item + byte % transposed_item
         leading, stride = (leading, stride) if width else (stride, leading)
-    if width and start % (8 * width) > width - min(int(byte.max()) + 1, width if transposed_item else 256):
-        raise EmulationError(
-            f"illegal descriptor: address {start} is not in the first row of a swizzle pattern"
-        )
+    if width and start % width > width - min(int(byte.max()) + 1, width if transposed_item else 256):
+        raise EmulationError(f"illegal descriptor: a line from address {start} overruns its swizzle's width")
     piece = width or 16
     return swizzle(
         start + line // 8 * stride + line % 8 * piece + byte // piece * leading + byte % piece, width
     )
+
+
+def tile_addresses(warp: Warp, operand: Any, rows: int, row_bytes: int = 32, **form: Any) -> np.ndarray:
+    """Returns `operand_addresses` for a descriptor that a warp gives."""
+    descriptor = warp.uniform(operand, "u64")
+    addresses = operand_addresses(descriptor, rows, row_bytes, **form)
+    start, width = 16 * (descriptor & 0x3FFF), _SWIZZLE_WIDTHS[descriptor >> 62]
+    if width and start // width % 8:  # A card swizzles the address itself, as TMA did when it wrote the tile.
+        warp.breach(f"a descriptor's address, {start}, is not in the first row of a swizzle pattern")
+    return addresses
 
 
 class InstructionDescriptor(NamedTuple):

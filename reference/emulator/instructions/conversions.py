@@ -46,10 +46,14 @@ def between_integers(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> No
     lanes.set(d, lanes.get(a, kind).astype(DTYPES[result]))
 
 
-@instruction(f"cvt.rn.<result=f32|f64>.<kind={_INTEGER}>")
-@instruction("cvt.rn.<result=b?f16>.<kind=[us](?:8|16|32)>")
+@instruction(f"cvt.rn.<result={_FLOAT}>.<kind={_INTEGER}>")
 def from_integer(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
-    set_float(lanes, d, lanes.get(a, kind).astype(np.float32 if result == "f32" else np.float64), result)
+    x = lanes.get(a, kind)
+    if (
+        result == "bf16" and "64" in kind
+    ):  # A sticky bit keeps the step through float64 from rounding as well.
+        x = np.where(np.abs(x.astype(np.float64)) < 2**53, x, (x >> 11 | (x & 2047 != 0)) << 11)
+    set_float(lanes, d, x.astype(np.float32 if result == "f32" else np.float64), result)
 
 
 @instruction("cvt.r<mode=[zmp]>.f32.<kind=[us](?:8|16|32)>")

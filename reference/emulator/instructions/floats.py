@@ -262,7 +262,7 @@ def compare_halves(lanes: Lanes, d: Any, a: Any, b: Any, op: str, result: str, k
         lanes.set(d, (holds * np.uint16(0xFFFF)).view(np.uint32))
 
 
-@instruction(f"setp.{_RELATION}{COMBINED}.{_SCALAR}")
+@instruction(f"setp.{_RELATION}{COMBINED}.{_ANY}")
 @instruction(f"setp.{_RELATION}{COMBINED}<flush=.ftz>.<kind=f32>")
 def compare(
     lanes: Lanes,
@@ -279,4 +279,4 @@ def compare(
     x, y = get_float(lanes, a, kind), get_float(lanes, b, kind)
     if flush:
         x, y = flushed(x), flushed(y)
-    set_predicates(lanes, p, _related(x, y, op), logic, c)
+    set_predicates(lanes, p, *_related(x, y, op).reshape(lanes.size, -1).T, logic=logic, c=c)

@@ -172,9 +172,13 @@ def truth_table(lanes: Lanes, d: Any, a: Any, b: Any, c: Any, table: int) -> Non
     lanes.set(d, reduce(xor, terms) if terms else lanes.bits(0, 32))
 
 
-def set_predicates(lanes: Lanes, p: Any, result: np.ndarray, logic: str | None, c: Any) -> None:
-    """Writes the results of a `setp`. In the form `p|q`, q takes the comparison's complement."""
-    outputs = [(p[0], result), (p[1], ~result)] if isinstance(p, list) else [(p, result)]
+def set_predicates(
+    lanes: Lanes, p: Any, result: np.ndarray, high: np.ndarray | None = None, *, logic: str | None, c: Any
+) -> None:
+    """Writes the results of a `setp`. In `p|q`, q takes the result for a `high` half, or the complement."""
+    outputs = (
+        [(p[0], result), (p[1], ~result if high is None else high)] if isinstance(p, list) else [(p, result)]
+    )
     other = lanes.bits(c, 1) if logic else None
     for predicate, value in outputs:
         lanes.set(predicate, _BINARY[logic](value, other) if logic else value)
@@ -185,11 +189,11 @@ def set_predicates(lanes: Lanes, p: Any, result: np.ndarray, logic: str | None, 
 def compare(
     lanes: Lanes, p: Any, a: Any, b: Any, c: Any = None, *, op: str, logic: str | None, kind: str
 ) -> None:
-    set_predicates(lanes, p, COMPARISONS[op](lanes.get(a, kind), lanes.get(b, kind)), logic, c)
+    set_predicates(lanes, p, COMPARISONS[op](lanes.get(a, kind), lanes.get(b, kind)), logic=logic, c=c)
 
 
 @instruction("<op=popc|clz|brev>.<kind=b32|b64>")
-@instruction("<op=bfind>.<kind=u32|u64>")
+@instruction("<op=bfind(?:.shiftamt)?>.<kind=u32|u64>")
 def count_bits(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
     width = int(kind[1:])
     x = lanes.get(a, kind).astype(np.uint64)
@@ -197,4 +201,5 @@ def count_bits(lanes: Lanes, d: Any, a: Any, op: str, kind: str) -> None:
     digits = x[:, None] >> places & 1
     length = (digits * (places + 1)).max(1)
     results = {"popc": digits.sum(1), "clz": width - length, "bfind": length - 1}
+    results["bfind.shiftamt"] = np.where(length, width - length, length - 1)
     lanes.set(d, (digits << places[::-1]).sum(1) if op == "brev" else results[op])

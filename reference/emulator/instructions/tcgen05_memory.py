@@ -157,8 +157,11 @@ def _reach(
     if cells[0].shape[1] != registers or registers > 128:
         raise EmulationError(f"illegal shape: {shape}.x{repeats} with {registers} registers")
     lanes, columns = (int(axis.max()) + 1 for axis in cells)
-    region = Region.at(tensor_address(warp, operand), lanes, columns)
-    first = 32 * (warp.index % 4)
+    address, first = tensor_address(warp, operand), 32 * (warp.index % 4)
+    if first and address >> 16 < 32:  # A card adds the warp's first lane, and some kernels count on it.
+        warp.breach(f"the warp is outside its tensor-memory lanes, since its address leaves out lane {first}")
+        address += first << 16
+    region = Region.at(address, lanes, columns)
     if region.lanes.start not in range(first, first + 32, lanes):
         raise EmulationError(
             f"the warp is outside its tensor-memory lanes, {first} to {first + 31}, or misaligned in them:"

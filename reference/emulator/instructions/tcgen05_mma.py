@@ -10,7 +10,7 @@ import numpy as np
 from nvfp4.reference.adders import ADDER_16BIT
 from nvfp4.reference.arrays import ceil_div
 from nvfp4.reference.emulator.data import Data, concatenate, trace_product
-from nvfp4.reference.emulator.descriptors import InstructionDescriptor, operand_addresses
+from nvfp4.reference.emulator.descriptors import InstructionDescriptor, tile_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import scale_cells
 from nvfp4.reference.emulator.instructions.mbarriers import find_mbarrier, mbarrier_at
@@ -100,7 +100,7 @@ def copy(warp: Warp, target: Address, descriptor: Any, cta_group: str, rows: str
     access, ctas = _issue(warp, cta_group, COPY)
     height, columns = int(rows), int(bits) // 32
     region = _region(warp, target, columns, "a copy")
-    offsets = operand_addresses(warp.uniform(descriptor, "u64"), height, 4 * columns, tcgen05=True)
+    offsets = tile_addresses(warp, descriptor, height, 4 * columns, tcgen05=True)
     offsets = np.tile(offsets.reshape(height, columns, 4), (LANE_COUNT // height, 1, 1))
     for cta, data in zip(ctas, _read_shared(access, ctas, offsets), strict=True):
         cta.tensor_memory.write(access, region, data)
@@ -134,7 +134,7 @@ def _operand(
     The padding of e2m1 in byte containers is not read, and its codes are unpacked to one a byte.
     """
     rows, item = (fields.m, fields.n)[side] // len(ctas), 32 // fields.k * fields.transposed[side]
-    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, tcgen05=True, transposed_item=item)
+    offsets = tile_addresses(warp, descriptor, rows, tcgen05=True, transposed_item=item)
     if fields.k == 32 and fields.types[side] == "e2m1":
         return [part.nibbles() for part in _read_shared(access, ctas, offsets[:, _PADDED_DATA])]
     return _read_shared(access, ctas, offsets)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nvfp4.reference.adders import ADDER_16BIT, ADDER_FP8_HOPPER
 from nvfp4.reference.emulator.data import Data, trace_product
-from nvfp4.reference.emulator.descriptors import operand_addresses
+from nvfp4.reference.emulator.descriptors import tile_addresses
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import a_coordinates, d_coordinates
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
@@ -17,7 +17,7 @@ from nvfp4.reference.emulator.tensor_cores import multiply_bytes, multiply_halve
 
 
 def _read(warp: Warp, descriptor: Any, rows: int, transposed: int, own: slice = slice(None)) -> Data:
-    offsets = operand_addresses(warp.uniform(descriptor, "u64"), rows, transposed_item=2 * transposed)[own]
+    offsets = tile_addresses(warp, descriptor, rows, transposed_item=2 * transposed)[own]
     return warp.cta.shared.read_as(warp, offsets, warp.tensor.pipe, warp.wgmma_commits + 1)
 
 

@@ -19,6 +19,8 @@ from tests.reference.emulator.test_tcgen05 import (
     WAIT_FULL,
     WAIT_LOAD,
     B,
+    Case,
+    tile,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::nvfp4.reference.emulator.EmulationWarning")
@@ -45,8 +47,9 @@ def only_warning(call):
         ({BEFORE: ""}, "no tcgen05.fence::before_thread_sync"),
         ({WAIT_LOAD: ""}, "awaited by tcgen05.wait::ld"),
         ({"r0+260": "r0+256", "r0+280": "r0+272"}, "does not order a cp after an mma"),
+        ({"and.b32 r1, tid, 96;": "mov.b32 r1, 0;"}, "its address leaves out lane"),
     ],
-    ids=["after", "before", "wait", "scales"],
+    ids=["after", "before", "wait", "scales", "lanes"],
 )
 def test_a_breach_in_tensor_memory_warns_once_and_keeps_the_bits(case, changes, expected):
     body = case.body
@@ -56,6 +59,18 @@ def test_a_breach_in_tensor_memory_warns_once_and_keeps_the_bits(case, changes, 
         product, message = only_warning(lambda: case.product(body, strict=False, seed=seed))  # noqa: B023
         assert np.array_equal(product, case.expected)
         assert expected in message and ", line " in message
+
+
+def test_a_tile_may_start_off_its_swizzle_s_period():
+    """B moves up by 128 bytes. The swizzle follows the address, so each row takes that of the next."""
+    case = Case()
+    moved, _ = tile(np.pad(case.b.packed, ((1, 0), (0, 0))), 128)
+    case.words[B:][: len(moved)] = moved
+    body = case.body
+    for descriptor in tile(case.b.packed, 128)[1]:
+        body = body.replace(f"{descriptor + B // 16:#x}", f"{descriptor + (B + 128) // 16:#x}")
+    product, message = only_warning(lambda: case.product(body, strict=False))
+    assert np.array_equal(product, case.expected) and "not in the first row of a swizzle" in message
 
 
 @pytest.mark.parametrize(
@@ -96,6 +111,7 @@ def test_a_correct_kernel_gives_no_warning():
         (ONE.commit, f"{ONE.commit} st.shared.b32 [{B}], 0;", "overwritten before the tcgen05 operation"),
         (MMA_0, MMA_0.replace("[r0],", "[r0+512],"), "outside an allocation"),
         (ONE.commit, "", "deadlock"),
+        ("and.b32 r1, tid, 96;", "mov.b32 r1, 32;", "outside its tensor-memory lanes"),
     ],
     ids=lambda text: text[:24],
 )
