@@ -3,6 +3,7 @@
 torch reports each module as it is given a parent, which is when a wrapper is made or put in place.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ from torch import nn
 from nvfp4.torch._linear import FrozenLinear
 from nvfp4.torch._modules import MoE
 from nvfp4.torch._unit import PackedModule
+
+# A tuner is given its model before it has its config, so it waits here until it puts its first wrapper in.
+_newest_tuner: list[weakref.ref[nn.Module]] = []
+
+
+class AdapterError(RuntimeError, ValueError):
+    """Is a RuntimeError to those who call peft, and a ValueError to those who call `from_pretrained`."""
 
 
 class _OutsideAutocast:
@@ -48,7 +56,7 @@ def _refuse_experts(tuner: Any) -> None:
     for path, module in tuner.named_modules():
         for name in module._layout.shapes if isinstance(module, MoE) and module._layout else ():
             if any(f".{path}.{name}".endswith(f".{target}") for target in targets):
-                raise RuntimeError(
+                raise AdapterError(
                     f"the adapter targets {name} of 4-bit experts, which take no adapter; "
                     "target only attention's layers, or leave the experts in floats with skip="
                 )
@@ -61,10 +69,12 @@ def _is_pefts(module: Any) -> bool:
 def on_registration(parent: nn.Module, name: str, child: Any) -> None:
     if name == "original_module" and _is_pefts(parent) and child is not None:
         _refuse_to_train(child)
+    elif name == "model" and _is_pefts(parent) and hasattr(type(parent), "inject_adapter"):
+        _newest_tuner[:] = [weakref.ref(parent)]
     elif _is_pefts(child):
         _spare_the_cast(child)
-        if name == "base_model" and hasattr(child, "peft_config"):
-            _refuse_experts(child)
+        if _newest_tuner and hasattr(tuner := _newest_tuner.pop()(), "peft_config"):
+            _refuse_experts(tuner)
 
 
 nn.modules.module.register_module_module_registration_hook(on_registration)

@@ -129,10 +129,13 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
     peft.get_peft_model(floats, settings).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="targets down_proj of 4-bit experts"):
         peft.PeftModel.from_pretrained(copy.deepcopy(quantized), tmp_path)
+    for inject in (peft.get_peft_model, lambda model, config: model.add_adapter(config)):
+        with pytest.raises(RuntimeError, match="targets down_proj of 4-bit experts"):
+            inject(quantized, settings)
+        assert not any("lora" in name for name, _ in quantized.named_parameters())
+    adapted = peft.inject_adapter_in_model(lora(["q_proj"]), quantized)
     with pytest.raises(RuntimeError, match=r"experts\.lora_A.*take no adapter"):
-        peft.set_peft_model_state_dict(
-            peft.inject_adapter_in_model(settings, quantized), peft.load_peft_weights(str(tmp_path), "cpu")
-        )
+        peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(str(tmp_path), "cpu"))
 
 
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")

@@ -244,6 +244,17 @@ def test_an_adapter_in_the_folder_is_applied_whole(llama, tmp_path):
     assert_close(nt.load_model(path)[0], original)
 
 
+@pytest.mark.filterwarnings("ignore:target_parameters")
+def test_an_adapter_in_the_folder_for_4_bit_experts_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    original = float_model("qwen3_moe")
+    path = published(original, tmp_path, {"_proj": modelopt})
+    settings = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(original, settings).save_pretrained(path)
+    with pytest.raises(ValueError, match="take no adapter"):
+        nt.from_pretrained(path)
+
+
 def test_the_readme_generates_text(llama, tmp_path, monkeypatch, capsys):
     pytest.importorskip("accelerate")
     monkeypatch.chdir(tmp_path)
