@@ -23,21 +23,8 @@ from nvfp4.reference.emulator.parser import parse
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 _CONFIG, _ATTRIBUTE = struct.Struct("<6IQ8xQI"), struct.Struct("<I4x3I52x")  # cudaLaunchConfig_t's layout
 _CLUSTER_ATTRIBUTE = 4
-_DTYPES = (
-    "u1",
-    "u2",
-    "u4",
-    "i4",
-    "u8",
-    "i8",
-    "f2",
-    "f4",
-    "f4",
-    "f8",
-    bfloat16,
-    "u1",
-    "u1",
-)  # by a map's type
+# A tensor map's type is an index of these.
+_DTYPES = ("u1", "u2", "u4", "i4", "u8", "i8", "f2", "f4", "f4", "f8", bfloat16, "u1", "u1")
 _PACKED, _PADDED = 11, 12
 
 

@@ -25,22 +25,13 @@ LAYOUT = np.dtype(
         ("unused", "V15"),
     ]
 )
-_ITEM_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4, 1, 1)  # by elemtype
-_DTYPES = (
-    *(
-        "uint8",
-        "uint16",
-        "uint32",
-        "int32",
-        "uint64",
-        "int64",
-        "float16",
-        "float32",
-        "float32.ftz",
-        "float64",
-    ),
-    *("bfloat16", "tfloat32", "tfloat32.ftz", "nibbles", "nibbles"),
-)
+# Each elemtype has a name and the bytes of one item.
+_DTYPES, _ITEM_BYTES = zip(
+    ("uint8", 1), ("uint16", 2), ("uint32", 4), ("int32", 4), ("uint64", 8), ("int64", 8), ("float16", 2),
+    ("float32", 4), ("float32.ftz", 4), ("float64", 8), ("bfloat16", 2), ("tfloat32", 4), ("tfloat32.ftz", 4),
+    ("nibbles", 1), ("nibbles", 1),
+    strict=True,
+)  # fmt: skip
 _PACKED, _PADDED = 13, 14
 _SWIZZLES = (0, 32, 64, 128)
 _PADDED_ROW = 128  # nibbles in a row of a padded box, and its bytes in shared memory

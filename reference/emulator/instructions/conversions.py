@@ -10,7 +10,7 @@ from nvfp4.reference.emulator.instructions.floats import FLUSH, directed, flushe
 from nvfp4.reference.emulator.instructions.registry import Flow, instruction
 from nvfp4.reference.emulator.registers import DTYPES, Lanes
 from nvfp4.reference.emulator.targets import FP4_CONVERSIONS, STOCHASTIC_ROUNDING, since
-from nvfp4.reference.formats import E2M1_VALUES, E4M3_VALUES, E8M0_VALUES, encode_e2m1, encode_e4m3
+from nvfp4.reference.formats import E2M1_VALUES, E4M3_NAN, E4M3_VALUES, E8M0_VALUES, encode_e2m1, encode_e4m3
 
 _INTEGER = "[us](?:8|16|32|64)"
 _FLOAT = "b?f16|f32|f64"
@@ -20,6 +20,7 @@ _RELU, _FINITE = "<relu=(?:.relu)?>", "<finite=(?:.satfinite)?>"
 _NARROWING, _ENCODING = f"r<mode=[nz]>{_RELU}{_FINITE}", f"cvt.rn.satfinite{_RELU}"
 _ENCODINGS = {"e2m1": (4, encode_e2m1), "e4m3": (8, encode_e4m3)}
 _DECODINGS = {"e2m1": (4, E2M1_VALUES), "e4m3": (8, E4M3_VALUES), "ue8m0": (8, E8M0_VALUES)}
+_MAGNITUDES = {"e2m1": E2M1_VALUES[:8].astype(np.float64), "e4m3": E4M3_VALUES[:E4M3_NAN].astype(np.float64)}
 
 
 def _source(lanes: Lanes, a: Any, kind: str, flush: str) -> np.ndarray:
@@ -49,9 +50,8 @@ def between_integers(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> No
 @instruction(f"cvt.rn.<result={_FLOAT}>.<kind={_INTEGER}>")
 def from_integer(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
     x = lanes.get(a, kind)
-    if (
-        result == "bf16" and "64" in kind
-    ):  # A sticky bit keeps the step through float64 from rounding as well.
+    if result == "bf16" and "64" in kind:
+        # A sticky bit keeps the step through float64 from rounding as well.
         x = np.where(np.abs(x.astype(np.float64)) < 2**53, x, (x >> 11 | (x & 2047 != 0)) << 11)
     set_float(lanes, d, x.astype(np.float32 if result == "f32" else np.float64), result)
 
@@ -59,11 +59,6 @@ def from_integer(lanes: Lanes, d: Any, a: Any, result: str, kind: str) -> None:
 @instruction("cvt.r<mode=[zmp]>.f32.<kind=[us](?:8|16|32)>")
 def from_integer_directed(lanes: Lanes, d: Any, a: Any, mode: str, kind: str) -> None:
     set_float(lanes, d, directed(lanes.get(a, kind).astype(np.float64), mode, "f32"), "f32")
-
-
-@instruction("cvt.r<mode=[mp]>.<result=b?f16>.f32")
-def narrow_directed(lanes: Lanes, d: Any, a: Any, mode: str, result: str) -> None:
-    set_float(lanes, d, directed(lanes.get(a, "f32").astype(np.float64), mode, result), result)
 
 
 @instruction(f"cvt.r<mode=[nzmp]>i{FLUSH}(.sat)?.<result={_INTEGER}>.<kind={_FLOAT}>")
@@ -91,6 +86,7 @@ def between_floats(lanes: Lanes, d: Any, a: Any, result: str, kind: str, flush: 
     set_float(lanes, d, flushed(x.astype(np.float32)) if flush and result == "f32" else x, result)
 
 
+@instruction("cvt.r<mode=[mp]><relu=><finite=>.<result=b?f16>.f32")
 @instruction(f"cvt.{_NARROWING}.<result=b?f16>.f32")
 @instruction(f"cvt.{_NARROWING}.<result=b?f16x2>.f32", flow=Flow.HALVES, needs=since(80))
 def narrow(lanes: Lanes, d: Any, *sources: Any, mode: str, relu: str, finite: str, result: str) -> None:
@@ -124,8 +120,7 @@ def encode_stochastically(
 ) -> None:
     bits, encode = _ENCODINGS[format]
     x = _rectified(_values(lanes, sources, "f32"), relu)
-    steps = np.unique(np.abs(_DECODINGS[format][1]))
-    steps = steps[np.isfinite(steps)].astype(np.float64)
+    steps = _MAGNITUDES[format]
     below = np.searchsorted(steps[:-1], np.abs(x), "right") - 1
     fraction = (np.abs(x) - steps[below]) / np.diff(steps)[below]
     rounded = steps[below + (fraction >= 1 - _thresholds(lanes.bits(rbits, 32), format))]

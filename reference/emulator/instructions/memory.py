@@ -99,14 +99,13 @@ def store(
         cta.shared.write(warp, byte_addresses(offsets, nbytes), data[chosen])
 
 
-def _matrix_rows(warp: Warp, rows: Address, matrices: int) -> np.ndarray:
+def _matrix_rows(warp: Warp, rows: Address, registers: int, per_matrix: int = 1) -> np.ndarray:
     """Returns the shared offset of each [row, byte]. For each register, 8 lanes give a row's address."""
     warp.require_all_lanes()
-    opcode = warp.instruction.opcode
-    if f".x{matrices / (2 if 'm16n16' in opcode else 1):g}" not in opcode:
-        raise EmulationError(f"this instruction does not take {matrices} registers")
+    if registers % per_matrix or f".x{registers // per_matrix}" not in warp.instruction.opcode:
+        raise EmulationError(f"this instruction does not take {registers} registers")
     everyone = warp.active
-    warp.active = _ADDRESS_LANES[matrices]
+    warp.active = _ADDRESS_LANES[registers]
     starts = own_offsets(warp, rows)
     warp.active = everyone
     return byte_addresses(starts, 16)
@@ -148,7 +147,7 @@ def store_matrices(warp: Warp, rows: Address, a: Any, trans: str) -> None:
     needs=BYTE_MATRICES,
 )
 def load_bytes_transposed(warp: Warp, d: list[Any], rows: Address) -> None:
-    offsets = _matrix_rows(warp, rows, len(d))[byte_matrix_coordinates(len(d), False)]
+    offsets = _matrix_rows(warp, rows, len(d), per_matrix=2)[byte_matrix_coordinates(len(d), False)]
     warp.scatter(d, warp.cta.shared.read(warp, offsets))
 
 
