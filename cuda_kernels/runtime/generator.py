@@ -24,18 +24,16 @@ def generate_ptx(spec: KernelSpec, target: str) -> str:
 
 
 def _answer(spec: KernelSpec, target: str) -> str | BuildError:
-    gc.disable()  # Its scans of Numba's millions of objects would be a quarter of a build.
     try:
         return generate_ptx(spec, target)
     except BuildError as error:
         return error
     except Exception:  # Numba's own errors do not all survive pickling.
         return BuildError(f"{spec.name} did not compile for {target}:\n{traceback.format_exc()}")
-    finally:
-        gc.enable()
 
 
 def main() -> None:
+    gc.disable()  # Its scans of Numba's millions of objects would be a quarter of a build, and free little.
     warnings.simplefilter("ignore", DeprecationWarning)  # Numba's are nothing that a caller can act on.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the answers.

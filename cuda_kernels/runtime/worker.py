@@ -18,6 +18,8 @@ from nvfp4.cuda_kernels.runtime.toolchain import BuildError
 BUILDS_PER_PROCESS = 40
 COMMAND = (sys.executable, "-P", "-m", "nvfp4.cuda_kernels.runtime.generator")
 
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # Importing NumPy would start a spinning thread for each core.
+
 
 def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[Any]:
     """Starts an interpreter that imports what this one does, with a pipe for its output.
@@ -25,7 +27,8 @@ def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[Any]
     multiprocessing would run the user's script again, unless that guards its top level.
     """
     path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, stdout=subprocess.PIPE, **options)
+    environment = os.environ | _ONE_THREAD | {"PYTHONPATH": path}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, **options)
 
 
 class Worker:
