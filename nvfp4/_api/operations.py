@@ -3,7 +3,7 @@
 from typing import Any
 
 from nvfp4._api.checks import check_call
-from nvfp4._backends.run import Job, job_of, perform
+from nvfp4._backends.run import Job, job_of, perform, perform_on
 from nvfp4._core.weights import PackedWeights
 from nvfp4.reference.arrays import Array
 
@@ -18,7 +18,7 @@ def _check_project(w: PackedWeights, x: Any, **options: Any) -> Job:
 
 def project(x: Any, w: PackedWeights, split_k: int | None) -> list[Array]:
     """Runs `gemm`, or `gate_up` for a pair. It serves the modules, which have no time for more options."""
-    return perform(_check_project, (w,), {"x": x}, {"split_k": split_k}, None)
+    return perform_on(_check_project, (w,), x, split_k=split_k)
 
 
 def gate_up_swiglu(

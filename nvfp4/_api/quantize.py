@@ -3,7 +3,7 @@
 from typing import Any
 
 from nvfp4 import reference
-from nvfp4._backends.run import Job, perform
+from nvfp4._backends.run import Job, perform, perform_on
 from nvfp4._backends.wait import wait_for
 from nvfp4._core.interop import adopt, origin_of, stream_handle, tensor_from_numpy
 from nvfp4.reference.arrays import Array, on_device, result_dtype
@@ -123,8 +123,8 @@ def dequantize(q: QuantizedTensor, dtype: Any = "float32", *, stream: Any = None
     return perform(_check_dequantize, (), {"q": q}, {"dtype": dtype}, stream)[0]
 
 
-def _check_expand(w: Any, like: Array, part: int, stream: None) -> Job:
-    origin, dtype = adopt(like, "like")[1], result_dtype(like.dtype, "dtype")
+def _check_expand(w: Any, x: Array, part: int, stream: None) -> Job:
+    origin, dtype = adopt(x, "like")[1], result_dtype(x.dtype, "dtype")
     return Job(origin, stream, (w,), lambda memory: w._expand(memory, part, origin, dtype))
 
 
@@ -133,4 +133,4 @@ def expand(w: Any, part: int, like: Array) -> Array:
 
     It takes one launch, and only weights that have `_expands` allow it.
     """
-    return perform(_check_expand, (w,), {"like": like}, {"part": part}, None)[0]
+    return perform_on(_check_expand, (w,), like, part=part)[0]

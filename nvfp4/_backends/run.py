@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nvfp4._backends.signatures import Repeats, read
+from nvfp4._backends.signatures import Repeats, read, read_one
 from nvfp4._core.call import Call
 from nvfp4._core.interop import Origin
 from nvfp4._core.weights import PackedWeights
@@ -82,3 +82,12 @@ def perform(
     if recording:
         repeats.add(arguments.signature, recording)
     return results
+
+
+def perform_on(check: Callable[..., Job], weights: tuple[Any, ...], x: Any, **options: Any) -> list[Any]:
+    """Does what `perform` does, for a module, whose only operand is x and whose stream is the current one."""
+    if arguments := read_one(check, weights, x, tuple(options.values())):
+        recording = weights[0]._repeats.recordings.get(arguments.signature)
+        if recording and (results := recording.replay(arguments, weights, None)):
+            return results
+    return perform(check, weights, {"x": x}, options, None)

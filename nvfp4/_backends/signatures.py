@@ -19,6 +19,8 @@ MAX_LAUNCHES = 256  # Each set of weights keeps this many, at about 3 KB each.
 
 _NUMBERS = frozenset({int, float, np.float32, np.float64})
 _CONSTANTS = (type(None), int, float, str, type, np.number, np.dtype)
+# The second is for other things than GPU weights, and the third for a tensor with no address.
+_UNREADABLE = TypeError, AttributeError, RuntimeError
 
 
 class Repeats:
@@ -82,6 +84,18 @@ def forget_all() -> None:
     _token.cache_clear()
 
 
+def read_one(
+    function: object, weights: tuple[Any, ...], x: Any, options: tuple[Any, ...]
+) -> Arguments | None:
+    """Does what `read` does for a call whose only operand is x, in less time."""
+    try:
+        address, description = _reader(type(x))(x)  # type: ignore[arg-type, misc]
+        signature = function, weights[-1]._repeats.token, _token(*options), False, description
+    except _UNREADABLE:
+        return None
+    return Arguments(signature, [x], [address], 0)
+
+
 def read(
     function: object, weights: tuple[Any, ...], operands: dict[str, Any], options: dict[str, Any], out: Any
 ) -> Arguments | None:
@@ -110,7 +124,6 @@ def read(
                     signature.append(part)
                 else:
                     return None
-    # The second is for other things than GPU weights, and the third for a tensor with no address.
-    except (TypeError, AttributeError, RuntimeError):
+    except _UNREADABLE:
         return None
     return Arguments(tuple(signature), arrays, addresses, len(outs))

@@ -25,7 +25,7 @@ def _quantizes(op: str, arguments: dict[str, Any]) -> bool:
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     """Returns autocast's dtype if it is on. torch's own layers then run their backward products in it too."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
@@ -90,6 +90,10 @@ class Projected(torch.autograd.Function):
         if ctx.dtype not in (None, grads[0].dtype):
             grads = tuple(grad.to(ctx.dtype) for grad in grads)
         return through_weights(grads, ctx.w), None, None
+
+
+# `Function.apply` first makes room for functorch's transforms, under which no call is plain.
+projected = super(torch.autograd.Function, Projected).apply
 
 
 class _Activated(torch.autograd.Function):

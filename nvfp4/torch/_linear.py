@@ -11,7 +11,7 @@ from nvfp4 import QuantizedTensor
 from nvfp4._api import operations
 from nvfp4.reference.feed_forward import ActivationFormat
 from nvfp4.reference.tensor import check_quantized
-from nvfp4.torch._autograd import Projected
+from nvfp4.torch._autograd import projected
 from nvfp4.torch._eager import functions_for, is_plain
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
@@ -44,7 +44,7 @@ def project(module: Any, unit: int, x: Tensor, functions: Any = None) -> Sequenc
     w = packed.last if unit else packed.first
     if functions is None and module.activation_format is None and is_plain(packed, (x,), True):
         trains = x.requires_grad and torch.is_grad_enabled()
-        return (Projected.apply if trains else operations.project)(x, w, module.split_k)
+        return (projected if trains else operations.project)(x, w, module.split_k)
     functions, given, dtype = functions or functions_for(packed, x), x, None
     if module.activation_format is not None:
         scale = packed.units[unit].input_scale
