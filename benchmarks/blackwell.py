@@ -28,8 +28,8 @@ SAME_SHAPE = {
     SM80.tile("16x128x256"): SM90.tile("16x128x256"),
     SM80.tile("32x128x128"): SM90.tile("32x128x128"),
     SM100_F16.tile("64x128x128"): SM90.tile("64x128x128"),
-    SM100_F16.tile("128x128x128"): SM90.tile("128x128x64"),
-    SM100_F16.tile("128x256x128"): SM90.tile("128x128x64"),
+    SM100_F16.tile("128x128x128"): SM90.tile("128x128x128"),
+    SM100_F16.tile("128x256x128"): SM90.tile("128x128x128"),
     SM100_F16.tile("256x256x128"): SM90.tile("256x128x64"),
 }
 

@@ -3,7 +3,6 @@
 The times include the norm. It needs torch, triton and humming-kernels, and times QuACK if that is installed.
 """
 
-import importlib.util
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +30,7 @@ _ATTENTION_K, _ATTENTION_NS = 4096, (1024, 4096, 6144)
 _OURS = {"nvfp4": None, "nvfp4, FP8": "fp8"}
 _FLOATS = "cuBLAS bf16"
 _PEERS = {"Humming": peers.humming_projections, _FLOATS: peers.cublas_projections}
-if importlib.util.find_spec("quack"):
+if peers.HAS_QUACK:
     _PEERS["QuACK"] = peers.quack_projections
 
 
@@ -48,7 +47,7 @@ def blocks(k: int, n: int) -> dict[str, list[Layer]]:
         found[name] = [partial(nvfp4.mlp, w_gate_up=first, w_down=second) for first, second in both]
     for name, make in _PEERS.items():
         layers = zip(cycle(make(peers.stacked(*pair))), make(down))
-        found[name] = [partial(_peer_block, first, second, name == "Humming") for first, second in layers]
+        found[name] = [partial(_peer_block, first, second, name != _FLOATS) for first, second in layers]
     return found
 
 

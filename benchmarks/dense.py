@@ -1,4 +1,7 @@
-"""The fused call against its peers, activation included. Needs torch, triton and humming-kernels."""
+"""Times the fused call against its peers, activation included.
+
+It needs torch, triton and humming-kernels, and times QuACK if that is installed.
+"""
 
 import statistics
 from functools import partial
@@ -21,10 +24,12 @@ from benchmarks.harness import (
     table_row,
 )
 
+_FLOATS = "cuBLAS bf16"
 _PEERS = {
     "Humming": peers.tuned_humming,
+    **({"QuACK": peers.quack} if peers.HAS_QUACK else {}),
     "dequantize + cuBLAS": peers.dequantize_cublas,
-    "cuBLAS bf16": peers.cublas_bf16,
+    _FLOATS: peers.cublas_bf16,
 }
 
 
@@ -45,7 +50,7 @@ def time_layer(name: str, tokens: list[int], backends: dict[str, str], rounds: i
             calls[label] = peer(x)
             check_peer(label, calls[label][0](), results[0])
         times = microseconds(calls, rounds)
-        best_peer = min(times["Humming"], times["dequantize + cuBLAS"])
+        best_peer = min(times[label] for label in _PEERS if label != _FLOATS)
         speedups.append(best_peer / times["nvfp4"])
         table_row(name, m, *times.values(), *(f"{best_peer / times[label]:.2f}" for label in ours))
     return speedups

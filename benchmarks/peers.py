@@ -3,6 +3,7 @@
 Each peer maps x to a list of calls, one for each of its copies of the weights.
 """
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from benchmarks.harness import Call, copies
 
 Peer = Callable[[torch.Tensor], list[Call]]
 Layer = Callable[[torch.Tensor], Any]  # one copy of some weights, which takes any x
+
+HAS_QUACK = importlib.util.find_spec("quack") is not None
 
 
 @triton.jit
@@ -94,6 +97,12 @@ def quack_projections(q: nvfp4.QuantizedTensor) -> list[Layer]:
         return lambda x: gemm_w4a16(x, blob, scales, tensor_scale=global_scale, wformat="nvfp4")
 
     return [load() for _ in copies(_nbytes(q))]
+
+
+def quack(q: nvfp4.QuantizedTensor) -> Peer:
+    """Returns a peer that runs QuACK's own choice of tile, with dependent launch for both kernels."""
+    layers = quack_projections(q)
+    return lambda x: [partial(then_activation, partial(layer, x), True) for layer in layers]
 
 
 def dequantize_cublas(q: nvfp4.QuantizedTensor) -> Peer:

@@ -20,6 +20,8 @@ ADDERS = ("exact", "ampere", "hopper", "blackwell")
 # The exponent that a format's subnormals are counted at.
 MIN_EXPONENT = {"bfloat16": -126, "float16": -14, "float32": -126, "e4m3": -6, "e2m1": 0, "e8m0": -127}
 DEAD = -4096  # A zero has this exponent, so low that no product with a zero is ever the largest.
+# One 16-bit multiply brings an NVFP4 code only to this power of two times its value.
+ONE_MULTIPLY_SHIFT = -7
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,25 @@ class Summation:
         unsigned_scales: whether to ignore bit 7 of NVFP4's block scales, as Blackwell's tensor cores do.
             By default it is a sign, as in `dequantize`.
         compute: "fp8" if both operands are rounded to E4M3, as in `pack`. "hopper" then names its FP8 adder.
+        weight_shift: the weights reach the tensor core times 2**weight_shift, and their global scale makes
+            up for that. It changes bits only where a sum or a float16 weight is near underflow or overflow.
     """
 
     adder: str = "exact"
     k_splits: tuple[int, ...] = ()
     unsigned_scales: bool = field(default=False, kw_only=True)
     compute: str | None = field(default=None, kw_only=True)
+    weight_shift: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("summation", self.adder, ADDERS)
         check_compute(self.compute)
         if self.compute and self.adder not in ("exact", "hopper"):
             raise ValueError(f"compute='fp8' has no {self.adder!r} adder; pass 'hopper' or 'exact'")
+        if self.weight_shift not in (0, ONE_MULTIPLY_SHIFT):
+            raise ValueError(f"weight_shift={self.weight_shift!r} must be 0 or {ONE_MULTIPLY_SHIFT}")
+        if self.weight_shift and (self.compute or self.adder not in ("exact", "hopper")):
+            raise ValueError("weight_shift belongs to Hopper's 16-bit tensor cores; leave it out")
         object.__setattr__(self, "k_splits", tuple(self.k_splits))
         if any(a >= b or b % BLOCK for a, b in pairwise((0, *self.k_splits))):
             raise ValueError(f"k_splits={self.k_splits} must be positive, ascending multiples of {BLOCK}")
@@ -58,11 +67,13 @@ class Summation:
     def __str__(self) -> str:
         cuts = ", ".join(map(str, self.k_splits))
         adder = self.adder + " on FP8" * bool(self.compute)
+        adder += f", weights times 2**{self.weight_shift}" * bool(self.weight_shift)
         return adder + f", K split at {cuts}" * bool(cuts) + ", unsigned scales" * self.unsigned_scales
 
     def __repr__(self) -> str:
         compute = f", compute={self.compute!r}" if self.compute else ""
-        return f"Summation(adder={self.adder!r}, k_splits={self.k_splits}{compute})"
+        shift = f", weight_shift={self.weight_shift}" if self.weight_shift else ""
+        return f"Summation(adder={self.adder!r}, k_splits={self.k_splits}{compute}{shift})"
 
 
 def as_summation(summation: Any, compute: str | None = None) -> Summation:

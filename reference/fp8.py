@@ -25,7 +25,7 @@ def weight_shift(form: Format, scales: np.ndarray) -> int:
 def shifted(multiplier: Any, shift: Any) -> Any:
     """Returns the float32 global scale that makes up for a shift."""
     with np.errstate(all="ignore"):
-        return np.ldexp(multiplier, np.negative(shift), dtype=np.float32)
+        return np.ldexp(np.float32(multiplier), np.negative(shift), dtype=np.float32)
 
 
 def _weights(w: Operand) -> Operand:

@@ -69,6 +69,7 @@ class Operand:
     multiplier: np.float32  # the global scale, as a factor
     leading: tuple[int, ...]  # the shape that R stands for
     dtype: str = "bfloat16"  # the type in which a tensor core with no block scales gets the values
+    power: int = 0  # The tensor core gets each value times 2**power.
     # These two are for `compute="fp8"`.
     shift: int | None = None  # Each weight is multiplied by 2**shift, and rounded to E4M3.
     token_scales: np.ndarray | None = None  # float32 [R, 1], which multiply each partial sum
@@ -135,7 +136,7 @@ class Operand:
             table.take(index, 0, out.reshape(*index.shape, per_byte), mode="clip")
         else:
             out[...] = np.ldexp(self._codes(), self.shift) if self.shift else self._codes()
-        return out
+        return np.ldexp(out, self.power, out=out) if self.power else out
 
     @property
     def least_normal(self) -> float:

@@ -6,6 +6,7 @@ pick a part of the result, which then has shape [rows, cols].
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from nvfp4.reference.adders import (
     ADDER_16BIT,
     ADDER_16BIT_AMPERE,
     ADDER_FP8_HOPPER,
+    ONE_MULTIPLY_SHIFT,
     Summation,
     Terms,
     as_summation,
@@ -23,8 +25,8 @@ from nvfp4.reference.adders import (
     sum_products,
 )
 from nvfp4.reference.arrays import to_numpy
-from nvfp4.reference.formats import BLOCK, E2M1
-from nvfp4.reference.fp8 import fp8_operands
+from nvfp4.reference.formats import BLOCK, E2M1, FORMATS
+from nvfp4.reference.fp8 import fp8_operands, shifted
 from nvfp4.reference.operands import Operand
 from nvfp4.reference.parallel import map_chunks, slices
 from nvfp4.reference.rounding import round_result
@@ -118,6 +120,8 @@ def _operands(x: Any, weight: Any, rows: Any, cols: Any, summation: Summation) -
     a = a if rows is None else a[pick(rows, len(a), "rows")]
     if summation.unsigned_scales:
         a, b = a.with_unsigned_scales(), b.with_unsigned_scales()
+    if power := summation.weight_shift:
+        b = replace(b, power=power, multiplier=shifted(b.multiplier, power))
     if summation.compute:
         a, b = fp8_operands(a, b)  # The shift depends on all of the weight's rows.
     return a, b if cols is None else b[pick(cols, len(b), "cols")]
@@ -160,16 +164,18 @@ def error_bound(a: Any, b: Any, *, rows: Any = None, cols: Any = None) -> np.nda
     Let S be the sum of |products|, which bounds every term and partial sum. An adder that keeps at
     least 24 aligned bits and takes at least 8 products at once loses under S * 2**-24 on each of its 9
     terms and S * 2**-23 on the result: under 1.5 * S * 2**-24 for each k. Splitting K eight ways,
-    rounding the exact sum and scaling add under 16 such units. The last term covers underflow.
+    rounding the exact sum and scaling add under 16 such units. The last term covers underflow, which
+    a `weight_shift` brings nearer for NVFP4 weights.
     """
     left, right = _operands(a, b, rows, cols, Summation())
+    nearer = 2.0**-ONE_MULTIPLY_SHIFT if right.form is FORMATS["nvfp4"] else 1.0
 
-    def magnitudes(side: Operand) -> np.ndarray:
+    def magnitudes(side: Operand, least: float) -> np.ndarray:
         values = np.abs(side.values())
-        return np.where(values == 0, 0, np.maximum(values, side.least_normal))
+        return np.where(values == 0, 0, np.maximum(values, least))
 
     with np.errstate(all="ignore"):
-        total = magnitudes(left) @ magnitudes(right).T
-        bound = (1.5 * left.k + 16) * (total * 2.0**-24 + 2.0**-149)
+        total = magnitudes(left, left.least_normal) @ magnitudes(right, nearer * right.least_normal).T
+        bound = (1.5 * left.k + 16) * (total * 2.0**-24 + nearer * 2.0**-149)
         bound = bound * float(left.multiplier * right.multiplier) + 2.0**-149
     return bound.reshape(*left.leading, len(right))

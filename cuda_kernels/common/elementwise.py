@@ -5,7 +5,15 @@ from typing import Any
 from nvfp4.cuda_kernels.host.specs import ITEM_BYTES
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.ptx.arithmetic import as_float, divide, make_widen_pair, narrow_double
-from nvfp4.cuda_kernels.ptx.memory import load_2, load_4, load_float, load_half, store_float, store_results
+from nvfp4.cuda_kernels.ptx.memory import (
+    load_2,
+    load_4,
+    load_4_once,
+    load_float,
+    load_half,
+    store_float,
+    store_results,
+)
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, static_map, u64
 from nvfp4.reference.formats import BLOCK
 
@@ -61,7 +69,10 @@ def make_load_block(dtype: str) -> DeviceFunction:
 
 
 def make_load_floats(dtype: str, count: int) -> DeviceFunction:
-    """Builds `f(address)`, which returns `count` values as float32: either one, or those of 16 bytes."""
+    """Builds `f(address)`, which returns `count` values as float32: either one, or those of 16 bytes.
+
+    The 16 bytes should be data that is read only once.
+    """
     item_bytes = ITEM_BYTES[dtype]
     widen = make_widen_pair(dtype)
 
@@ -79,7 +90,7 @@ def make_load_floats(dtype: str, count: int) -> DeviceFunction:
 
     @device
     def load_vector(address: int) -> Block:
-        return values(load_4(address))
+        return values(load_4_once(address))
 
     return load_one if count == 1 else load_vector
 

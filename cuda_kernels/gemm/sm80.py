@@ -13,6 +13,7 @@ from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_alone, make_finish_in_teams
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES, Sm80Tile
+from nvfp4.cuda_kernels.host.tiles.sm90 import TeamsTile
 from nvfp4.cuda_kernels.mainloop.decode_cvt import with_decoder
 from nvfp4.cuda_kernels.mainloop.load_cp_async import make_copy_weights, make_copy_x
 from nvfp4.cuda_kernels.mainloop.mma_sync import make_multiply_stage
@@ -120,9 +121,9 @@ def _make_main_loop(
     tile = spec.tile
     stage_k, stage_bytes, ahead = tile.stage_k, tile.x_bytes + tile.weight_bytes, tile.stages - 1
     ring_bytes, x_bytes, panel_bytes = tile.ring_bytes, tile.x_bytes, spec.panel_bytes
-    team_threads = tile.consumer_threads
+    team_threads, may_start_cold = tile.consumer_threads, isinstance(tile, TeamsTile)
     find_weights, copy_weights = make_copy_weights(tile, spec.layout)
-    find_x, copy_x = make_copy_x(tile)
+    find_x, copy_x = make_copy_x(tile, spec.gathers)
     zeros = mma.zeros(tile.acc_registers)
     multiply_stage = make_multiply_stage(spec)
     wait_for_oldest = memory.wait_for_copies(ahead - 1)
@@ -134,13 +135,17 @@ def _make_main_loop(
         x = u32(memory.shared_base() + task.team * ring_bytes)
         panel, k = u32(x + x_bytes + task.panel * panel_bytes), task.k_begin
 
-        # `pack` has finished, so the weights need not wait for the previous kernel.
+        # `pack` has finished, so the weights need not wait for the previous kernel. If that has ended
+        # too, the first products would have to wait for all of them, so then only one stage goes ahead of x.
+        early = 1 if may_start_cold and arguments.gemm.starts_cold else ahead
         for i in range(ahead):
-            if k + i * stage_k < task.k_end:
+            if i < early and k + i * stage_k < task.k_end:
                 copy_weights(weight_source, u32(panel + i * stage_bytes), u32(k + i * stage_k))
         follow_previous_kernel()
         for i in range(ahead):
             if k + i * stage_k < task.k_end:
+                if i >= early:
+                    copy_weights(weight_source, u32(panel + i * stage_bytes), u32(k + i * stage_k))
                 copy_x(x_source, u32(x + i * stage_bytes), u32(k + i * stage_k))
             memory.commit_copies()
 

@@ -4,6 +4,7 @@ The operands are swapped, since `wgmma` takes only A from registers: weights are
 A fragments, and tokens are its N. Gate and up rows share a fragment, so both use one copy of x.
 For the fewest tokens each warp uses `mma.sync` instead, so that a CTA can take any number of panels.
 An `Fp8Tile` decodes to E4M3 by a table, and its x is E4M3 too.
+In the first GEMM of `moe`, all the warps after the weights' producer may gather x instead.
 
 A consumer runs `consumer.make_consume`, which calls the main loop below for each tile.
 """
@@ -15,7 +16,7 @@ from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consu
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments, same_for_any_epilogue
 from nvfp4.cuda_kernels.host.tiles.sm90 import Fp8Tile, Sm90Tile, StreamingTile
-from nvfp4.cuda_kernels.mainloop import decode_fp8, load_tma, mma_sync, pipeline
+from nvfp4.cuda_kernels.mainloop import decode_fp8, load_gather, load_tma, mma_sync, pipeline
 from nvfp4.cuda_kernels.mainloop.decode import Chunk, make_decode_steps, make_read_chunk
 from nvfp4.cuda_kernels.mainloop.pipeline import Held, Ring, Slot, Stage
 from nvfp4.cuda_kernels.mainloop.synchronous import SynchronousLoop, make_synchronous_loop
@@ -33,10 +34,11 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     else:
         load_weights = load_tma.make_load_weights_evenly(spec)
         consume = make_consume_evenly(spec, _make_streaming_loop(spec))
-    load_x = load_tma.make_load_float_x(spec)
+    load_x, gathers = load_tma.make_load_float_x(spec), spec.gathers
+    gather_x = load_gather.make_gather_x(spec) if gathers else load_x
     is_producer_lane = load_tma.make_is_producer_lane(spec)
     find_work_range = make_find_work_range(spec)
-    give_registers, take_registers = threads.register_exchange(*tile.register_split)
+    give_registers, take_registers = threads.register_exchange(*tile.registers_for(gathers))
     meet_partner = _meet_partner if tile.ctas == 2 else threads.no_instruction
     fill_table = threads.no_instruction
     if isinstance(tile, Fp8Tile):
@@ -65,6 +67,9 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
             give_registers()
             if warp == consumer_warps and is_producer_lane():
                 load_weights(arguments, work_range, ring, weights)
+            elif gathers and arguments.gemm.sources != 0:
+                threads.follow_previous_kernel()
+                gather_x(arguments, work_range, ring, x)
             elif warp == consumer_warps + 1 and is_producer_lane():
                 memory.prefetch_tensor_map(arguments.x_map)
                 threads.follow_previous_kernel()
@@ -120,7 +125,7 @@ def _make_start_stage(spec: Gemm, tile: Sm90Tile, release: DeviceFunction) -> St
     if isinstance(tile, Fp8Tile):
         decode = decode_fp8.make_decode_steps(spec.layout, tile.table_offset, tile.strips, steps)
     else:
-        decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, steps)
+        decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, steps, None, spec.one_multiply)
     multiply = wgmma.multiply_and_commit(spec.x_dtype, tile.tokens, tile.strips, steps)
 
     @device

@@ -129,9 +129,11 @@ def gemm_spec(
     layout: WeightLayout = FRAGMENTS,
     grouped: bool = False,
     x_in_place: bool = False,
+    one_multiply: bool = False,
 ) -> Gemm:
     """Returns the spec of the tile's kernel. Only the portable kernel reads more than one layout."""
-    return Gemm(FAMILIES[tile.family].entry, tile, x_dtype, epilogue, layout, grouped, x_in_place)
+    entry = FAMILIES[tile.family].entry
+    return Gemm(entry, tile, x_dtype, epilogue, layout, grouped, x_in_place, one_multiply=one_multiply)
 
 
 @lru_cache(maxsize=4096)

@@ -62,6 +62,7 @@ class Tokens(NamedTuple):
     dtype: str
     multiplier: Scalar = Scalar(0, 1.0)  # The epilogue multiplies the accumulators by it.
     scales: int = 0  # FP8 has a float32 for each token here.
+    sources: int = 0  # If the loader must gather the m rows, this has the int32 token of each.
 
 
 class Slabs(NamedTuple):
@@ -140,6 +141,8 @@ def sm90_arguments(
         x_map=_token_map(device, tile, x, w.k),
         weight_map=weight_map,
         wider_map=_weight_map(device, tile, w, panels + 1) if tile.even_rows else weight_map,
+        x=x.pointer,
+        x_pitch=x.pitch,
         gemm=gemm,
     )
 

@@ -51,8 +51,8 @@ _F16_CODES = 0x8E00_8E00  # These bits of a float16 make code * 2**-14.
 _SIGNS = 0x8000_8000  # This is also -0, which can be added to a product without changing it.
 _BF16_ONE = 0x3F80_3F80
 _BF16_ZERO_SCALE = 0x7000_7000
-# With the scales at the top of their type's range, 2**7 of the power is still owed. Paying it in the
-# epilogue would save four multiplies, but the tensor core would then round tiny sums differently.
+# With the scales at the top of their type's range, 2**7 of the power is still owed. A `one_multiply` kernel
+# pays it in the epilogue, and so its tensor core rounds tiny sums differently.
 _REMAINDER = {"bfloat16": 0x4300_4300, "float16": 0x5800_5800}
 _F16_REMAINDER = _REMAINDER["float16"]
 _WHOLE_POWER = {"bfloat16": 0x7E80_7E80, "float16": 0x7400_7400}
@@ -230,20 +230,21 @@ def _make_place_e8m0_scales(layout: WeightLayout, dtype: str) -> DeviceFunction:
 
 
 def _make_decode_e2m1(
-    make_place_scales: Builder | None, powers: dict[str, int], layout: WeightLayout, dtype: str
+    make_place_scales: Builder | None, powers: dict[str, int] | None, layout: WeightLayout, dtype: str
 ) -> DeviceFunction:
     """Builds `f(chunk, strip, step)`, which returns a Fragment of E2M1 codes times their scales, if any.
 
     `powers` has, for each dtype, the power of two that the codes are owed and the scales do not carry.
+    Without it, that power stays owed.
     """
     place_codes = _slab_codes if layout.block_scaled else _fragment_codes
     retype = _as_bf16_codes if dtype == "bfloat16" else _as_f16_codes
     fma = make_fma_pair(dtype)
-    owed = powers[dtype]
+    owed = powers[dtype] if powers else 0
 
     @device
     def unscaled(codes: int) -> int:
-        return fma(retype(codes), owed, _SIGNS)
+        return fma(retype(codes), owed, _SIGNS) if owed else retype(codes)
 
     @device
     def decode_plain(chunk: Chunk, strip: int, step: int) -> Fragment:
@@ -325,13 +326,20 @@ _DECODERS: dict[tuple[Any, ...], Builder] = {
 
 @cache
 def make_decode_steps(
-    layout: WeightLayout, dtype: str, strips: int, steps: int, decoder: str | None = None
+    layout: WeightLayout,
+    dtype: str,
+    strips: int,
+    steps: int,
+    decoder: str | None = None,
+    one_multiply: bool = False,
 ) -> DeviceFunction:
     """Builds `f(chunk, first step)`, which returns a lane's four A registers for each k16 step and strip.
 
     The fragments are in [step, strip] order.
     """
-    if decoder in (None, "bits"):
+    if one_multiply:
+        decode = _make_decode_e2m1(_make_place_e4m3_scales, None, layout, dtype)
+    elif decoder in (None, "bits"):
         decode = look_up(_DECODERS, layout.form.encoding, "decoder of packed weights")(layout, dtype)
     else:
         decode = _make_decode_by_cvt(layout, dtype, decoder)

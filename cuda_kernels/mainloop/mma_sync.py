@@ -15,7 +15,7 @@ def make_multiply_stage(spec: Gemm) -> MultiplyStage:
     tile = spec.tile
     weight_bytes, x_bytes = spec.layout.chunk_bytes, tile.x_chunk_bytes
     read_chunk = make_read_chunk(spec.layout, tile.strips)
-    decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, 1, spec.decoder)
+    decode = make_decode_steps(spec.layout, spec.x_dtype, tile.strips, 1, spec.decoder, spec.one_multiply)
     multiply = mma.multiply_16_bit(spec.x_dtype, tile.tokens, tile.strips, TOKEN_BYTES)
 
     @device

@@ -6,6 +6,7 @@ row's bits do not depend on its place, and combining goes by slot.
 
 from nvfp4.cuda_kernels.common.elementwise import item_index, make_load_floats
 from nvfp4.cuda_kernels.common.experts import running_total
+from nvfp4.cuda_kernels.common.tile_scheduler import even_share
 from nvfp4.cuda_kernels.host.specs import (
     ITEM_BYTES,
     Combine,
@@ -30,46 +31,64 @@ from nvfp4.cuda_kernels.runtime.numba_glue import (
 Values = tuple[float, ...]
 
 _TOGETHER = 4  # A thread loads this many rows before it adds any, to keep enough bytes in flight.
+_IDS_TOGETHER = 8  # It loads this many ids before it counts any.
 
 
 def build_sort(spec: Sort, target: str) -> DeviceFunction:
-    """Builds a counting sort of the slots by expert, in one CTA. Slots with no expert go last."""
+    """Builds a counting sort of the slots by expert. Slots with no expert go last.
+
+    Each CTA places a share of the slots. It counts them all, so that it need not wait for the other CTAs.
+    An expert has two counters: one for its slots before the share, and one for the rest.
+    """
     follow = threads.make_follow_previous_kernel(target)
-    wide = spec.id_bytes == 8
-    cta_threads = spec.threads
+    wide, cta_threads, rest = spec.id_bytes == 8, spec.threads, spec.shared_bytes // 2
 
     @device
-    def counter(args: SortArguments, slot: int) -> int:
-        """Returns the shared address of the counter of a slot's expert."""
-        low, high = (
-            memory.load_2(args.ids + u64(8) * slot)
-            if wide
-            else (memory.load_word(args.ids + u64(4) * slot), u32(0))
-        )
-        return memory.shared_base() + 4 * (min(low, args.experts) if high == 0 else args.experts)
+    def find_counter(i: int, args: SortArguments, first: int) -> int:
+        """Returns the shared address of the first counter of the expert of a thread's slot i."""
+        slot = u32(first + i * cta_threads)
+        address = args.ids + u64(8 if wide else 4) * u64(min(slot, u32(args.slots - 1)))
+        low, high = memory.load_2(address) if wide else (memory.load_word(address), u32(0))
+        exists = (high == 0) & (slot < args.slots)
+        return u32(memory.shared_base() + 4 * (min(low, args.experts) if exists else args.experts))
+
+    @device
+    def count(i: int, counters: tuple[int, ...], first: int, begin: int) -> None:
+        memory.shared_increment(counters[i] + (0 if first + i * cta_threads < begin else rest))
+
+    find_counters, count_together = static_map(_IDS_TOGETHER, find_counter), static_map(_IDS_TOGETHER, count)
+
+    @device
+    def find_first_rows(args: SortArguments, lane: int) -> None:
+        """Turns each expert's first counter into the row of its first slot in the share."""
+        done = u32(0)
+        for first in range(0, args.experts + 1, 32):
+            counter = memory.shared_base() + 4 * (first + lane)
+            before, others = memory.load_shared_word(counter), memory.load_shared_word(counter + rest)
+            end = u32(done + running_total(before + others))
+            memory.store_shared_word(counter, end - others)
+            if first + lane < args.experts and threads.cta_index() == 0:
+                memory.store_word(args.offsets + u64(4 * (first + lane)), end)
+            done = threads.from_lane(end, 31)
 
     def kernel(args: SortArguments) -> None:
         thread = threads.thread_index()
-        counters = memory.shared_base()
+        begin, size = even_share(args.slots, threads.cta_index(), threads.cta_count())
         for expert in range(thread, args.experts + 32, cta_threads):
-            memory.store_shared_word(counters + 4 * expert, 0)
+            memory.store_shared_word(memory.shared_base() + 4 * expert, 0)
+            memory.store_shared_word(memory.shared_base() + 4 * expert + rest, 0)
         follow()
         threads.cta_sync()
-        for slot in range(thread, args.slots, cta_threads):
-            memory.shared_increment(counter(args, u64(slot)))
+        for first in range(thread, args.slots, _IDS_TOGETHER * cta_threads):
+            count_together(find_counters(args, u32(first)), first, begin)
         threads.cta_sync()
-        if thread < 32:  # One warp turns each expert's count into its first row.
-            before = u32(0)
-            for first in range(0, args.experts + 1, 32):
-                count = memory.load_shared_word(counters + 4 * (first + thread))
-                end = u32(before + running_total(count))
-                memory.store_shared_word(counters + 4 * (first + thread), end - count)
-                if first + thread < args.experts:
-                    memory.store_word(args.offsets + u64(4 * (first + thread)), end)
-                before = threads.from_lane(end, 31)
+        if thread < 32:
+            find_first_rows(args, thread)
         threads.cta_sync()
-        for slot in range(thread, args.slots, cta_threads):
-            memory.store_word(args.rows + u64(4 * slot), memory.shared_increment(counter(args, u64(slot))))
+        for slot in range(begin + thread, begin + size, cta_threads):
+            row = memory.shared_increment(find_counter(0, args, u32(slot)))
+            memory.store_word(args.rows + u64(4 * slot), row)
+            memory.store_word(args.sources + u64(4) * u64(row), u32(slot) // args.top_k)
 
     return kernel
 

@@ -45,6 +45,8 @@ load_float_if = asm(
 )
 load_2 = asm("ld.global.v2.b32 {$0, $1}, [$2];", "rr", "l")
 load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
+# This is for data that is read only once. It leaves L2 first, and so spares what is there and not yet read.
+load_4_once = asm("ld.global.cs.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
 store_byte = asm("st.global.u8 [$0], $1;", "", "lr")
 store_half = asm("st.global.u16 [$0], $1;", "", "lr")
 store_word = asm("st.global.b32 [$0], $1;", "", "lr")

@@ -131,14 +131,19 @@ def check_call(
     split_k: Any = None,
     out: Any = None,
     stream: Any = None,
+    slots: int | None = None,
 ) -> Call:
-    """Checks a call of the public function with this name, or of the default one for `w`."""
+    """Checks a call of the public function with this name, or of the default one for `w`.
+
+    With `slots`, it is the first GEMM of `moe`, which has so many rows and the offsets of our own sort.
+    """
     op = _check_op(name, activation, check_packed(w))
     x, origin = check_x(x, w)
-    m, out_shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
+    leading = x.shape[:-1] if slots is None else (slots,)
+    m, out_shape = math.prod(leading), (*leading, w.shape[-2])
     if m > _MAX_TOKENS:
         raise ValueError(f"x has {m} tokens, and one call takes {_MAX_TOKENS}; split it")
-    offsets = check_groups(x, w.shape, expert_offsets)
+    offsets = check_groups(x, w.shape, expert_offsets) if slots is None else expert_offsets
     parameters = check_parameters(op.activation, limit, alpha, beta)
     outs = None
     if out is not None:

@@ -7,7 +7,8 @@ from nvfp4 import reference
 from nvfp4._api.checks import check_call, check_outs, check_split, check_x
 from nvfp4._api.quantize import check_quantize
 from nvfp4._backends.cpu import HostWeights
-from nvfp4._backends.run import Job, perform, run
+from nvfp4._backends.run import Job, perform, perform_on, run
+from nvfp4._core.call import Call
 from nvfp4._core.interop import Origin, adopt, deliver, stream_handle
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.reference.activation import check_parameters
@@ -41,13 +42,24 @@ class _Block(NamedTuple):
         job = check_quantize(x, **self.held.options(global_scale), expert_offsets=offsets, stream=self.stream)
         return (run(job) if memory is None or job.origin.device is None else job.work(memory))[0]
 
-    def mlp(self, memory: Any, offsets: Any, fills_tail: bool = True) -> list[Array]:
-        """Runs both GEMMs. Rows that no expert has are zeroed only if `fills_tail`, or if they are read."""
+    def _first_gemm(self, x: Any, offsets: Any, slots: int | None = None) -> Call:
+        options = {"expert_offsets": offsets, "split_k": self.split_k, "stream": self.stream, "slots": slots}
+        call = check_call(
+            None, x, self.w_gate_up, **self.activation, **self.held.hidden_options(x), **options
+        )
+        read_whole = call.origin.device is None or call.output.request is not None
+        return call._replace(origin=call.origin.inner, fills_tail=read_whole)
+
+    def mlp(
+        self, memory: Any, offsets: Any, fills_tail: bool = True, first: Call | None = None
+    ) -> list[Array]:
+        """Runs both GEMMs, with `first` as the first if that is given.
+
+        Rows that no expert has are zeroed only if `fills_tail`, or if they are read.
+        """
         held, shared = self.held, {"expert_offsets": offsets, "split_k": self.split_k, "stream": self.stream}
-        x = self._quantized(memory, self.x, held.x_global_scale, offsets)
-        first = check_call(None, x, self.w_gate_up, **self.activation, **held.hidden_options(x), **shared)
-        read_whole = first.origin.device is None or first.output.request is not None
-        first = first._replace(origin=first.origin.inner, fills_tail=read_whole)
+        if first is None:
+            first = self._first_gemm(self._quantized(memory, self.x, held.x_global_scale, offsets), offsets)
         (hidden,) = self.w_gate_up._run(memory, first)
         hidden = self._quantized(memory, hidden, held.hidden_global_scale, offsets)
         second = check_call("gemm", hidden, self.w_down, out_dtype=self.out_dtype, **shared)
@@ -60,10 +72,19 @@ class _Block(NamedTuple):
         from nvfp4._backends.gpu.routing import Router
 
         router = Router(memory, self.w_gate_up.shape[0], self.origin, ids)
-        rows, offsets = router.gather(self.x)
+        first = self._gathering_gemm(router)
+        rows = None if first else router.gather(self.x)
         experts = self._replace(x=rows, origin=router.rows_origin, outs=None)
-        (results,) = experts.mlp(memory, offsets, fills_tail=router.on_host)
+        (results,) = experts.mlp(memory, router.offsets, router.on_host, first)
         return [router.combine(results, weights, self.outs)]
+
+    def _gathering_gemm(self, router: Any) -> Call | None:
+        """Returns a first GEMM that gathers its own rows, or None if they must be gathered for it."""
+        if self.held.format:
+            return None
+        call = self._first_gemm(self.x, router.offsets, router.slots)
+        schedule = self.w_gate_up._schedule(call)[0]
+        return call._replace(sources=router.sources) if schedule and schedule.gathers else None
 
     def _moe_by_the_oracle(self, ids: Array, weights: Array) -> Array:
         first, second, held = self.w_gate_up, self.w_down, self.held
@@ -160,7 +181,7 @@ _check_plain_mlp = partial(_check_mlp, **_PLAIN, global_kind="multiply")
 
 def plain_mlp(x: Any, w_gate_up: PackedWeights, w_down: PackedWeights, options: dict[str, Any]) -> Array:
     """Runs `mlp` in less host time, for a module. `options` has the activation's four, and `split_k`."""
-    return perform(_check_plain_mlp, (w_gate_up, w_down), {"x": x}, options, None)[0]
+    return perform_on(_check_plain_mlp, (w_gate_up, w_down), x, **options)[0]
 
 
 def mlp(

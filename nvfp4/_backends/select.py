@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nvfp4._backends import verdicts
 from nvfp4.cuda_kernels.host.families import SM80, SM90, SM90_FP8, SM90_TEAMS, SM100, SM100_F16, SM120, Family
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
+from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.compatibility import DriverTooOld, architecture
 from nvfp4.cuda_kernels.runtime.toolchain import INSTALL_HINT
+from nvfp4.reference.adders import ONE_MULTIPLY_SHIFT
 from nvfp4.reference.tensor import check_choice
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class Backend(NamedTuple):
         targets: the targets that the tests build for. The emulator stands in for the first.
         layout: how it packs NVFP4 weights.
         has_run: whether it has run on real hardware. If not, each card must pass a self-check first.
+        one_multiply_tokens: up to this height, its 16-bit tiles decode NVFP4 with one multiply by default.
     """
 
     runs_on: str
@@ -36,10 +39,16 @@ class Backend(NamedTuple):
     targets: tuple[str, ...] = ()
     layout: WeightLayout = FRAGMENTS
     has_run: bool = True
+    one_multiply_tokens: int = 0
 
     def family_for(self, x_format: str | None, compute: str | None = None) -> Family:
         """Returns the family that multiplies x of this format. None stands for floats."""
         return next(family for family in self.families if family.takes(x_format, compute))
+
+    def weight_shift(self, tile: Tile, format: str) -> int:
+        """Returns the `weight_shift` of a call that takes this tile, and leaves split-K to the planner."""
+        applies = format == "nvfp4" and not tile.compute and tile.tokens <= self.one_multiply_tokens
+        return ONE_MULTIPLY_SHIFT if applies else 0
 
     def has(self, compute: str | None) -> bool:
         """Says whether the backend has this arithmetic. The oracle has them all."""
@@ -59,6 +68,7 @@ BACKENDS = {
         evidence="run on an H100, and emulated",
         families=(SM90, SM90_TEAMS, SM90_FP8),
         targets=("sm_90a",),
+        one_multiply_tokens=128,  # Taller tiles are limited by the tensor core, and gain nothing.
     ),
     "sm100": Backend(
         runs_on="B200, B300, Thor",

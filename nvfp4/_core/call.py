@@ -20,6 +20,7 @@ class Call(NamedTuple):
         outs: the caller's arrays for the results, if any.
         offsets: each expert's end row, or None for a dense call.
         fills_tail: whether to write zeros in the rows after the last expert's.
+        sources: for a GEMM that gathers its own m rows, the address of the token of x that each one is.
         follows_gemm: whether it is the second GEMM of a block.
     """
 
@@ -35,6 +36,7 @@ class Call(NamedTuple):
     stream: int | None
     offsets: Array
     fills_tail: bool = True
+    sources: int = 0
     follows_gemm: bool = False
 
     def deliver(self, results: list[Any]) -> list[Any]:

@@ -54,7 +54,10 @@ def _gemm(
     k_tail: int,
     extras: bool,
 ) -> str | None:
-    """Checks one kernel on each of its tile's shapes. `extras` adds a bias, a clamp and odd N."""
+    """Checks one kernel on each of its tile's shapes.
+
+    `extras` adds a bias, a clamp and odd N, and takes the default plan's decoder.
+    """
     rng = np.random.default_rng(0)
     options: dict[str, Any] = (
         {"limit": 1.1, "alpha": 1.702, "beta": 1} if extras and op.default_parameters else {}
@@ -69,7 +72,8 @@ def _gemm(
         )
         biases = [rng.standard_normal(n, np.float32) if extras else None for _ in parts]
         w = PinnedWeights(backend, device, parts, tile, biases, SMS)
-        report = verify(x, w, op=op.function, activation=op.activation, split_k=split_k, **options)
+        w.split_k, options["split_k"] = split_k, None if extras else split_k
+        report = verify(x, w, op=op.function, activation=op.activation, **options)
         if not report:
             return f"with M={m}, N={n}, K={k} and split_k={report.plan.split_k}, {report}"
         if split_k == 1 and not all(map(_same_bytes, w._unpack(Origin("numpy")), parts)):

@@ -1,5 +1,6 @@
 """Runs one chosen tile, on a GPU or in the emulator."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class Rig(NamedTuple):
     seed: int = 0
     target: str | None = None
     sms: int = 3  # so that small shapes give each CTA several tiles
+    split_k: int = 1  # for calls that name none
 
     @property
     def x_dtypes(self):
@@ -58,7 +60,9 @@ class Rig(NamedTuple):
         from nvfp4._backends.gpu.weights import PinnedWeights
 
         biases = None if bias is None else list(np.float32(bias).reshape(len(parts), *parts[0].shape[:-1]))
-        return PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=self.sms)
+        w = PinnedWeights(self.backend, self.device(), parts, self.tile, biases, sms=self.sms)
+        w.split_k = self.split_k
+        return w
 
     def __str__(self):
         return f"{'emulated-' * self.emulated}{self.backend}-{self.tile.family}-{self.tile}"
@@ -94,14 +98,19 @@ def rigs_and_variants():
     """Yields each rig with each of its variants, and its marks.
 
     A short or a borrowed tile differs little from one that runs with every option, so it takes one or two.
+    A short one prefers the options that none before it has had.
     """
+    had = defaultdict(set)
     for rig, marks in rigs(short=True):
         if rig.tile.backend == rig.backend and rig.tile in TILES[rig.tile.family]:
             variants = variants_of(rig.tile)
         else:
-            turns = turns_of(rig.tile, f"{rig.backend} {rig.tile}")
-            variants = [turn for turn in turns if rig.backend == "sm90" or _reads_slabs(turn)]
-            variants = variants[: 1 if rig.backend == "sm90" else 2]
+            turns, seen = turns_of(rig.tile, f"{rig.backend} {rig.tile}"), had[rig.tile.family, rig.emulated]
+            if rig.backend == "sm90":
+                variants = [min(turns, key=lambda turn, seen=seen: len(seen & {*enumerate(turn)}))]
+                seen.update(enumerate(variants[0]))
+            else:
+                variants = list(filter(_reads_slabs, turns))[:2]
         for variant in variants:
             yield rig, variant, marks
 

@@ -98,9 +98,8 @@ def check_variant(tile, variant, target):
         epilogue = replace(epilogue, aligned=epilogue.span_columns(tile.strips) == 1 or not variant.odd_n)
     decoded = variant.x_dtype not in x_dtypes(tile, variant.format)
     x_dtype, layout = x_dtypes(tile)[0] if decoded else variant.x_dtype, layout.holding(variant.format)
-    check(
-        gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, variant.experts, variant.in_place), target
-    )
+    flags = variant.experts, variant.in_place, variant.one_multiply
+    check(gemm_spec(tile.for_x(x_dtype), x_dtype, epilogue, layout, *flags), target)
 
 
 def each_tile(tiles):
@@ -126,10 +125,12 @@ def test_every_tile_on_each_of_its_targets(tile, target):
     """The emulator's target has the kernel that other tests run. The rest take turns at the variants."""
     if target == BACKENDS[tile.backend].targets[0]:
         epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
-        in_place = FAMILIES[tile.family].block_scaled
-        check(
-            gemm_spec(tile, x_dtypes(tile)[0], epilogue, layout_of(tile, target), x_in_place=in_place), target
+        flags = (
+            False,
+            FAMILIES[tile.family].block_scaled,
+            BACKENDS[tile.backend].weight_shift(tile, "nvfp4") != 0,
         )
+        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, layout_of(tile, target), *flags), target)
     else:
         turns = turns_of(tile, f"{tile} {target}")
         check_variant(tile, next(turn for turn in turns if turn.format == "nvfp4"), target)

@@ -12,7 +12,7 @@ from nvfp4.cuda_kernels.host.planner import schedule
 from nvfp4.cuda_kernels.host.tiles.sm90 import SHORT_TILES, StreamingTile
 from nvfp4.reference.formats import FORMATS
 from nvfp4.reference.operations import OPERATIONS
-from tests.cuda_kernels.rigs import SMALL_TILES, TILES, Rig, each_rig, rigs_and_variants
+from tests.cuda_kernels.rigs import SMALL_TILES, TILES, Rig, each_rig, rigs, rigs_and_variants
 from tests.pairs import in_turn
 from tests.support import (
     DTYPES,
@@ -23,6 +23,7 @@ from tests.support import (
     assert_same_tensor,
     exact_tensor,
     random_pair,
+    random_stack,
     random_stacked_pair,
     random_tensor,
     random_x,
@@ -78,9 +79,8 @@ def test_pairs_of_options(rng, rig, variant):
         biases = tuple(rng.standard_normal((2, *parts[0].shape[:-1])))
         bias = (biases if op.weights == 2 else biases[0]) if variant.bias else None
         x = random_x(rng, m, k, variant.x_dtype)
-        run_and_compare(
-            op.function, x, parts[: op.weights], rig._replace(seed=seed), bias, split_k, **options
-        )
+        own, given = rig._replace(seed=seed, split_k=split_k), None if variant.one_multiply else split_k
+        run_and_compare(op.function, x, parts[: op.weights], own, bias, given, **options)
 
 
 @each_rig()
@@ -123,6 +123,26 @@ def test_groups_of_every_size(rng, rig):
         run_and_compare(
             "gate_up_swiglu", x, pair, rig._replace(seed=split_k), None, split_k, expert_offsets=offsets
         )
+
+
+@pytest.mark.parametrize(
+    "rig",
+    [pytest.param(rig, marks=marks, id=str(rig)) for rig, marks in rigs(True, True) if rig.tile.gathers],
+)
+@pytest.mark.slow_to_emulate
+def test_the_loader_gathers_the_rows_of_moe(rng, rig, monkeypatch):
+    """The first expert has over a tile of rows, and K wraps the ring and ends inside a chunk."""
+    monkeypatch.setattr("nvfp4._backends.gpu.routing.Router.gather", None)
+    tile, k = rig.tile, rig.tile.stages * rig.tile.stage_k + 16
+    x, pair = random_x(rng, tile.tokens + 3, k), random_stacked_pair(rng, 3, 16, k)
+    ids = np.stack([np.zeros(len(x), int), rng.choice([-1, 0, 2], len(x))], 1)
+    routing, down = (ids, rng.random(ids.shape, np.float32)), random_stack(rng, 3, 2, 16)
+    packed = rig.pack(pair), rig._replace(tile=SMALL_TILES["sm80"]).pack([down])
+    for split_k in (1, 2)[: tile.max_split]:
+        options = {"expert_offsets": [0, 0, 0], "split_k": split_k}
+        summations = [nvfp4.plan(np.ones((1, w.shape[-1])), w, **options).summation for w in packed]
+        expected = nvfp4.reference.moe(x, *pair, down, *routing, summation=summations)
+        assert_bits(nvfp4.moe(x, *packed, *routing, split_k=split_k), expected)
 
 
 def on_hopper(tiles):
@@ -178,12 +198,37 @@ def test_panels_are_divided_evenly(rng, rig, panels):
     ],
 )
 def test_the_adder_at_the_ends_of_its_range(rng, kernel_backend, dtype, low, high):
+    """Only here does the default plan's `weight_shift` change any bits."""
     x = np.ldexp(rng.standard_normal((64, 96)), rng.integers(low, high, (64, 96))).astype(dtype)
     x[rng.random(x.shape) < 0.3] = 0
     x[1, 5], x[2, 90], x[3, :2] = np.inf, np.nan, [np.inf, -np.inf]
     weight = random_tensor(rng, 256, 96, 1.0)
     weight.scales[:64] %= 8
-    run_and_compare("gemm", x, [weight], kernel_backend, split_k=1, out_dtype="float32")
+    for split_k in (1, None) if kernel_backend == "sm90" else (1,):
+        run_and_compare("gemm", x, [weight], kernel_backend, split_k=split_k, out_dtype="float32")
+
+
+@pytest.mark.parametrize("m", [1, 16, 64, 256])
+@pytest.mark.parametrize("experts", [False, True])
+@pytest.mark.parametrize(
+    "kernel_backend",
+    [pytest.param("sm90", marks=pytest.mark.gpu("sm90")), pytest.param("emulated-sm90", marks=EMULATED)],
+    indirect=True,
+)
+@pytest.mark.slow_to_emulate
+def test_a_given_split_keeps_the_sums_that_a_shift_would_lose(kernel_backend, m, experts):
+    """The product is 2**-133 x 2**-10. Shifted, it is below float32's least number, and is truncated to 0."""
+    weight = nvfp4.QuantizedTensor(np.full((32, 8), 0x01, np.uint8), np.ones((32, 1), np.uint8), 2.0**100)
+    w = nvfp4.pack(nvfp4.stack([weight]) if experts else weight, backend=kernel_backend)
+    x, options = (
+        np.zeros((m, 16), "bfloat16"),
+        {"out_dtype": "float32", "expert_offsets": [m] if experts else None},
+    )
+    x[:, 0] = 2.0**-133
+    assert (nvfp4.gemm(x, w, split_k=1, **options) == 2.0**-43).all()
+    shift = nvfp4.plan(x, w, **options).summation.weight_shift
+    assert shift == -7 or m > 128
+    assert (nvfp4.gemm(x, w, **options) == (0 if shift else 2.0**-43)).all()
 
 
 def test_sparse_and_cancelling_blocks_on_the_adder(rng, kernel_backend):

@@ -103,6 +103,20 @@ def test_hopper_splits_among_teams_where_that_was_measured_to_win():
     assert [plan.tile.tokens for plan in plans] == [8, 8, 16, 16]
     others = (17, 128), (1, 112), (1, 160)
     assert {plan_for("sm90", m, panels, 14336).tile.family for m, panels in others} == {"sm90"}
+    assert [plan_for("sm90", 1, 32, k).tile.family for k in (1024, 4096)] == ["sm90", "sm90_teams"]
+
+
+def test_only_teams_that_fill_the_card_expect_a_cold_start():
+    plans = [plan_for("sm90", 1, panels, 4096) for panels in (128, 32, 896)]
+    found = [placement.after_any_kernel(schedule.Card(132, 3084), plan).name for plan in plans]
+    assert found == ["COLD", "EARLY", "EARLY"]
+
+
+def test_experts_gather_their_own_rows_where_that_was_measured_to_win():
+    narrow = [plan_for("sm90", 8 * tokens, 48, 2048, experts=128) for tokens in (1, 256, 4096, 512, 3072)]
+    wide = [plan_for("sm90", 8 * tokens, 128, 7168, experts=32) for tokens in (16, 64, 1024)]
+    assert [plan.gathers for plan in narrow] == [True, True, True, False, False]
+    assert [plan.gathers for plan in wide] == [True, False, False]
 
 
 @pytest.mark.parametrize(

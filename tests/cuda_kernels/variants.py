@@ -3,6 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
+from nvfp4._backends.select import BACKENDS
 from nvfp4.cuda_kernels.host.families import FAMILIES, SM90_FP8, SM100_F16
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
@@ -24,9 +25,14 @@ class Variant(NamedTuple):
     experts: bool
     odd_n: bool
     in_place: bool = False  # whether a block-scaled tile gets NVFP4 x that it need not arrange
+    one_multiply: bool = False  # whether the call leaves split-K to the plan, and so has a `weight_shift`
 
     def __str__(self):
         return "-".join([*self[:4], *(name for name in self._fields[4:] if getattr(self, name))])
+
+
+def _shifts(tile):
+    return BACKENDS[tile.backend].weight_shift(tile, "nvfp4") != 0
 
 
 def options_of(family):
@@ -39,7 +45,8 @@ def options_of(family):
     else:
         formats, x_dtypes = WEIGHT_FORMATS, [*FLOAT_X, "nvfp4"]
     both, experts = (False, True), any(tile.takes_experts for tile in family.tiles)
-    flags = both, both[: 1 + experts], both, both[: 1 + family.block_scaled]
+    shifts = any(map(_shifts, family.tiles))
+    flags = both, both[: 1 + experts], both, both[: 1 + family.block_scaled], both[: 1 + shifts]
     choices = [OPERATIONS, formats, x_dtypes, [*DTYPES, "nvfp4"], *flags]
     return dict(zip(Variant._fields, choices, strict=True))
 
@@ -53,6 +60,8 @@ def possible(case):
     if format and x_dtype not in (None, *FLOAT_X, *FORMATS[format].x_formats):
         return False
     if case.get("in_place") and {format, x_dtype} - {None, "nvfp4"}:
+        return False
+    if case.get("one_multiply") and (format not in (None, "nvfp4") or (tile and not _shifts(tile))):
         return False
     if tile is None:
         return True

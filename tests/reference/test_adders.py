@@ -32,15 +32,20 @@ def unscaled(q):
     [("bfloat16", -126, (-12, 12)), ("bfloat16", -126, (-140, -120)), ("float16", -14, (-26, 4))],
 )
 @pytest.mark.parametrize(
-    ("adder", "at_once", "bits", "floor"),
-    [("ampere", 8, 24, -132), ("hopper", 16, 25, -133), ("blackwell", 16, 25, -133)],
+    ("adder", "at_once", "bits", "floor", "shift"),
+    [
+        ("ampere", 8, 24, -132, 0),
+        ("hopper", 16, 25, -133, 0),
+        ("hopper", 16, 25, -133, -7),
+        ("blackwell", 16, 25, -133, 0),
+    ],
 )
-def test_16_bit_sums_against_fractions(rng, dtype, least, exponents, adder, at_once, bits, floor):
+def test_16_bit_sums_against_fractions(rng, dtype, least, exponents, adder, at_once, bits, floor, shift):
     x = np.ldexp(rng.standard_normal((5, 80)), rng.integers(*exponents, (5, 80))).astype(dtype)
     w = random_tensor(rng, 6, 80, 1.0)
     expected = np.zeros((5, 6), np.float32)
     for i, j in np.ndindex(5, 6):
-        pairs = list(zip(x[i].astype(float), unscaled(w)[j], strict=True))
+        pairs = list(zip(x[i].astype(float), unscaled(w)[j] * 2.0**shift, strict=True))
         for k in range(0, 80, at_once):
             live = [
                 (Fraction(a * b), exponent(a, least) + exponent(b, least))
@@ -48,7 +53,8 @@ def test_16_bit_sums_against_fractions(rng, dtype, least, exponents, adder, at_o
                 if a * b
             ]
             expected[i, j] = instruction(expected[i, j], live, bits, floor)
-    assert_bits(reference.matmul(x, w, summation=adder), expected)
+    expected *= np.float32(2.0**-shift)
+    assert_bits(reference.matmul(x, w, summation=reference.Summation(adder, weight_shift=shift)), expected)
     assert (reference.matmul(x, w) != expected).any()
 
 

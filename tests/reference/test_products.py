@@ -80,8 +80,26 @@ def test_adders_stay_within_the_bound(seed, blocks, dtype, exponent):
     if dtype != "nvfp4":
         x = np.ldexp(x.astype(float), exponent // (1 if dtype == "bfloat16" else 6)).astype(dtype)
     exact, bound = reference.matmul(x, w).astype(float), reference.error_bound(x, w)
-    for adder in ("ampere", "hopper", "blackwell"):
+    for adder in ("ampere", "hopper", "blackwell", Summation("hopper", weight_shift=-7)):
         assert (np.abs(reference.matmul(x, w, summation=adder) - exact) <= bound).all()
+
+
+@pytest.mark.parametrize("adder", ["exact", "hopper"])
+def test_a_weight_shift_changes_no_bit_of_usual_sums(rng, adder):
+    x, w = random_x(rng, 8, 256), random_tensor(rng, 64, 256)
+    shifted = Summation(adder, (64,), weight_shift=-7)
+    assert_bits(
+        reference.matmul(x, w, summation=shifted), reference.matmul(x, w, summation=Summation(adder, (64,)))
+    )
+    assert repr(shifted).endswith("weight_shift=-7)") and "2**-7" in str(shifted)
+
+
+def test_bad_weight_shifts():
+    with pytest.raises(ValueError, match="weight_shift=3 must be 0 or -7"):
+        Summation("hopper", weight_shift=3)
+    for options in ({"adder": "ampere"}, {"adder": "hopper", "compute": "fp8"}):
+        with pytest.raises(ValueError, match="Hopper's 16-bit"):
+            Summation(**options, weight_shift=-7)
 
 
 def test_the_bound_is_tight_enough_to_mean_something(rng):

@@ -9,6 +9,7 @@ from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
 from nvfp4.reference.arrays import ceil_div
 
 _SM_THREADS = 2048
+_SORTING_THREADS = 32 * specs.Sort.threads  # Each CTA of the sort reads every id, so more would gain nothing.
 
 
 class Queue(NamedTuple):
@@ -72,7 +73,7 @@ def dequantize(queue: Queue, format: str, dtype: str, arguments: specs.Dequantiz
 
 
 def sort(queue: Queue, id_bytes: int, arguments: specs.SortArguments) -> None:
-    for_each(queue, specs.Sort(id_bytes), arguments, 1, dependent=True)
+    for_each(queue, specs.Sort(id_bytes), arguments, min(arguments.slots, _SORTING_THREADS), dependent=True)
 
 
 def gather(queue: Queue, piece_bytes: int, arguments: specs.GatherArguments) -> None:

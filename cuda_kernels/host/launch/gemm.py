@@ -14,6 +14,7 @@ from nvfp4.cuda_kernels.host.specs import ITEM_BYTES, Epilogue, GemmArguments, S
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Grid
 from nvfp4.cuda_kernels.runtime.toolchain import has_dependent_launch
+from nvfp4.reference.fp8 import shifted
 from nvfp4.reference.operations import Operation
 from nvfp4.reference.quantization import Request, zero_block_scale
 
@@ -63,6 +64,7 @@ def gemm(
     results: Results,
     groups: Groups,
     placement: Placement = Placement.EARLY,
+    weight_shift: int = 0,
 ) -> None:
     """Queues the one kernel that does `op`. `parameters` are those of its activation."""
     device, tile, request = queue.device, schedule.tile, results.request
@@ -73,8 +75,8 @@ def gemm(
         out1=results.pointers[-1],
         bias=w.bias,
         x_multiplier=x.multiplier.pointer,
-        multiplier0=w.multipliers[0],
-        multiplier1=w.multipliers[1],
+        multiplier0=shifted(w.multipliers[0], weight_shift),
+        multiplier1=shifted(w.multipliers[1], weight_shift),
         parameter0=parameter0,
         parameter1=parameter1,
         parameter2=parameter2,
@@ -84,12 +86,15 @@ def gemm(
         token_tiles=schedule.token_tiles,
         row_tiles=schedule.row_tiles,
         raster_group=schedule.raster_group,
+        starts_cold=placement is Placement.COLD,
         offsets=groups.offsets,
         multipliers=w.expert_multipliers,
+        expert_gain=shifted(1.0, weight_shift),
         experts=w.experts,
         expert_slabs=w.slabs,
         x_multiplier_stride=x.multiplier.stride,
         zeroed_end=x.m if groups.fills_tail else 0,
+        sources=x.sources if isinstance(x, Tokens) else 0,
         out_scales0=results.scales[0],
         out_scales1=results.scales[-1],
         out_global_pointer=results.global_scale.pointer,
@@ -102,7 +107,9 @@ def gemm(
         token_scales=x.scales if tile.compute else 0,
     )
     epilogue = _epilogue(op, is_plain(op, parameters, w), tile, w.n, results)
-    spec = gemm_spec(tile, x.dtype, epilogue, w.layout, grouped=w.experts > 0, x_in_place=in_place)
+    spec = gemm_spec(
+        tile, x.dtype, epilogue, w.layout, w.experts > 0, in_place, one_multiply=weight_shift != 0
+    )
     arguments = FAMILIES[tile.family].make_arguments(device, schedule, x, w, shared)
     dependent = has_dependent_launch(device.target) and placement is not Placement.LATE
     apart = dependent and placement is Placement.APART

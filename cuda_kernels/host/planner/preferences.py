@@ -7,12 +7,12 @@ from typing import Protocol
 
 from nvfp4.cuda_kernels.host.layouts.slabs import TENSOR_SLABS
 from nvfp4.cuda_kernels.host.planner.choose import fastest
-from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
+from nvfp4.cuda_kernels.host.planner.schedule import FULL_CARD, Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles.base import SPARSE_ROWS
 from nvfp4.cuda_kernels.host.tiles.sm80 import SPARSE_EXPERTS, TILES
 from nvfp4.cuda_kernels.host.tiles.sm90 import TEAMS_TILES
 
-_FULL_CARD = 0.9  # A grid counts as filling the card from this fraction of its SMs.
+_SHORT_K = range(2048, 4096 + 1)  # With less, some of the eight teams would have no work.
 # Others' timings on a B200 have `mma.sync` ahead of tcgen05 up to this many tokens, or tokens an expert.
 _FEW_TOKENS, _FEW_EXPERT_TOKENS = 48, 16
 
@@ -26,13 +26,17 @@ def sparse_experts(problem: Problem, card: Card, split_k: int | None) -> Schedul
     if not 0 < problem.m <= SPARSE_ROWS * problem.experts or split_k not in (None, 1):
         return None
     schedule = make_schedule(problem, card, SPARSE_EXPERTS, 1)
-    return schedule if schedule.ctas >= _FULL_CARD * card.sms else None
+    return schedule if schedule.ctas >= FULL_CARD * card.sms else None
 
 
 def narrow_layers(problem: Problem, card: Card, split_k: int | None) -> Schedule | None:
-    """Splits K among teams of warps, which is cheaper than a cluster when each SM has one panel."""
+    """Splits K among teams of warps, which is cheaper than a cluster when each SM has one panel.
+
+    With fewer panels, that holds only while K is so short that the SMs left over would save no time.
+    """
     tiles = [tile for tile in TEAMS_TILES if tile.suits(problem.m, problem.experts, problem.format)]
-    if not (tiles and _FULL_CARD * card.sms <= problem.panels <= card.sms) or split_k is not None:
+    enough = problem.panels >= FULL_CARD * card.sms or problem.k in _SHORT_K
+    if not (tiles and enough and problem.panels <= card.sms) or split_k is not None:
         return None
     return make_schedule(problem, card, tiles[0], tiles[0].max_split)
 

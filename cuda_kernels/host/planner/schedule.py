@@ -10,11 +10,14 @@ from nvfp4.cuda_kernels.host.tiles import MAX_SPLIT_K, SPLIT_K_UNIT, Tile
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile, SpecialisedTile
 from nvfp4.reference.arrays import ceil_div
 
+FULL_CARD = 0.9  # A grid counts as filling the card from this fraction of its SMs.
+
 # A cluster must fit in one GPC. These are the SMs that each GPC of an H100 is sure to have.
 _GPCS = (8, 16, 16, 16, 16, 16, 18, 18)
 _GPC_CARD_SMS = 132
 _GUESSED_NANOSECONDS = 2700  # the gap between one kernel's last read of weights and the next one's first
 _SMALL_LAYER_RINGS = 1.5  # A layer is small if each SM's weights fill no more rings than this.
+_MOST_GATHERS = 8  # Each tile of rows gathers x again. More often than this, one copy and then TMA is faster.
 _EXACT_SIZES = 64
 _SIZE_BITS = 9  # Beyond 8192 tokens, a planned M has this many significant bits.
 _RASTER_GROUP_BYTES = 16 << 20  # This is a third of an H100's L2, whose two halves each keep their own copy.
@@ -60,6 +63,12 @@ class Schedule:
     @property
     def split_k(self) -> int:
         return len(self.k_splits) + 1
+
+    @property
+    def gathers(self) -> bool:
+        """Says whether the GEMM should gather its own rows, rather than follow a kernel that does."""
+        gives_up_tma = isinstance(self.tile, SpecialisedTile)
+        return self.tile.gathers and not (gives_up_tma and self.row_tiles > _MOST_GATHERS)
 
 
 def planned_size(m: int) -> int:

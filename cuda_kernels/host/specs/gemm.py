@@ -80,13 +80,16 @@ class GemmArguments(NamedTuple):
     token_tiles: U32  # With experts, this is the most that there can be.
     row_tiles: U32
     raster_group: U32  # how many token tiles pass over the weights together
+    starts_cold: U32  # whether x is probably ready, and so should not queue behind the weights
     # These are for experts.
     offsets: Pointer
     multipliers: Pointer  # float32 [E, 2], in place of multiplier0 and multiplier1
+    expert_gain: F32  # Those are multiplied by this, which makes up for a `weight_shift`.
     experts: U32
     expert_slabs: U32  # how many slabs lie along one expert's rows, or along those of dense weights
     x_multiplier_stride: U32  # 0 if the experts share one
     zeroed_end: U32  # The rows from the last group's end to this one are set to zero.
+    sources: Pointer  # If this is not 0, it has x's token for each row, and the loader gathers those.
     # These are for NVFP4 results, whose codes go to out0 and out1.
     out_scales0: Pointer
     out_scales1: Pointer
@@ -115,6 +118,8 @@ class Sm90Arguments(NamedTuple):
     x_map: TensorMap
     weight_map: TensorMap
     wider_map: TensorMap  # Its box has one more panel, for tiles that divide the panels evenly.
+    x: Pointer  # These two are for gathering, which TMA cannot do.
+    x_pitch: U64
     gemm: GemmArguments
 
 
@@ -153,6 +158,7 @@ class Gemm(KernelSpec):
     grouped: bool
     x_in_place: bool = False  # whether a block-scaled tile reads NVFP4 x as the caller has it
     decoder: str | None = None  # "bits", "cvt" or "cvt_f16"; None leaves the choice to the build
+    one_multiply: bool = False  # whether NVFP4 is decoded with one multiply, and so with a `weight_shift`
 
     @property
     def builder(self) -> str:
@@ -168,6 +174,11 @@ class Gemm(KernelSpec):
         return (
             f"{self.layout.format}_{self.tile.family}_{op}_{self.tile}_{self.x_dtype}_{self.epilogue.dtype}"
         )
+
+    @property
+    def gathers(self) -> bool:
+        """Says whether x's loader follows `sources`, if it is given any."""
+        return self.grouped and self.tile.gathers
 
     @property
     def mma_kind(self) -> str:

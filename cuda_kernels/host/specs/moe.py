@@ -14,8 +14,10 @@ MAX_ROUTED_EXPERTS = 8192  # The counters of this many fit in any card's shared 
 class SortArguments(NamedTuple):
     ids: Pointer  # each slot's expert
     rows: Pointer  # receives each slot's row
+    sources: Pointer  # receives each row's token
     offsets: Pointer  # receives each expert's end row
     slots: U32
+    top_k: U32
     experts: U32
 
 
@@ -28,7 +30,7 @@ class Sort(KernelSpec):
     builder = "nvfp4.cuda_kernels.moe.routing:build_sort"
     arguments = SortArguments
     threads = 1024
-    shared_bytes = 4 * (MAX_ROUTED_EXPERTS + 32)
+    shared_bytes = 2 * 4 * (MAX_ROUTED_EXPERTS + 32)
 
     @property
     def name(self) -> str:

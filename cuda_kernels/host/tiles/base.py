@@ -169,6 +169,11 @@ class Tile(ABC):
         return self.acc_registers <= 144
 
     @property
+    def gathers(self) -> bool:
+        """Says whether the loader can gather an expert's rows from unsorted 16-bit tokens."""
+        return False
+
+    @property
     def takes_any_epilogue(self) -> bool:
         """This is false at 192 accumulators a thread, where a heavy epilogue would spill.
 
@@ -232,10 +237,11 @@ class SpecialisedTile(Tile):
             return None, None
         return self.producer_registers, self.consumer_registers(WARPGROUP)
 
-    def consumer_registers(self, givers: int) -> int:
-        """Returns a consumer thread's registers, once `givers` other threads have handed theirs over."""
+    def consumer_registers(self, givers: int, kept: int | None = None) -> int:
+        """Returns a consumer thread's registers, once `givers` threads have handed over all but `kept`."""
+        kept = kept or self.producer_registers
         equal = _SM_REGISTERS // self.ctas_per_sm // (self.consumer_threads + givers) // 8 * 8
-        return equal + (equal - self.producer_registers) * givers // self.consumer_threads // 8 * 8
+        return equal + (equal - kept) * givers // self.consumer_threads // 8 * 8
 
     @property
     def threads(self) -> int:

@@ -45,6 +45,10 @@ class Sm80Tile(Tile):
     def max_split(self) -> int:
         return self.teams
 
+    @property
+    def gathers(self) -> bool:
+        return self.acc_registers < 128  # The largest tile has no registers for its rows' addresses.
+
     def takes(self, format: str) -> bool:
         return format == "nvfp4" or self.acc_registers < 128
 

@@ -10,6 +10,7 @@ from nvfp4.cuda_kernels.host.tiles.base import (
     SCHEDULERS,
     STAGE_BARRIER_BYTES,
     STRIP_ROWS,
+    WARPGROUP,
     SpecialisedTile,
     overlapped_time,
 )
@@ -30,11 +31,12 @@ class _Costs(NamedTuple):
 _16_BIT_COSTS = _Costs(decode=13.9, commit=2.9, per_token=0.256, overlap=1.9, exposed_latency=14.6)
 _FP8_COSTS = _Costs(decode=18.2, commit=14.4, per_token=0.26, overlap=1.34, exposed_latency=22.7)
 _PAIR_GAIN = 0.012  # A pair reads half as much x from L2, so a card that is limited by power clocks higher.
-_WARP_STEP = 8.5  # one `mma.sync` step, when other warps hide its latency
+_WARP_STEP = 7.8  # one `mma.sync` step, when other warps hide its latency
 _LONE_WARP_STEP = 19.6  # the same step, when none do
 _WARP_STEP_PER_TOKEN = 0.5
 
 _WGMMA_ROWS = 64
+_GATHERING_REGISTERS = 40
 _TABLE_BYTES = fp8_panels.TABLE_ENTRIES * fp8_panels.ENTRY_BYTES
 
 
@@ -45,6 +47,12 @@ class _HopperTile(SpecialisedTile):
     producer_warps = 2
     producer_registers = 24
     has_e4m3_cvt = True
+
+    def registers_for(self, gathers: bool) -> tuple[int, int] | tuple[None, None]:
+        """Returns the `register_split`, or one that leaves the producers enough to gather."""
+        if not gathers or self.register_split[0] is None:
+            return self.register_split
+        return _GATHERING_REGISTERS, self.consumer_registers(WARPGROUP, _GATHERING_REGISTERS)
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,11 @@ class Sm90Tile(_HopperTile):
     def may_gather_scales(self) -> bool:
         # Split-K would scatter a token's scales over several CTAs.
         return self.max_split == 1
+
+    @property
+    def gathers(self) -> bool:
+        # Tiles with few rows would copy each token too often, and one warp keeps up only with a low tile.
+        return self.compute is None and self.rows >= 192 and (self.strips == 2 or self.ctas_per_sm == 2)
 
     def shortened(self, tokens: int) -> "Sm90Tile":
         """Returns this tile for fewer tokens, with as many stages as the same memory holds."""
@@ -190,6 +203,7 @@ HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, commit_steps=1)
 
 # Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
 # take half an SM, so that the next launch can move in beside them and start fetching its weights.
+# Tiles of 64 rows spread a narrow layer over the card with fewer splits of K.
 TILES = (
     Sm90Tile(16, 128, strips=1, chunks=4, stages=4, commit_steps=4, ctas_per_sm=2),
     Sm90Tile(16, 192, strips=1, chunks=4, stages=3, commit_steps=2, ctas_per_sm=2),
@@ -197,15 +211,17 @@ TILES = (
     Sm90Tile(32, 192, strips=1, chunks=2, stages=5, commit_steps=2, ctas_per_sm=2),
     Sm90Tile(64, 128, strips=1, chunks=2, stages=4, commit_steps=2, ctas_per_sm=2),
     Sm90Tile(64, 192, strips=1, chunks=2, stages=7, commit_steps=4),
-    Sm90Tile(128, 128, strips=1, chunks=1, stages=10, commit_steps=2),
+    Sm90Tile(128, 128, strips=1, chunks=2, stages=5, commit_steps=4),
     Sm90Tile(128, 192, strips=1, chunks=2, stages=4, commit_steps=4),
     Sm90Tile(128, 256, strips=2, chunks=2, stages=4, commit_steps=2),
     replace(HALF_PAIR, rows=512, pair=True),
     Sm90Tile(256, 128, strips=1, chunks=1, stages=6, commit_steps=2),
     Sm90Tile(192, 192, strips=1, chunks=1, stages=6, commit_steps=2),
-    StreamingTile(8, 128, strips=1, chunks=4, stages=5, ctas_per_sm=2),
+    Sm90Tile(64, 64, strips=1, chunks=2, stages=5, commit_steps=4, ctas_per_sm=2),
+    Sm90Tile(128, 64, strips=1, chunks=2, stages=5, commit_steps=4),
+    StreamingTile(8, 128, strips=1, chunks=4, stages=4, ctas_per_sm=2),
     StreamingTile(8, 160, strips=1, chunks=4, stages=4, ctas_per_sm=2),
-    StreamingTile(16, 128, strips=1, chunks=2, stages=8, ctas_per_sm=2),
+    StreamingTile(16, 160, strips=1, chunks=2, stages=5, ctas_per_sm=2),
 )
 
 # These are the heights in between, so that one more token never costs a much larger tile.

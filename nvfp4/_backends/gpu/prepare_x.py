@@ -19,6 +19,8 @@ from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor
 
+_MAX_PITCH = 1 << 32  # A loader that gathers keeps the pitch in 32 bits.
+
 
 def _multiplier_bytes(q: QuantizedTensor) -> int:
     return 4 * math.prod(q.global_scale.shape)
@@ -68,7 +70,7 @@ def _float_rows(memory: Memory, x: Array, origin: Origin) -> tuple[int, int]:
     row_bytes = x.shape[-1] * x.itemsize
     if origin.device is not None and x.ndim == 2:
         pitch, step = byte_strides(x)
-        if step == x.itemsize and pitch >= row_bytes and (pitch | pointer(x)) % ALIGNMENT == 0:
+        if step == x.itemsize and row_bytes <= pitch < _MAX_PITCH and (pitch | pointer(x)) % ALIGNMENT == 0:
             return pointer(memory.use(x, "x")), pitch
     return memory.stage(x, "x"), row_bytes
 

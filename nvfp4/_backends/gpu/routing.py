@@ -19,6 +19,10 @@ class Router:
     """Sorts one call's slots by expert, then gathers x and combines the results in that order.
 
     A *slot* is one of a token's top-k choices. For host arrays, what the methods return has been copied back.
+
+    Attributes:
+        offsets: each expert's end row.
+        sources: the address of each row's token, for a GEMM that gathers its own rows.
     """
 
     def __init__(self, memory: Memory, experts: int, origin: Origin, ids: Array) -> None:
@@ -27,27 +31,32 @@ class Router:
         self.rows_origin = Origin("numpy") if self.on_host else origin.inner  # Only the GEMMs read those.
         self._leading = tuple(ids.shape[:-1])
         self._tokens, self._top_k = math.prod(self._leading), ids.shape[-1]
-        slots = self._tokens * self._top_k
+        self.slots = slots = self._tokens * self._top_k
         if experts > specs.MAX_ROUTED_EXPERTS or slots > _MAX_SLOTS:
             raise ValueError(
                 f"there are {experts} experts and {slots} choices of one, but a call takes "
                 f"{specs.MAX_ROUTED_EXPERTS} and {_MAX_SLOTS}; split it"
             )
-        self._rows = memory.scratch(4 * slots)
-        self._offsets = memory.empty((experts,), "int32")
-        given = memory.stage(ids, "topk_ids")
-        offsets = memory.pointer(self._offsets)
+        self._rows = memory.scratch(8 * slots)
+        self.sources, offsets = self._rows + 4 * slots, memory.empty((experts,), "int32")
         arguments = specs.SortArguments(
-            ids=given, rows=self._rows, offsets=offsets, slots=slots, experts=experts
+            ids=memory.stage(ids, "topk_ids"),
+            rows=self._rows,
+            sources=self.sources,
+            offsets=memory.pointer(offsets),
+            slots=slots,
+            top_k=self._top_k,
+            experts=experts,
         )
         launch.sort(memory.queue, ids.itemsize, arguments)
-        self._end = offsets + 4 * (experts - 1)
+        self.offsets = memory.hand_over(offsets, self.rows_origin)
+        self._end = arguments.offsets + 4 * (experts - 1)
 
     def _gather_rows(self, array: Array, piece_bytes: int, whole: bool) -> Array:
         """Returns a row of `array` for each slot. Only with `whole` are the rows of skipped slots written."""
         memory = self._memory
         width = array.shape[-1]
-        out = memory.empty((self._tokens * self._top_k, width), dtype_name(array.dtype))
+        out = memory.empty((self.slots, width), dtype_name(array.dtype))
         arguments = specs.GatherArguments(
             x=memory.stage(array, "x"),
             out=memory.pointer(out),
@@ -60,17 +69,12 @@ class Router:
         launch.gather(memory.queue, piece_bytes, arguments)
         return memory.hand_over(out, self.rows_origin)
 
-    def gather(self, x: Any) -> tuple[Any, Array]:
-        """Returns a row of x for each slot, and the experts' offsets among those rows.
-
-        The row of a skipped slot is written only if something will read it.
-        """
+    def gather(self, x: Any) -> Any:
+        """Returns a row of x for each slot. That of a skipped slot is written only if it will be read."""
         if isinstance(x, QuantizedTensor):
             codes, scales = self._gather_rows(x.codes, 8, True), self._gather_rows(x.scales, 1, True)
-            rows = replace(x, codes=codes, scales=scales, expert_offsets=None)
-        else:
-            rows = self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
-        return rows, self._memory.hand_over(self._offsets, self.rows_origin)
+            return replace(x, codes=codes, scales=scales, expert_offsets=None)
+        return self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
         """Returns each token's sum of its rows of `results` times their `weights`, in `outs` if given."""

@@ -29,7 +29,7 @@ from nvfp4.cuda_kernels.host.launch.gemm import Results
 from nvfp4.cuda_kernels.host.launch.pack import expand, repack
 from nvfp4.cuda_kernels.host.layouts.slabs import FP8_FRAGMENTS
 from nvfp4.cuda_kernels.host.operands import Panels, Slabs, Tokens
-from nvfp4.cuda_kernels.host.planner.placement import Placement, after_our_kernel
+from nvfp4.cuda_kernels.host.planner.placement import after_any_kernel, after_our_kernel
 from nvfp4.cuda_kernels.host.planner.schedule import Card, Problem, Schedule, make_schedule
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.device import Device
@@ -152,28 +152,35 @@ class DeviceWeights(PackedWeights):
         family = BACKENDS[self.backend].family_for(x_format, self.compute)
         return tuned.schedule_of(self._subject(x_format), call.m, heavy, family, call.split_k)
 
+    def _weight_shift(self, call: Call, tile: Tile) -> int:
+        return 0 if call.split_k else BACKENDS[self.backend].weight_shift(tile, self.format)
+
     def _summation(self, call: Call) -> Summation:
         schedule, quantized_x = self._schedule(call)[0], isinstance(call.x, QuantizedTensor)
         adder = FAMILIES[schedule.tile.family].adder(self._device.capability[0], quantized_x)
-        return Summation(adder, schedule.k_splits, compute=self.compute)
+        shift = self._weight_shift(call, schedule.tile)
+        return Summation(adder, schedule.k_splits, compute=self.compute, weight_shift=shift)
 
     def _launch(self, memory: Memory, call: Call, results: Results, schedule: Schedule | None = None) -> None:
         if not math.prod(call.out_shape):
             return
-        schedule, rows = schedule or self._schedule(call)[0], memory.rows(call.x.shape, call.offsets)
+        schedule, rows = (
+            schedule or self._schedule(call)[0],
+            memory.rows((call.m, self.shape[-1]), call.offsets),
+        )
         x: Slabs | Tokens
         if FAMILIES[schedule.tile.family].block_scaled:
             x = slabs_of(memory, call.x, schedule, rows, _overwrites_x(call))
         elif self.compute:
             x = fp8_tokens_of(memory, call.x, call.origin, rows)
         else:
-            x = tokens_of(memory, call.x, call.origin)
+            x = tokens_of(memory, call.x, call.origin)._replace(m=call.m, sources=call.sources)
         groups = launch.Groups(rows.offsets, call.fills_tail)
         # Quantized x comes from a quantizer or a GEMM, and FP8 compute has a kernel of its own before it.
         follows_ours = call.follows_gemm or self.compute or isinstance(call.x, QuantizedTensor)
-        placement = after_our_kernel(self._card, schedule) if follows_ours else Placement.EARLY
-        operands = x, self._panels, results, groups
-        launch.gemm(memory.queue, call.op, call.parameters, schedule, *operands, placement)
+        placement = (after_our_kernel if follows_ours else after_any_kernel)(self._card, schedule)
+        operands, shift = (x, self._panels, results, groups), self._weight_shift(call, schedule.tile)
+        launch.gemm(memory.queue, call.op, call.parameters, schedule, *operands, placement, shift)
 
     def _floats(self, memory: Memory, call: Call) -> list[Array]:
         if call.outs is None or call.origin.device is None:
@@ -210,6 +217,8 @@ class DeviceWeights(PackedWeights):
 class PinnedWeights(DeviceWeights):
     """Weights whose every call takes one tile, for checks and tuning. `sms` overrides the card's SM count."""
 
+    split_k = 1  # This is for calls that name none.
+
     def __init__(
         self,
         backend: str,
@@ -224,4 +233,6 @@ class PinnedWeights(DeviceWeights):
         self._card = self._card._replace(sms=sms or device.sms)
 
     def _schedule(self, call: Call) -> tuple[Schedule, bool]:
-        return make_schedule(self._problem(call.m), self._card, self.tile, call.split_k or 1), False
+        return make_schedule(
+            self._problem(call.m), self._card, self.tile, call.split_k or self.split_k
+        ), False

@@ -225,8 +225,34 @@ def test_the_sort_puts_unchecked_ids_last(rng, dtype):
     w = nvfp4.pack(random_stack(rng, 3, 1, 16), backend="sm120", emulate=True)
     ids = np.array([[3, 1, -2], [np.iinfo(dtype).max // 2 + 2, np.iinfo(dtype).min, 2]], dtype)
     router = Router(w._open(Origin("numpy"), None), 3, Origin("numpy"), ids)
-    rows, offsets = router.gather(np.float32([[5] * 16, [7] * 16]))
-    assert offsets.tolist() == [0, 1, 2] and rows[:2, 0].tolist() == [5, 7]
+    rows = router.gather(np.float32([[5] * 16, [7] * 16]))
+    assert router.offsets.tolist() == [0, 1, 2] and rows[:2, 0].tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("tokens", [171, 3001])
+def test_the_sort_s_ctas_give_every_slot_a_row_of_its_own(rng, kernel_backend, tokens):
+    from nvfp4._backends.gpu.routing import Router
+    from nvfp4._core.interop import Origin
+
+    w, ids = (
+        nvfp4.pack(random_stack(rng, 37, 1, 16), backend=kernel_backend),
+        rng.integers(-1, 37, (tokens, 3)),
+    )
+    memory = w._open(Origin("numpy"), None)
+    router = Router(memory, 37, Origin("numpy"), ids)
+    rows, sources = (w._device.read(at, (ids.size,), "int32", 0) for at in (router._rows, router.sources))
+    experts = ids.ravel() % 38  # Skipped slots go last.
+    assert router.offsets.tolist() == np.bincount(experts).cumsum()[:37].tolist()
+    assert sorted(rows) == list(range(ids.size))
+    assert (np.sort(experts)[rows] == experts).all() and (sources[rows] == np.arange(ids.size) // 3).all()
+
+
+def test_moe_gathers_from_x_of_any_shape_and_pitch(rng, gpu_backend, gpu_library):
+    block, wide, (ids, weights) = Block(rng, gpu_backend, 3), random_x(rng, 6, 2 * K), routing(rng, 6, 3, 2)
+    expected, on_gpu = block.expected("moe", wide[:, K:], ids, weights), gpu_library(wide)[:, K:]
+    for shape in ((6, -1), (2, 3, -1)):
+        x, *own = (array.reshape(shape) for array in (on_gpu, gpu_library(ids), gpu_library(weights)))
+        assert_bits(nvfp4.moe(x, *block.packed, *own, split_k=1), expected.reshape(shape))
 
 
 def test_ids_on_a_gpu_that_name_no_expert_are_skipped(rng, gpu_backend, gpu_library):

@@ -218,7 +218,7 @@ def test_a_time_is_carried_to_smaller_sizes_by_the_cost_model():
 
     def choice(m, rival_is_faster_by):
         timed, own = Problem(192, 896, 4096), planned(192)
-        rival = FAMILIES["sm90"].tile("128x128x64"), 1
+        rival = FAMILIES["sm90"].tile("128x128x128"), 1
         time = 3 * costs.nanoseconds(timed, H100, own)
         times = {192: {(own.tile, own.split_k): time, rival: time / rival_is_faster_by}}
         found = fastest_measured(timed._replace(m=m), H100, planned(m), times, keep_split=False)
