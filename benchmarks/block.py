@@ -3,10 +3,12 @@
 The times include the norm. It needs torch, triton and humming-kernels, and times QuACK if that is installed.
 """
 
+import csv
 import statistics
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 import torch
 
@@ -69,9 +71,10 @@ def compare(
     shapes: list[tuple[int, int]],
     tokens: list[int],
     rounds: int,
-) -> None:
+) -> list[tuple[int, int, int, float, float]]:
+    """Returns each K, N and M, with our speed-ups over the best NVFP4 peer in 16 bits and in FP8."""
     table_head("K", "N", "M", *_OURS, *_PEERS, "over the best NVFP4 peer", "in FP8", f"over {_FLOATS}")
-    speedups = []
+    points = []
     for k, n in shapes:
         contenders, gain = make(k, n), gaussian(1, k)[0]
         for m in tokens:
@@ -84,20 +87,27 @@ def compare(
                 check_peer(name, calls[name][0](), calls["nvfp4"][0]())
             times = microseconds(calls, rounds)
             best = min(times[name] for name in _PEERS if name != _FLOATS)
-            ratios = *(best / times[name] for name in _OURS), times[_FLOATS] / times["nvfp4"]
-            speedups.append(ratios[0])
+            plain, in_fp8 = (best / times[name] for name in _OURS)
+            points.append((k, n, m, plain, in_fp8))
+            ratios = plain, in_fp8, times[_FLOATS] / times["nvfp4"]
             table_row(k, n, m, *times.values(), *(f"{ratio:.2f}" for ratio in ratios))
-    mean = statistics.geometric_mean(speedups)
-    print(f"\nOver the best NVFP4 peer: geometric mean {mean:.3f}, least {min(speedups):.3f}")
+    for name, speedups in zip(_OURS, list(zip(*points, strict=True))[3:], strict=True):
+        mean = statistics.geometric_mean(speedups)
+        print(f"\n{name} over the best NVFP4 peer: geometric mean {mean:.3f}, least {min(speedups):.3f}")
+    return points
 
 
 def main() -> None:
     parser = parser_with_rounds(__doc__)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--csv", type=Path, help="a file of the blocks' speed-ups, for `benchmarks.plot`")
     options = parser.parse_args()
     torch.manual_seed(0)
-    compare(blocks, [LAYERS[name] for name in options.layers], options.tokens, options.rounds)
+    points = compare(blocks, [LAYERS[name] for name in options.layers], options.tokens, options.rounds)
+    if options.csv:
+        with options.csv.open("w", newline="") as file:
+            csv.writer(file).writerows([("k", "n", "m", "16-bit", "FP8"), *points])
     compare(projections, [(_ATTENTION_K, n) for n in _ATTENTION_NS], options.tokens, options.rounds)
 
 

@@ -4,11 +4,9 @@ It needs torch, and the peers need triton and humming-kernels.
 """
 
 import argparse
-import csv
 import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -36,11 +34,9 @@ TOKENS = sorted({*_EDGES, *(m + 1 for m in _EDGES), 5, 23, 77, 111, 223, 449, 90
 
 
 class Point(NamedTuple):
-    """A row of the CSV. Times are microseconds."""
+    """One case. Times are microseconds."""
 
     layer: str
-    k: int
-    n: int
     m: int
     tile: str
     split: int
@@ -82,7 +78,7 @@ def time_layer(layer: str, tokens: Sequence[int], with_peers: bool, rounds: int)
         for name in others:
             check_peer(name, calls[name][0](), result)
         times = microseconds({"nvfp4": [partial(nvfp4.gate_up_swiglu, x, w) for w in packed]} | calls, rounds)
-        yield Point(layer, k, n, m, tile_name(plan), plan.split_k, **times)
+        yield Point(layer, m, tile_name(plan), plan.split_k, **times)
 
 
 def summary(points: Sequence[Point]) -> list[str]:
@@ -98,12 +94,6 @@ def summary(points: Sequence[Point]) -> list[str]:
     return cells
 
 
-def _write_csv(path: Path, points: Sequence[Point]) -> None:
-    with path.open("w", newline="") as file:
-        rows = ([round(cell, 2) if isinstance(cell, float) else cell for cell in point] for point in points)
-        csv.writer(file, lineterminator="\n").writerows([Point._fields, *rows])
-
-
 def main() -> None:
     parser = parser_with_rounds(__doc__, rounds=1)
     parser.add_argument(
@@ -111,7 +101,6 @@ def main() -> None:
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time nvfp4 alone")
-    parser.add_argument("--csv", type=Path, help="a file for `benchmarks.plot`")
     options = parser.parse_args()
     torch.manual_seed(0)
     peer_names = ("Humming", "cuBLAS bf16") if options.peers else ()
@@ -123,8 +112,6 @@ def main() -> None:
             others = [time for time in (point.humming, point.cublas) if time]
             speedups = (f"{time / point.nvfp4:.2f}" for time in others)
             table_row(layer, point.m, point.tile, point.split, point.nvfp4, *others, *speedups)
-            if options.csv:  # It is written at each point, so that a run that is cut short keeps its points.
-                _write_csv(options.csv, points)
     table_head(
         "layer", "worst step", *(f"{kind} over {name}" for name in peer_names for kind in ("least", "mean"))
     )

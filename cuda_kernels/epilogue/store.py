@@ -103,8 +103,8 @@ def _make_find_scales(grouped: bool, quantizes: bool, x_in_place: bool) -> Devic
             of_x = divide(1.0, of_x)
         first, second, out_global = args.multiplier0, args.multiplier1, f32(0)
         if grouped:
-            own, gain = args.multipliers + u64(8) * expert, args.expert_gain
-            first, second = multiply(load_float(own), gain), multiply(load_float(own + u64(4)), gain)
+            own = args.multipliers + u64(8) * expert
+            first, second = load_float(own), load_float(own + u64(4))
         if quantizes:
             given = read_scalar(
                 args.out_global_pointer, args.out_global_value, args.out_global_stride, expert

@@ -46,7 +46,7 @@ class Backend(NamedTuple):
         return next(family for family in self.families if family.takes(x_format, compute))
 
     def weight_shift(self, tile: Tile, format: str) -> int:
-        """Returns the `weight_shift` of a call that takes this tile, and leaves split-K to the planner."""
+        """Returns the `weight_shift` of a dense call that takes this tile, and names no split-K."""
         applies = format == "nvfp4" and not tile.compute and tile.tokens <= self.one_multiply_tokens
         return ONE_MULTIPLY_SHIFT if applies else 0
 

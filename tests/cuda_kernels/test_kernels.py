@@ -227,7 +227,7 @@ def test_a_given_split_keeps_the_sums_that_a_shift_would_lose(kernel_backend, m,
     x[:, 0] = 2.0**-133
     assert (nvfp4.gemm(x, w, split_k=1, **options) == 2.0**-43).all()
     shift = nvfp4.plan(x, w, **options).summation.weight_shift
-    assert shift == -7 or m > 128
+    assert shift == (0 if experts else -7) or m > 128
     assert (nvfp4.gemm(x, w, **options) == (0 if shift else 2.0**-43)).all()
 
 

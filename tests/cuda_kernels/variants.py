@@ -61,7 +61,8 @@ def possible(case):
         return False
     if case.get("in_place") and {format, x_dtype} - {None, "nvfp4"}:
         return False
-    if case.get("one_multiply") and (format not in (None, "nvfp4") or (tile and not _shifts(tile))):
+    unshifted = format not in (None, "nvfp4") or case.get("experts") or (tile and not _shifts(tile))
+    if case.get("one_multiply") and unshifted:
         return False
     if tile is None:
         return True

@@ -89,7 +89,6 @@ def gemm(
         starts_cold=placement is Placement.COLD,
         offsets=groups.offsets,
         multipliers=w.expert_multipliers,
-        expert_gain=shifted(1.0, weight_shift),
         experts=w.experts,
         expert_slabs=w.slabs,
         x_multiplier_stride=x.multiplier.stride,

@@ -84,7 +84,6 @@ class GemmArguments(NamedTuple):
     # These are for experts.
     offsets: Pointer
     multipliers: Pointer  # float32 [E, 2], in place of multiplier0 and multiplier1
-    expert_gain: F32  # Those are multiplied by this, which makes up for a `weight_shift`.
     experts: U32
     expert_slabs: U32  # how many slabs lie along one expert's rows, or along those of dense weights
     x_multiplier_stride: U32  # 0 if the experts share one

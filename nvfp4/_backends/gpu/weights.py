@@ -153,7 +153,8 @@ class DeviceWeights(PackedWeights):
         return tuned.schedule_of(self._subject(x_format), call.m, heavy, family, call.split_k)
 
     def _weight_shift(self, call: Call, tile: Tile) -> int:
-        return 0 if call.split_k else BACKENDS[self.backend].weight_shift(tile, self.format)
+        """A given split keeps its bits in every release, and so do experts, whose default is `split_k=1`."""
+        return 0 if call.split_k or self.experts else BACKENDS[self.backend].weight_shift(tile, self.format)
 
     def _summation(self, call: Call) -> Summation:
         schedule, quantized_x = self._schedule(call)[0], isinstance(call.x, QuantizedTensor)
