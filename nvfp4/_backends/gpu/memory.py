@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -274,8 +274,14 @@ class TorchMemory(LibraryMemory):
 
     @staticmethod
     def allocator(index: int, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
-        torch = sys.modules["torch"]
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", index))
+        return partial(_empty_tensor(index, dtype).new_empty, shape)
+
+
+@cache
+def _empty_tensor(index: int, dtype: str) -> Array:
+    """Returns a tensor with no memory, whose `new_empty` takes less host time than `torch.empty`."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=getattr(torch, dtype), device=torch.device("cuda", index))
 
 
 class CupyMemory(LibraryMemory):
