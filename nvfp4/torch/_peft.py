@@ -13,8 +13,8 @@ from nvfp4.torch._linear import FrozenLinear
 from nvfp4.torch._modules import MoE
 from nvfp4.torch._unit import PackedModule
 
-# A tuner is given its model before it has its config, so it waits here until it puts its first wrapper in.
-_newest_tuner: list[weakref.ref[nn.Module]] = []
+# This has the names of the adapters that have been checked, for each of peft's tuners.
+_tuners: weakref.WeakKeyDictionary[nn.Module, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
 class AdapterError(RuntimeError, ValueError):
@@ -62,6 +62,15 @@ def _refuse_experts(tuner: Any) -> None:
                 )
 
 
+def _check_new_adapters(parent: nn.Module) -> None:
+    """Checks a tuner's new adapters as it starts to change its model, which is once it has their configs."""
+    for tuner, checked in list(_tuners.items()):
+        names = tuple(getattr(tuner, "peft_config", ()))
+        if names != checked and any(module is parent for module in tuner.modules()):
+            _refuse_experts(tuner)
+            _tuners[tuner] = names
+
+
 def _is_pefts(module: Any) -> bool:
     return type(module).__module__.startswith("peft.")
 
@@ -70,11 +79,12 @@ def on_registration(parent: nn.Module, name: str, child: Any) -> None:
     if name == "original_module" and _is_pefts(parent) and child is not None:
         _refuse_to_train(child)
     elif name == "model" and _is_pefts(parent) and hasattr(type(parent), "inject_adapter"):
-        _newest_tuner[:] = [weakref.ref(parent)]
+        _tuners[parent] = ()
     elif _is_pefts(child):
         _spare_the_cast(child)
-        if _newest_tuner and hasattr(tuner := _newest_tuner.pop()(), "peft_config"):
-            _refuse_experts(tuner)
+        _check_new_adapters(parent)
+    elif type(parent) is nn.ModuleDict:  # A wrapper keeps its further adapters in these.
+        _check_new_adapters(parent)
 
 
 nn.modules.module.register_module_module_registration_hook(on_registration)

@@ -138,6 +138,18 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
         peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(str(tmp_path), "cpu"))
 
 
+@pytest.mark.filterwarnings("ignore:target_parameters")
+@pytest.mark.parametrize("target", ["q_proj", "k_proj"])
+def test_a_second_adapter_for_experts_is_refused_and_the_first_stays(target):
+    model = peft.get_peft_model(both("qwen3_moe", mlp_only_layers=[])[1], lora(["q_proj"]))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="targets down_proj of 4-bit experts"):
+            model.add_adapter("second", lora([target], target_parameters=["experts.down_proj"]))
+    assert len(gradients(model)) == 2
+    model.add_adapter("second", lora([target]))
+    assert list(model.peft_config) == ["default", "second"]
+
+
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 def test_what_would_go_untrained_raises():
     def model():
