@@ -2,13 +2,15 @@
 
 A step is the forward pass, the backward pass and AdamW, with peft adapting all seven projections. The weights
 are random, and the vocabulary is tiny so that the head, which is the same for all, does not hide the layers.
-One model is in memory at a time, and the contenders take turns. It needs peft and bitsandbytes.
+The contenders take short turns, since the host's speed drifts, and each one's peak memory leaves out what the
+others hold. It needs peft and bitsandbytes.
 
 With `--device cpu` and small sizes the same steps run, and no memory is measured.
 """
 
 import argparse
 import gc
+import itertools
 import math
 import statistics
 import tempfile
@@ -62,8 +64,13 @@ def measure(model: Any, tokens: int, steps: int) -> tuple[float, float, float]:
     return 1e3 * statistics.median(times[_WARM_UPS:]), peak, last
 
 
+def _allocated_gigabytes() -> float:
+    gc.collect()
+    return torch.cuda.memory_allocated() / 1e9
+
+
 def _options(argv: list[str] | None) -> argparse.Namespace:
-    parser, contenders = parser_with_rounds(__doc__), [_BASELINE, "nvfp4", "nf4", "mxfp4"]
+    parser, contenders = parser_with_rounds(__doc__, rounds=7), [_BASELINE, "nvfp4", "nf4", "mxfp4"]
     parser.add_argument("--weights", nargs="+", choices=contenders, default=contenders[:3])
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     for name, default in ("layers", 8), ("hidden", 4096), ("intermediate", 14336), ("steps", 10):
@@ -82,18 +89,21 @@ def main(argv: list[str] | None = None) -> None:
         num_attention_heads=32,
         num_key_value_heads=8,
     )
-    found = defaultdict(list)
+    models, held = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         with torch.device(options.device):
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
                 folder
             )
-        for weights in options.weights * options.rounds:
-            model = load(folder, weights, options.device)
-            for tokens in options.tokens:
-                found[tokens, weights].append(measure(model, tokens, options.steps))
-            del model
+        for weights in options.weights:
+            before = _allocated_gigabytes()
+            models[weights] = load(folder, weights, options.device)
+            held[weights] = _allocated_gigabytes() - before
+    found = defaultdict(list)
+    for tokens, weights in itertools.product(options.tokens, options.weights * options.rounds):
+        ms, peak, loss = measure(models[weights], tokens, options.steps)
+        found[tokens, weights].append((ms, peak - sum(held.values()) + held[weights], loss))
 
     card = torch.cuda.get_device_name() if options.device.startswith("cuda") else options.device
     print(f"\n{card}, torch {torch.__version__}, peft {peft.__version__}, {options.layers} layers\n")
