@@ -16,7 +16,7 @@ from nvfp4.cuda_kernels.runtime.toolchain import disassemble
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from nvfp4.reference.operations import OPERATIONS
 from tests.cuda_kernels.rigs import SMALL_TILES, TILES
-from tests.cuda_kernels.variants import FLOAT_X, Variant, turns_of, variants_of
+from tests.cuda_kernels.variants import FLOAT_X, Variant, has_one_multiply, turns_of, variants_of
 from tests.pairs import all_pairs, in_turn
 from tests.support import DTYPES, RECIPES, needs_toolchain
 
@@ -125,12 +125,8 @@ def test_every_tile_on_each_of_its_targets(tile, target):
     """The emulator's target has the kernel that other tests run. The rest take turns at the variants."""
     if target == BACKENDS[tile.backend].targets[0]:
         epilogue = Epilogue(OPERATIONS["gate_up_swiglu"], "float32")
-        flags = (
-            False,
-            FAMILIES[tile.family].block_scaled,
-            BACKENDS[tile.backend].weight_shift(tile, "nvfp4") != 0,
-        )
-        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, layout_of(tile, target), *flags), target)
+        flags = {"x_in_place": FAMILIES[tile.family].block_scaled, "one_multiply": has_one_multiply(tile)}
+        check(gemm_spec(tile, x_dtypes(tile)[0], epilogue, layout_of(tile, target), **flags), target)
     else:
         turns = turns_of(tile, f"{tile} {target}")
         check_variant(tile, next(turn for turn in turns if turn.format == "nvfp4"), target)

@@ -198,7 +198,7 @@ def test_panels_are_divided_evenly(rng, rig, panels):
     ],
 )
 def test_the_adder_at_the_ends_of_its_range(rng, kernel_backend, dtype, low, high):
-    """Only here does the default plan's `weight_shift` change any bits."""
+    """At these ends the default plan's `weight_shift` changes bits, so Hopper runs both decoders."""
     x = np.ldexp(rng.standard_normal((64, 96)), rng.integers(low, high, (64, 96))).astype(dtype)
     x[rng.random(x.shape) < 0.3] = 0
     x[1, 5], x[2, 90], x[3, :2] = np.inf, np.nan, [np.inf, -np.inf]
@@ -227,7 +227,7 @@ def test_a_given_split_keeps_the_sums_that_a_shift_would_lose(kernel_backend, m,
     x[:, 0] = 2.0**-133
     assert (nvfp4.gemm(x, w, split_k=1, **options) == 2.0**-43).all()
     shift = nvfp4.plan(x, w, **options).summation.weight_shift
-    assert shift == (0 if experts else -7) or m > 128
+    assert shift == (0 if experts else -7) or (m > 128 and not experts)
     assert (nvfp4.gemm(x, w, **options) == (0 if shift else 2.0**-43)).all()
 
 

@@ -31,7 +31,7 @@ class Variant(NamedTuple):
         return "-".join([*self[:4], *(name for name in self._fields[4:] if getattr(self, name))])
 
 
-def _shifts(tile):
+def has_one_multiply(tile):
     return BACKENDS[tile.backend].weight_shift(tile, "nvfp4") != 0
 
 
@@ -45,7 +45,7 @@ def options_of(family):
     else:
         formats, x_dtypes = WEIGHT_FORMATS, [*FLOAT_X, "nvfp4"]
     both, experts = (False, True), any(tile.takes_experts for tile in family.tiles)
-    shifts = any(map(_shifts, family.tiles))
+    shifts = any(map(has_one_multiply, family.tiles))
     flags = both, both[: 1 + experts], both, both[: 1 + family.block_scaled], both[: 1 + shifts]
     choices = [OPERATIONS, formats, x_dtypes, [*DTYPES, "nvfp4"], *flags]
     return dict(zip(Variant._fields, choices, strict=True))
@@ -61,7 +61,7 @@ def possible(case):
         return False
     if case.get("in_place") and {format, x_dtype} - {None, "nvfp4"}:
         return False
-    unshifted = format not in (None, "nvfp4") or case.get("experts") or (tile and not _shifts(tile))
+    unshifted = format not in (None, "nvfp4") or case.get("experts") or (tile and not has_one_multiply(tile))
     if case.get("one_multiply") and unshifted:
         return False
     if tile is None:

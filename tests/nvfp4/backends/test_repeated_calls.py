@@ -47,6 +47,14 @@ def checks(monkeypatch):
     return made
 
 
+def test_a_module_s_short_way_reads_the_signature_under_which_its_call_was_recorded():
+    """Otherwise a module would still be right, but would read its arguments twice on every call."""
+    x, weights = pytest.importorskip("torch").ones(M, K), (SimpleNamespace(_repeats=signatures.Repeats()),)
+    recorded = signatures.read(len, weights, {"x": x}, {"split_k": 2}, None)
+    short = signatures.read_one(len, weights, x, (2,))
+    assert (short.signature, short.addresses, short.outs) == (recorded.signature, [x.data_ptr()], 0)
+
+
 class Layer:
     def __init__(self, rng, library, parts, backend="auto", op="gate_up_swiglu"):
         self.rng, self.library, self.parts, self.op = rng, library, parts, op
