@@ -29,8 +29,9 @@ from benchmarks.harness import (
 from benchmarks.peers import Layer
 
 _ATTENTION_K, _ATTENTION_NS = 4096, (1024, 4096, 6144)
-_OURS = {"nvfp4": None, "nvfp4, FP8": "fp8"}
-_FLOATS = "cuBLAS bf16"
+_FP8, _FLOATS = "nvfp4, FP8", "cuBLAS bf16"
+_OURS = {"nvfp4": None, _FP8: "fp8"}
+_FP8_TOLERANCE = 0.1  # A block rounds six operands to E4M3, and each adds a relative error of 0.03.
 _PEERS = {"Humming": peers.humming_projections, _FLOATS: peers.cublas_projections}
 if peers.HAS_QUACK:
     _PEERS["QuACK"] = peers.quack_projections
@@ -85,6 +86,7 @@ def compare(
             }
             for name in _PEERS:
                 check_peer(name, calls[name][0](), calls["nvfp4"][0]())
+            check_peer(_FP8, calls[_FP8][0](), calls["nvfp4"][0](), _FP8_TOLERANCE)
             times = microseconds(calls, rounds)
             best = min(times[name] for name in _PEERS if name != _FLOATS)
             plain, in_fp8 = (best / times[name] for name in _OURS)

@@ -64,9 +64,9 @@ def relative_error(values: torch.Tensor, expected: torch.Tensor) -> float:
     return float((values.float() - expected.float()).norm() / expected.float().norm())
 
 
-def check_peer(name: str, result: Any, ours: torch.Tensor) -> None:
+def check_peer(name: str, result: Any, ours: torch.Tensor, tolerance: float = _PEER_TOLERANCE) -> None:
     error = relative_error(result, ours)
-    assert error < _PEER_TOLERANCE, f"{name} is off by {error:.2g}"
+    assert error < tolerance, f"{name} is off by {error:.2g}"
 
 
 def capture(calls: Sequence[Call]) -> Call:

@@ -70,7 +70,7 @@ def _allocated_gigabytes() -> float:
 
 
 def _options(argv: list[str] | None) -> argparse.Namespace:
-    parser, contenders = parser_with_rounds(__doc__, rounds=7), [_BASELINE, "nvfp4", "nf4", "mxfp4"]
+    parser, contenders = parser_with_rounds(__doc__, rounds=21), [_BASELINE, "nvfp4", "nf4", "mxfp4"]
     parser.add_argument("--weights", nargs="+", choices=contenders, default=contenders[:3])
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     for name, default in ("layers", 8), ("hidden", 4096), ("intermediate", 14336), ("steps", 10):

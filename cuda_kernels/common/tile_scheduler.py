@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from nvfp4.cuda_kernels.common.experts import Group, count_token_tiles, find_group
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments, same_for_any_epilogue
-from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT, Tile
+from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
 
@@ -79,8 +79,8 @@ def even_share(total: int, index: int, shares: int) -> tuple[int, int]:
     return u32(index * each + min(index, larger)), u32(each + 1 if index < larger else each)
 
 
-def _make_tile_in_group(tile: Tile) -> Callable[[GemmArguments, Group, int], WorkTile]:
-    tokens, most, even = tile.tokens, tile.panels, tile.even_rows
+def _make_tile_in_group(spec: Gemm) -> Callable[[GemmArguments, Group, int], WorkTile]:
+    height, most, even, trims = spec.tile.tokens, spec.tile.panels, spec.tile.even_rows, spec.trims_tokens
 
     @device
     def tile_in_group(args: GemmArguments, group: Group, index: int) -> WorkTile:
@@ -88,6 +88,7 @@ def _make_tile_in_group(tile: Tile) -> Callable[[GemmArguments, Group, int], Wor
         panel, panels = u32(row_tile * most), u32(most)
         if even:
             panel, panels = even_share(args.expert_slabs, row_tile, args.row_tiles)
+        tokens = args.tile_tokens if trims else u32(height)
         token, token_tile = u32(group.begin + token_tile * tokens), u32(group.first_tile + token_tile)
         token_end = min(group.end, u32(token + tokens))
         return WorkTile(group.expert, token, token_end, token_tile, panel, panels, group.tiles == 1)
@@ -99,7 +100,7 @@ def _make_tile_in_group(tile: Tile) -> Callable[[GemmArguments, Group, int], Wor
 def make_find_work_tile(spec: Gemm) -> FindWorkTile:
     """Builds the look-up of a tile. A dense GEMM is one group, and experts' tiles follow one another."""
     tokens = spec.tile.tokens
-    tile_in_group = _make_tile_in_group(spec.tile)
+    tile_in_group = _make_tile_in_group(spec)
 
     @device
     def find_dense(args: GemmArguments, index: int) -> WorkTile:

@@ -45,13 +45,15 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
         fill_table = decode_fp8.make_fill_table(spec.layout, tile.table_offset)
     stages, x_ring_bytes, ring_bytes = tile.stages, tile.stages * tile.x_bytes, tile.ring_bytes
     producer_warps, consumer_warps = tile.producer_warps, tile.consumer_threads // 32
+    gathering_threads = tile.gathering_threads
     ctas, cta_panels = tile.ctas, tile.panels // tile.ctas
     strips, panel_bytes = tile.strips, spec.panel_bytes
 
     def kernel(arguments: Sm90Arguments) -> None:
         x = memory.shared_base()
         weights = u32(x + x_ring_bytes)
-        ring = pipeline.open_ring(x + ring_bytes, stages, producer_warps, consumer_warps * ctas)
+        producers = 1 + gathering_threads if gathers and arguments.gemm.sources != 0 else producer_warps
+        ring = pipeline.open_ring(x + ring_bytes, stages, producers, consumer_warps * ctas)
         fill_table()
         threads.cta_sync()
         meet_partner()
@@ -86,6 +88,7 @@ def _make_wgmma_loop(spec: Gemm, tile: Sm90Tile) -> NextAccumulators:
     release = pipeline.release_in_pair if tile.pair else pipeline.release
     start_stage = _make_start_stage(spec, tile, release)
     ctas = tile.ctas
+    see_gathered_x = threads.acquire_proxy_fence if spec.gathers else threads.no_instruction
 
     @device
     def next_accumulators(
@@ -96,6 +99,7 @@ def _make_wgmma_loop(spec: Gemm, tile: Sm90Tile) -> NextAccumulators:
             x, offset = u32(source.x + slot.stage * x_bytes), slot.stage * weight_bytes
             stage = Stage(x, u32(source.panel + offset), source.strip)
             pipeline.wait_full(ring, slot)
+            see_gathered_x()
             acc = start_stage(acc, stage, previous, lane)
             previous = pipeline.hold(ring, slot, lane < ctas)
             slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)

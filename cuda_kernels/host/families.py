@@ -31,6 +31,7 @@ class Family:
         make_arguments: fills that class, tensor maps included, from `(device, schedule, x, w, gemm)`.
         tiles: the tiles that were designed one by one.
         short_tiles: the forms of those with fewer tokens.
+        rivals: another family's tiles, which the same cost model weighs against these.
         block_scaled: whether the tensor core takes x quantized, and so no floats. Otherwise it takes 16-bit
             x, and quantized x is decoded for it first.
         adder: names the oracle's model of the tensor core, from the card's major compute capability and
@@ -42,6 +43,7 @@ class Family:
     make_arguments: Callable[..., tuple[Any, ...]]
     tiles: tuple[Tile, ...]
     short_tiles: tuple[Tile, ...] = ()
+    rivals: tuple[Tile, ...] = ()
     block_scaled: bool = False
     adder: Callable[[int, bool], str]
     preferences: tuple[Preference, ...] = ()
@@ -93,11 +95,13 @@ SM90 = Family(
     make_arguments=operands.sm90_arguments,
     tiles=sm90.TILES,
     short_tiles=sm90.SHORT_TILES,
+    rivals=sm90.PAIR_TILES,
     adder=_16_bit_adder,
     preferences=(sparse_experts, narrow_layers),
 )
 SM90_TEAMS = replace(SM80, tiles=sm90.TEAMS_TILES, preferences=())
-SM90_FP8 = replace(SM90, tiles=sm90.FP8_TILES, short_tiles=sm90.FP8_SHORT_TILES, preferences=())
+SM90_PAIR = replace(SM90, tiles=sm90.PAIR_TILES, short_tiles=(), rivals=(), preferences=())
+SM90_FP8 = replace(SM90, tiles=sm90.FP8_TILES, short_tiles=sm90.FP8_SHORT_TILES, rivals=(), preferences=())
 SM100 = Family(
     entry=Entry("nvfp4.cuda_kernels.gemm.sm100:build", BlockScaledArguments),
     make_arguments=operands.block_scaled_arguments,
@@ -119,7 +123,9 @@ SM120 = Family(
     block_scaled=True,
     adder=_block_scaled_adder,
 )
-FAMILIES = {family.name: family for family in (SM80, SM90, SM90_TEAMS, SM90_FP8, SM100, SM100_F16, SM120)}
+FAMILIES = {
+    family.name: family for family in (SM80, SM90, SM90_TEAMS, SM90_PAIR, SM90_FP8, SM100, SM100_F16, SM120)
+}
 
 
 def gemm_spec(
@@ -145,4 +151,4 @@ def choose_schedule(problem: Problem, card: Card, family: Family, split_k: int |
     for prefer in family.preferences:
         if schedule := prefer(problem, card, split_k):
             return schedule
-    return fastest(problem, card, family.tiles_for(problem.x_format), split_k)
+    return fastest(problem, card, family.tiles_for(problem.x_format) + family.rivals, split_k)

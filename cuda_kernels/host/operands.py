@@ -109,8 +109,9 @@ def _slab_maps(device: Device, tile: Tile, w: Panels, wide: bool = False) -> tup
     return codes, device.tensor_map(scales)
 
 
-def _token_map(device: Device, tile: Tile, x: Tokens, k: int) -> bytes:
-    box = CHUNK_K * tile.box_chunks, tile.tokens // tile.ctas
+def _token_map(device: Device, schedule: Schedule, x: Tokens, k: int) -> bytes:
+    tile = schedule.tile
+    box = CHUNK_K * tile.box_chunks, schedule.tile_tokens // tile.ctas
     item_bytes, width = (1, x.pitch) if tile.compute else (2, k)  # FP8's reordering reaches into its padding.
     return device.tensor_map(
         TiledTensor(x.pointer, item_bytes, (width, x.m), (x.pitch,), box, swizzle_bytes=128)
@@ -138,7 +139,7 @@ def sm90_arguments(
     panels = w.slabs // schedule.row_tiles if tile.even_rows else tile.panels // tile.ctas
     weight_map = _weight_map(device, tile, w, panels)
     return Sm90Arguments(
-        x_map=_token_map(device, tile, x, w.k),
+        x_map=_token_map(device, schedule, x, w.k),
         weight_map=weight_map,
         wider_map=_weight_map(device, tile, w, panels + 1) if tile.even_rows else weight_map,
         x=x.pointer,
@@ -166,5 +167,5 @@ def sm100_f16_arguments(
     device: Device, schedule: Schedule, x: Tokens, w: Panels, gemm: GemmArguments
 ) -> Sm100F16Arguments:
     weight_map, scale_map = _slab_maps(device, schedule.tile, w)
-    x_map = _token_map(device, schedule.tile, x, w.k)
+    x_map = _token_map(device, schedule, x, w.k)
     return Sm100F16Arguments(weight_map=weight_map, scale_map=scale_map, x_map=x_map, gemm=gemm)

@@ -35,10 +35,9 @@ def make_is_producer_lane(spec: Gemm) -> DeviceFunction:
     return _every_lane if spec.grouped else threads.elect_one
 
 
-def _make_produce(
-    spec: Gemm, pitch: int, nbytes: int, copy_stage: CopyStage, per_panel: bool = False
-) -> Produce:
-    """Builds a producer whose stages are `pitch` apart. It reads `nbytes` for each stage or panel."""
+def _make_produce(spec: Gemm, pitch: int, nbytes: int, copy_stage: CopyStage, per: str = "stage") -> Produce:
+    """Builds a producer whose stages are `pitch` apart. It reads `nbytes` `per` stage, panel or token."""
+    per_panel, per_token = per == "panel", per == "token"
     stage_k = spec.tile.stage_k
     find_work_tile = make_find_work_tile(spec)
     copies = threads.elect_one if spec.grouped else _every_lane
@@ -48,10 +47,11 @@ def _make_produce(
         slot, index = pipeline.first_slot(), work_range.first
         while index < work_range.end:
             work, k = find_work_tile(arguments.gemm, index), work_range.k_begin
+            count = work.panels if per_panel else arguments.gemm.tile_tokens if per_token else u32(1)
             while k < work_range.k_end:
                 pipeline.wait_empty(ring, slot)
                 if copies():
-                    barrier = pipeline.expect(ring, slot, nbytes * work.panels if per_panel else nbytes)
+                    barrier = pipeline.expect(ring, slot, nbytes * count)
                     copy_stage(arguments, u32(buffers + slot.stage * pitch), work, k, barrier)
                 slot, k = pipeline.next_slot(ring, slot), u32(k + stage_k)
             index = u32(index + work_range.stride)
@@ -98,7 +98,7 @@ def make_load_weights_evenly(spec: Gemm) -> Produce:
         tensor_map = arguments.wider_map if wider else arguments.weight_map
         memory.copy_tile_3d(to, tensor_map, 0, k // CHUNK_K, work.panel, barrier, memory.evict_first_policy())
 
-    return _make_produce(spec, spec.tile.weight_bytes, spec.panel_bytes, copy_stage, per_panel=True)
+    return _make_produce(spec, spec.tile.weight_bytes, spec.panel_bytes, copy_stage, "panel")
 
 
 @same_for_any_epilogue
@@ -106,6 +106,7 @@ def make_load_float_x(spec: Gemm) -> Produce:
     """Builds the producer of 16-bit or FP8 x. A stage is [box][token][128 bytes of k], swizzled.
 
     In a pair, each CTA fetches half the tokens. tcgen05 reads both halves, but `wgmma` needs them multicast.
+    Rows that a trimmed tile leaves unwritten reach only the accumulators of tokens that are never stored.
     """
     tile = spec.tile
     ctas, box_k, box_bytes = tile.ctas, CHUNK_K * tile.box_chunks, tile.x_chunk_bytes * tile.box_chunks
@@ -119,9 +120,10 @@ def make_load_float_x(spec: Gemm) -> Produce:
         place, token = to + i * box_bytes + rank * own_bytes, work.token + rank * own_tokens
         copy(place, arguments.x_map, k + i * box_k, token, barrier)
 
-    return _make_produce(
-        spec, tile.x_bytes, tile.x_bytes, static_map(tile.chunks // tile.box_chunks, copy_box)
-    )
+    copy_stage = static_map(tile.chunks // tile.box_chunks, copy_box)
+    if spec.trims_tokens:
+        return _make_produce(spec, tile.x_bytes, tile.x_bytes // tile.tokens, copy_stage, "token")
+    return _make_produce(spec, tile.x_bytes, tile.x_bytes, copy_stage)
 
 
 @same_for_any_epilogue

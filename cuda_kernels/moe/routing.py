@@ -9,6 +9,7 @@ from nvfp4.cuda_kernels.common.experts import running_total
 from nvfp4.cuda_kernels.common.tile_scheduler import even_share
 from nvfp4.cuda_kernels.host.specs import (
     ITEM_BYTES,
+    LINE_BYTES,
     Combine,
     CombineArguments,
     Gather,
@@ -129,13 +130,17 @@ def _add_weighted(i: int, totals: Values, values: Values, weight: float) -> floa
 
 
 def build_combine(spec: Combine, target: str) -> DeviceFunction:
-    """Builds the kernel in which a thread adds up one piece of a token's result from its weighted rows."""
+    """Builds the kernel in which a thread adds up one piece of a token's result from its weighted rows.
+
+    Nothing reads a row again, so what is still in L2 is discarded there, and never written to memory.
+    """
     follow = threads.make_follow_previous_kernel(target)
     count = spec.piece_values
     weight_bytes = ITEM_BYTES[spec.weights_dtype]
     load, load_weight = make_load_floats(spec.dtype, count), make_load_floats(spec.weights_dtype, 1)
     store = memory.store_results(spec.dtype, count)
     piece_bytes = count * ITEM_BYTES[spec.dtype]
+    line_pieces = LINE_BYTES // piece_bytes
     zeros = static_map(count, _zero)
     add_weighted = static_map(count, _add_weighted)
 
@@ -156,8 +161,15 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
     def add_row(i: int, totals: Values, rows: tuple, fetched: tuple[Values, ...], end: int) -> Values:
         return add_weighted(totals, fetched[i], rows[i][1]) if rows[i][0] < end else totals
 
+    @device
+    def discard_row(i: int, args: CombineArguments, rows: tuple, piece: int, end: int) -> None:
+        """Thread i of those that have read a line of row i discards it."""
+        if rows[i][0] < end and piece % u64(line_pieces) == i:
+            first_piece = u64(rows[i][0]) * u64(args.pieces) + piece - u64(i)
+            memory.discard_line(args.results + first_piece * u64(piece_bytes))
+
     find_rows, fetch_rows = static_map(_TOGETHER, find_row), static_map(_TOGETHER, fetch)
-    add_rows = static_fold(_TOGETHER, add_row)
+    add_rows, discard_rows = static_fold(_TOGETHER, add_row), static_map(_TOGETHER, discard_row)
 
     def kernel(args: CombineArguments) -> None:
         follow()
@@ -170,6 +182,9 @@ def build_combine(spec: Combine, target: str) -> DeviceFunction:
         while first < args.top_k:
             rows = find_rows(args, token, first, end)
             totals = add_rows(totals, rows, fetch_rows(args, rows, piece, end), end)
+            if count > 1 and args.discards:
+                threads.warp_sync()
+                discard_rows(args, rows, piece, end)
             first = advance(first, _TOGETHER)
         store(args.out + item_index() * u64(piece_bytes), totals, 0, 1)
 

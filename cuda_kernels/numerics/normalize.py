@@ -66,3 +66,11 @@ def quotient(x: float, d: Divisor) -> Normalized:
     guess = multiply_saturating(magnitude(scaled), d.reciprocal)
     remainder = fma(negate(guess), d.value, magnitude(scaled))
     return Normalized(fma_saturating(remainder, d.reciprocal, guess), scaled)
+
+
+@device
+def signed_quotient(x: float, d: Divisor) -> float:
+    """Returns x / d in the same way, to be rounded to E4M3. It keeps -0, and infinity gives NaN."""
+    scaled = multiply(x, multiply(d.power, 8.0))
+    guess = multiply(scaled, d.reciprocal)
+    return fma(negate(fma(guess, d.value, negate(scaled))), d.reciprocal, guess)

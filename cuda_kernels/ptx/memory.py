@@ -35,6 +35,9 @@ load_cluster_4f_if = asm(
     "rrr",
 )
 
+# `f(start, index)` is not pure, or the compiler would keep each index in 64 bits, ready to be added.
+piece_address = asm("mad.wide.u32 $0, $2, 16, $1;", "l", "lr")
+
 load_byte = asm("ld.global.u8 $0, [$1];", "r", "l")
 load_half = asm("ld.global.u16 $0, [$1];", "r", "l")
 load_word = asm("ld.global.b32 $0, [$1];", "r", "l")
@@ -47,6 +50,8 @@ load_2 = asm("ld.global.v2.b32 {$0, $1}, [$2];", "rr", "l")
 load_4 = asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
 # This is for data that is read only once. It leaves L2 first, and so spares what is there and not yet read.
 load_4_once = asm("ld.global.cs.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "l")
+# This lets L2 drop a line that it would otherwise write back. The line's bytes are then undefined.
+discard_line = asm("discard.global.L2 [$0], 128;", "", "l")
 store_byte = asm("st.global.u8 [$0], $1;", "", "lr")
 store_half = asm("st.global.u16 [$0], $1;", "", "lr")
 store_word = asm("st.global.b32 [$0], $1;", "", "lr")

@@ -37,6 +37,8 @@ warp_sync = asm("bar.warp.sync 0xffffffff;")
 cluster_sync = asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;")
 shared_release_fence = asm("fence.release.sync_restrict::shared::cta.cluster;")
 proxy_fence = asm("fence.proxy.async.shared::cta;")  # It orders ordinary accesses and TMA's.
+# A consumer uses this before `wgmma` reads what `cp.async` has handed to a barrier.
+acquire_proxy_fence = asm("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;")
 
 # "mbarrier": a phase ends when its arrivals and its expected bytes are all in.
 mbarrier_init = asm("mbarrier.init.shared::cta.b64 [$0], $1;", "", "rr")

@@ -7,8 +7,9 @@ from nvfp4.cuda_kernels.common.elementwise import Block, make_load_block, read_s
 from nvfp4.cuda_kernels.common.experts import end_row, expert_of
 from nvfp4.cuda_kernels.host.layouts.fp8_panels import STEP_K
 from nvfp4.cuda_kernels.host.specs import Fp8Tokens, Fp8TokensArguments
+from nvfp4.cuda_kernels.numerics.normalize import Divisor, as_divisor, signed_quotient
 from nvfp4.cuda_kernels.ptx import memory, threads
-from nvfp4.cuda_kernels.ptx.arithmetic import advance, as_float, divide, fma, round_to_e4m3_word
+from nvfp4.cuda_kernels.ptx.arithmetic import advance, as_float, divide, round_to_e4m3_word
 from nvfp4.cuda_kernels.quantize.quantize import track_maxima
 from nvfp4.cuda_kernels.runtime.numba_glue import DeviceFunction, device, f32, static_map, u32, u64
 from nvfp4.reference.formats import BLOCK, E4M3_MAX
@@ -55,16 +56,15 @@ def _make_find_scale(spec: Fp8Tokens, load_block: DeviceFunction) -> DeviceFunct
 
 
 @device
-def _normalize(i: int, word: int, block: Block, scale: float) -> float:
-    x = block[4 * word + i]
-    return divide(fma(x, f32(0), x), scale)  # The `fma` turns infinity into NaN, which would not saturate.
+def _normalize(i: int, word: int, block: Block, scale: Divisor) -> float:
+    return signed_quotient(block[4 * word + i], scale)  # Infinity becomes NaN, and so does not saturate.
 
 
 _normalize_four = static_map(4, _normalize)
 
 
 @device
-def _encode_word(word: int, block: Block, scale: float) -> int:
+def _encode_word(word: int, block: Block, scale: Divisor) -> int:
     return round_to_e4m3_word(_normalize_four(word, block, scale))
 
 
@@ -73,7 +73,7 @@ def _make_encode(load_block: DeviceFunction) -> DeviceFunction:
 
     @device
     def encode(row: int, index: int, scale: float) -> Words:
-        return encode_words(load_block(row, u64(index)), scale)
+        return encode_words(load_block(row, u64(index)), as_divisor(scale))
 
     return encode
 

@@ -1,5 +1,6 @@
 """The whole feed-forward block, dense and routed, made of the operations."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,7 +81,9 @@ class _Block(NamedTuple):
 
     def _gathering_gemm(self, router: Any) -> Call | None:
         """Returns a first GEMM that gathers its own rows, or None if they must be gathered for it."""
-        if self.held.format:
+        from nvfp4._backends.gpu.prepare_x import MAX_GATHERED_BYTES
+
+        if self.held.format or 2 * math.prod(self.x.shape) > MAX_GATHERED_BYTES:
             return None
         call = self._first_gemm(self.x, router.offsets, router.slots)
         schedule = self.w_gate_up._schedule(call)[0]

@@ -7,7 +7,17 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nvfp4._backends import verdicts
-from nvfp4.cuda_kernels.host.families import SM80, SM90, SM90_FP8, SM90_TEAMS, SM100, SM100_F16, SM120, Family
+from nvfp4.cuda_kernels.host.families import (
+    SM80,
+    SM90,
+    SM90_FP8,
+    SM90_PAIR,
+    SM90_TEAMS,
+    SM100,
+    SM100_F16,
+    SM120,
+    Family,
+)
 from nvfp4.cuda_kernels.host.layouts.slabs import FRAGMENTS, TENSOR_SLABS, WARP_SLABS, WeightLayout
 from nvfp4.cuda_kernels.host.tiles import Tile
 from nvfp4.cuda_kernels.runtime.compatibility import DriverTooOld, architecture
@@ -66,7 +76,7 @@ BACKENDS = {
     "sm90": Backend(
         runs_on="Hopper (H100, H200)",
         evidence="run on an H100, and emulated",
-        families=(SM90, SM90_TEAMS, SM90_FP8),
+        families=(SM90, SM90_TEAMS, SM90_PAIR, SM90_FP8),
         targets=("sm_90a",),
         one_multiply_tokens=128,  # Taller tiles are limited by the tensor core, and gain nothing.
     ),

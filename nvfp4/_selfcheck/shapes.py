@@ -18,6 +18,11 @@ class Shape(NamedTuple):
     split_k: int
 
 
+def two_ragged_tiles(tile: Tile) -> int:
+    """Returns an M for which a dense GEMM has one full tile of tokens, and then a partial one."""
+    return 2 * tile.tokens - 1 if tile.trims_tokens else tile.tokens + 3
+
+
 def shapes(tile: Tile, k_tail: int) -> list[Shape]:
     """Returns a call with K whole, and then those that split it. K is `k_tail` past a multiple of 64."""
     # A barrier has two phases, so a ring has been in every state once its third lap has begun.
@@ -28,7 +33,7 @@ def shapes(tile: Tile, k_tail: int) -> list[Shape]:
     row_tiles = max(ceil_div((rounds - 1) * tile.ctas_per_sm + 1, 2), 2)
     # K ends inside a stage, and the last of two tiles of tokens and the last tile of rows are partial.
     k = max(steps - 1, 1) * tile.stage_k + (k_tail or CHUNK_K)
-    whole = Shape(tile.tokens + 3, (row_tiles - 1) * tile.rows + 36, k, 1)
+    whole = Shape(two_ragged_tiles(tile), (row_tiles - 1) * tile.rows + 36, k, 1)
     splits = sorted({min(_UNEVEN_SPLIT, tile.max_split), tile.max_split} - {1})
     # One split is longer than the others. The first of these calls has several clusters.
     return [whole] + [

@@ -114,8 +114,8 @@ class GlobalMemory:
             raise EmulationError(f"{self.describe(int(addresses[data.marks != 0][0]))} is uninitialised")
         return data.bytes
 
-    def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
+    def write(self, addresses: np.ndarray, values: np.ndarray, defined: bool = True) -> None:
         for buffer, inside, offsets in self._locate(addresses):
             if not buffer.data.flags.writeable:
                 raise EmulationError(f"{self.describe(int(addresses[inside].min()))} is read-only")
-            buffer.data[offsets], buffer.written[offsets] = values[inside], True
+            buffer.data[offsets], buffer.written[offsets] = values[inside], defined

@@ -15,12 +15,13 @@ from tests.cuda_kernels.variants import turns_of, variants_of
 from tests.support import EMULATED
 
 TILES = {name: family.tiles for name, family in FAMILIES.items()}
-PLANNED = [name for name in FAMILIES if name != "sm90_teams"]  # Only a preference of sm90 picks its tiles.
+PLANNED = [name for name in FAMILIES if name not in ("sm90_teams", "sm90_pair")]  # sm90 picks their tiles.
 # A test that needs only one tile of a family takes this one, which is quick to build and to emulate.
 SMALL_TILES = {
     "sm80": SM80.tile("8x128x256"),
     "sm90": SM90.tile("16x128x256"),
     "sm90_teams": FAMILIES["sm90_teams"].tile("8x32x128"),
+    "sm90_pair": FAMILIES["sm90_pair"].tile("128x256x128"),
     "sm90_fp8": SM90_FP8.tile("16x128x256"),
     "sm100": SM100.tile("16x128x256"),
     "sm100_f16": SM100_F16.tile("64x128x128"),

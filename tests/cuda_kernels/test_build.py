@@ -41,6 +41,7 @@ PRODUCTS = {  # in machine code, and how many there are in one stage
     "sm100_f16": (r"UTCHMMA(\.2CTA)? tmem", lambda tile: tile.stage_k // 16),
     "sm120": (r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X", lambda tile: tile.chunks * tile.tokens // 4),
 }
+PRODUCTS["sm90_pair"] = PRODUCTS["sm90"]
 OTHER_KINDS = {
     ("sm100", "mxf4"): r"UTCOMMA(\.2CTA)?(\.2X|\.BLOCK32)? ",
     ("sm100", "mxf8f6f4"): "UTCQMMA",

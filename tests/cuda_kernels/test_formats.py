@@ -6,6 +6,7 @@ import pytest
 import nvfp4
 from nvfp4 import reference
 from nvfp4._backends.select import BACKENDS
+from nvfp4._selfcheck.shapes import two_ragged_tiles
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.reference.formats import FORMATS, WEIGHT_FORMATS
 from tests.cuda_kernels.rigs import SMALL_TILES, Rig, rigs
@@ -49,7 +50,8 @@ def small_and_borrowed_tiles():
 def test_ragged_tiles_a_wrapped_ring_and_a_split(rng, rig, format, x_dtype):
     tile, k = rig.tile, RAGGED_K[format]
     lap = tile.stages * tile.stage_k
-    for m, n, depth, split_k in [(tile.tokens + 3, tile.rows // 2 + 18, k, 2), (5, 6, lap + k - 256, 1)]:
+    shapes = (two_ragged_tiles(tile), tile.rows // 2 + 18, k, 2), (5, 6, lap + k - 256, 1)
+    for m, n, depth, split_k in shapes:
         x, pair = random_x(rng, m, depth, x_dtype), random_pair(rng, n, depth, format)
         run_and_compare("gate_up_swiglu", x, pair, rig, split_k=split_k, out_dtype="float32")
 

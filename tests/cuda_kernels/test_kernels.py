@@ -5,6 +5,7 @@ import pytest
 
 import nvfp4
 from nvfp4._backends.select import BACKENDS, backend_for, gpus
+from nvfp4._selfcheck.shapes import two_ragged_tiles
 from nvfp4.cuda_kernels.host.families import FAMILIES, SM80, SM100, SM120
 from nvfp4.cuda_kernels.host.layouts.panels import pack_panels
 from nvfp4.cuda_kernels.host.layouts.slabs import pack_slabs
@@ -39,7 +40,7 @@ def fused(rng, rig, m, n, k, **options):
 
 @each_rig()
 def test_two_ragged_tiles_each_way(rng, rig):
-    fused(rng, rig, rig.tile.tokens + 3, rig.tile.rows // 2 + 18, 80)
+    fused(rng, rig, two_ragged_tiles(rig.tile), rig.tile.rows // 2 + 18, 80)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_pairs_of_options(rng, rig, variant):
 
     edge, ragged_k = 16 if variant.out_dtype == "nvfp4" else 18 - variant.odd_n, RAGGED_K[format]
     ragged_k = rig.usual_k(ragged_k) if variant.in_place else ragged_k
-    m, n = tile.tokens + 3, tile.rows // op.weights + edge
+    m, n = tile.tokens + 3 if variant.experts else two_ragged_tiles(tile), tile.rows // op.weights + edge
     shapes = [(m, n, ragged_k - 192, 1), (5, edge, tile.stages * tile.stage_k + ragged_k - 256, 1)]
     if tile.max_split > 1:
         shapes.append((m, n, ragged_k, 2))
@@ -109,7 +110,7 @@ def test_every_split(rng, rig):
         fused(rng, rig, rig.tile.tokens, 16, 256 * splits[-1] + 16, split_k=splits[-1])
         return
     for split_k in splits:
-        fused(rng, rig, rig.tile.tokens + 1, 34, 2320, split_k=split_k)
+        fused(rng, rig, two_ragged_tiles(rig.tile), 34, 2320, split_k=split_k)
 
 
 @each_rig(experts=True)
@@ -162,7 +163,7 @@ def on_hopper(tiles):
 def test_short_tiles_with_nvfp4_results_and_experts(rng, rig):
     """Their tokens do not fill the last batch, which must not spill into the next tile or expert."""
     tile, options = rig.tile, {"out_dtype": "nvfp4", "out_global_scale": 0.004}
-    x, pair = random_x(rng, tile.tokens + 21, 272, "bfloat16"), random_pair(rng, 32, 272)
+    x, pair = random_x(rng, two_ragged_tiles(tile), 272, "bfloat16"), random_pair(rng, 32, 272)
     if tile.takes_experts:
         pair, options["expert_offsets"] = random_stacked_pair(rng, 2, 32, 272), [tile.tokens + 1, len(x)]
     for split_k in {1, min(2, tile.max_split)}:
@@ -175,7 +176,7 @@ def test_short_tiles_with_nvfp4_results_and_experts(rng, rig):
 @pytest.mark.parametrize("n", [256, 304])
 @pytest.mark.slow_to_emulate
 def test_gathered_scales_in_aligned_and_ragged_rows(rng, rig, n):
-    x, pair = random_x(rng, rig.tile.tokens + 5, 64, "bfloat16"), random_pair(rng, n, 64)
+    x, pair = random_x(rng, two_ragged_tiles(rig.tile), 64, "bfloat16"), random_pair(rng, n, 64)
     run_and_compare("gate_up_swiglu", x, pair, rig, out_dtype="nvfp4", out_global_scale=0.004)
 
 

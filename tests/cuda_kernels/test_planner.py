@@ -36,6 +36,9 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     plan = plan_for(kernel, m, panels, k, split_k)
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
+    assert plan.tile_tokens <= plan.tile.tokens
+    spare = plan.token_tiles * plan.tile_tokens - m
+    assert 0 <= spare < min(plan.tile_tokens, plan.token_tiles if plan.tile.trims_tokens else m + spare)
     if plan.tile.even_rows:
         parts = [tile_scheduler.even_share.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
         assert [first + i for first, count in parts for i in range(count)] == list(range(panels))
@@ -106,6 +109,11 @@ def test_hopper_splits_among_teams_where_that_was_measured_to_win():
     assert [plan_for("sm90", 1, 32, k).tile.family for k in (1024, 4096)] == ["sm90", "sm90_teams"]
 
 
+def test_a_narrow_pair_takes_the_shapes_on_which_it_was_measured_to_win():
+    shapes = (256, 1792, 8192), (2048, 32, 4096), (256, 896, 4096), (2048, 1792, 8192)
+    assert [plan_for("sm90", *shape).tile.family for shape in shapes] == ["sm90_pair"] * 2 + ["sm90"] * 2
+
+
 def test_only_teams_that_fill_the_card_expect_a_cold_start():
     plans = [plan_for("sm90", 1, panels, 4096) for panels in (128, 32, 896)]
     found = [placement.after_any_kernel(schedule.Card(132, 3084), plan).name for plan in plans]
@@ -115,8 +123,9 @@ def test_only_teams_that_fill_the_card_expect_a_cold_start():
 def test_experts_gather_their_own_rows_where_that_was_measured_to_win():
     narrow = [plan_for("sm90", 8 * tokens, 48, 2048, experts=128) for tokens in (1, 256, 4096, 512, 3072)]
     wide = [plan_for("sm90", 8 * tokens, 128, 7168, experts=32) for tokens in (16, 64, 1024)]
-    assert [plan.gathers for plan in narrow] == [True, True, True, False, False]
-    assert [plan.gathers for plan in wide] == [True, False, False]
+    assert all(plan.gathers for plan in narrow)
+    assert [plan.gathers for plan in wide] == [True, False, True]
+    assert not plan_for("sm90", 16384, 896, 4096, experts=8).gathers
 
 
 @pytest.mark.parametrize(

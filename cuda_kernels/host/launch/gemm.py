@@ -84,6 +84,7 @@ def gemm(
         n=w.n,
         k=w.k,
         token_tiles=schedule.token_tiles,
+        tile_tokens=schedule.tile_tokens,
         row_tiles=schedule.row_tiles,
         raster_group=schedule.raster_group,
         starts_cold=placement is Placement.COLD,

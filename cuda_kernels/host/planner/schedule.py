@@ -17,7 +17,7 @@ _GPCS = (8, 16, 16, 16, 16, 16, 18, 18)
 _GPC_CARD_SMS = 132
 _GUESSED_NANOSECONDS = 2700  # the gap between one kernel's last read of weights and the next one's first
 _SMALL_LAYER_RINGS = 1.5  # A layer is small if each SM's weights fill no more rings than this.
-_MOST_GATHERS = 8  # Each tile of rows gathers x again. More often than this, one copy and then TMA is faster.
+_MOST_GATHERS = 24  # Each tile of rows gathers x again. Beyond this many, one copy and then TMA is faster.
 _EXACT_SIZES = 64
 _SIZE_BITS = 9  # Beyond 8192 tokens, a planned M has this many significant bits.
 _RASTER_GROUP_BYTES = 16 << 20  # This is a third of an H100's L2, whose two halves each keep their own copy.
@@ -54,6 +54,7 @@ class Schedule:
     tile: Tile
     k_splits: tuple[int, ...]  # where each split after the first begins
     token_tiles: int  # With experts, this is the most that there can be.
+    tile_tokens: int  # how many tokens each tile takes
     row_tiles: int
     raster_group: int  # how many token tiles pass over the weights together
     ctas: int  # the grid's x
@@ -131,7 +132,7 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
         if 2 * problem.m >= problem.experts and math.isfinite(card.bytes_per_nanosecond):
             guessed_bytes = int(_GUESSED_NANOSECONDS * card.bytes_per_nanosecond)
 
-    at_once = token_tiles * row_tiles
+    at_once, trims = token_tiles * row_tiles, tile.trims_tokens and problem.m and not problem.experts
     specialised = isinstance(tile, SpecialisedTile)
     if specialised and not k_splits:
         at_once = min(at_once, room)
@@ -139,6 +140,7 @@ def make_schedule(problem: Problem, card: Card, tile: Tile, split_k: int) -> Sch
         tile=tile,
         k_splits=k_splits,
         token_tiles=token_tiles,
+        tile_tokens=ceil_div(problem.m, token_tiles) if trims else tile.tokens,
         row_tiles=row_tiles,
         raster_group=raster_group,
         ctas=at_once * tile.ctas,

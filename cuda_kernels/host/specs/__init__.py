@@ -16,6 +16,7 @@ from nvfp4.cuda_kernels.host.specs.gemm import (
     same_for_any_epilogue,
 )
 from nvfp4.cuda_kernels.host.specs.moe import (
+    LINE_BYTES,
     MAX_ROUTED_EXPERTS,
     Combine,
     CombineArguments,
@@ -60,6 +61,7 @@ __all__ = [
     "FROM_RECIPROCAL",
     "GATHERED_PANELS",
     "ITEM_BYTES",
+    "LINE_BYTES",
     "MAX_ROUTED_EXPERTS",
     "QUARTER_BYTES",
     "Amax",

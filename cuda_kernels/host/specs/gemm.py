@@ -78,6 +78,7 @@ class GemmArguments(NamedTuple):
     n: U32
     k: U32
     token_tiles: U32  # With experts, this is the most that there can be.
+    tile_tokens: U32  # how many tokens each tile takes, which a tile that `trims_tokens` must read here
     row_tiles: U32
     raster_group: U32  # how many token tiles pass over the weights together
     starts_cold: U32  # whether x is probably ready, and so should not queue behind the weights
@@ -178,6 +179,10 @@ class Gemm(KernelSpec):
     def gathers(self) -> bool:
         """Says whether x's loader follows `sources`, if it is given any."""
         return self.grouped and self.tile.gathers
+
+    @property
+    def trims_tokens(self) -> bool:
+        return self.tile.trims_tokens and not self.grouped
 
     @property
     def mma_kind(self) -> str:

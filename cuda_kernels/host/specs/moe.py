@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nvfp4.cuda_kernels.runtime.signature import U32, KernelSpec, Pointer
 
 MAX_ROUTED_EXPERTS = 8192  # The counters of this many fit in any card's shared memory.
+LINE_BYTES = 128  # L2 discards this much at a time.
 
 
 class SortArguments(NamedTuple):
@@ -70,6 +71,7 @@ class CombineArguments(NamedTuple):
     tokens: U32
     top_k: U32
     pieces: U32  # the pieces in a row
+    discards: U32  # whether the rows of results are whole lines of L2
 
 
 @dataclass(frozen=True)

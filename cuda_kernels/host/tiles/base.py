@@ -174,6 +174,14 @@ class Tile(ABC):
         return False
 
     @property
+    def trims_tokens(self) -> bool:
+        """Says whether a dense GEMM's tiles share the tokens evenly, and copy only their share.
+
+        TMA takes far longer to fill a row past x's end with zeros than to copy one.
+        """
+        return False
+
+    @property
     def takes_any_epilogue(self) -> bool:
         """This is false at 192 accumulators a thread, where a heavy epilogue would spill.
 

@@ -30,13 +30,11 @@ class _Costs(NamedTuple):
 # These are nanoseconds, fitted to timings such as `benchmarks.tiles` takes; docs/kernels.md has the method.
 _16_BIT_COSTS = _Costs(decode=13.9, commit=2.9, per_token=0.256, overlap=1.9, exposed_latency=14.6)
 _FP8_COSTS = _Costs(decode=18.2, commit=14.4, per_token=0.26, overlap=1.34, exposed_latency=22.7)
-_PAIR_GAIN = 0.012  # A pair reads half as much x from L2, so a card that is limited by power clocks higher.
 _WARP_STEP = 7.8  # one `mma.sync` step, when other warps hide its latency
 _LONE_WARP_STEP = 19.6  # the same step, when none do
 _WARP_STEP_PER_TOKEN = 0.5
 
 _WGMMA_ROWS = 64
-_GATHERING_REGISTERS = 40
 _TABLE_BYTES = fp8_panels.TABLE_ENTRIES * fp8_panels.ENTRY_BYTES
 
 
@@ -48,11 +46,22 @@ class _HopperTile(SpecialisedTile):
     producer_registers = 24
     has_e4m3_cvt = True
 
+    @property
+    def trims_tokens(self) -> bool:
+        return self.ctas == 1
+
+    @property
+    def gathering_threads(self) -> int:
+        """The threads after the weights' producer, which copy x if the GEMM gathers it."""
+        return self.threads - self.consumer_threads - 32
+
     def registers_for(self, gathers: bool) -> tuple[int, int] | tuple[None, None]:
         """Returns the `register_split`, or one that leaves the producers enough to gather."""
         if not gathers or self.register_split[0] is None:
             return self.register_split
-        return _GATHERING_REGISTERS, self.consumer_registers(WARPGROUP, _GATHERING_REGISTERS)
+        # A producer holds the source of every twelfth token.
+        kept = 40 if self.tokens <= 144 else 56 if self.tokens <= 192 else 72
+        return kept, self.consumer_registers(WARPGROUP, kept)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Sm90Tile(_HopperTile):
 
     step_k: ClassVar[int] = 16  # the k of one `wgmma`
     costs: ClassVar[_Costs] = _16_BIT_COSTS
+    # A pair reads half as much x from L2, so a card that is limited by power clocks higher.
+    pair_gain: ClassVar[float] = 0.012
 
     def rules(self) -> dict[str, bool]:
         return {
@@ -97,7 +108,12 @@ class Sm90Tile(_HopperTile):
     @property
     def gathers(self) -> bool:
         # Tiles with few rows would copy each token too often, and one warp keeps up only with a low tile.
-        return self.compute is None and self.rows >= 192 and (self.strips == 2 or self.ctas_per_sm == 2)
+        keeps_up = self.tokens <= 64 or self.gathering_threads > 32
+        return self.compute is None and self.rows >= 128 and keeps_up
+
+    @property
+    def takes_experts(self) -> bool:
+        return super().takes_experts and not self.pair
 
     def shortened(self, tokens: int) -> "Sm90Tile":
         """Returns this tile for fewer tokens, with as many stages as the same memory holds."""
@@ -108,8 +124,16 @@ class Sm90Tile(_HopperTile):
         abreast, costs = self.rows // self.ctas // _WGMMA_ROWS, self.costs
         decoding = costs.decode + costs.commit / (self.commit_steps * self.strips)
         overlapped = overlapped_time(decoding, costs.per_token * self.tokens, costs.overlap)
-        step = (abreast * overlapped + costs.exposed_latency / resident) * (1 - _PAIR_GAIN * self.pair)
-        return step * 16 / self.step_k
+        step = abreast * overlapped + costs.exposed_latency / resident
+        return step * (1 - self.pair_gain * self.pair) * 16 / self.step_k
+
+
+@dataclass(frozen=True)
+class PairTile(Sm90Tile):
+    """A pair of narrow CTAs. It has the shape of one wide CTA, so only its family tells the two apart."""
+
+    family = "sm90_pair"
+    pair_gain = 0.03
 
 
 @dataclass(frozen=True)
@@ -125,10 +149,12 @@ class Fp8Tile(Sm90Tile):
     @classmethod
     def like(cls, tile: Sm90Tile) -> "Fp8Tile":
         """Returns the FP8 form of a 16-bit tile, with as many stages as the same memory holds."""
-        chunks, commit_steps = max(tile.chunks, 2), min(tile.commit_steps, 2)
+        chunks, commit_steps, room = max(tile.chunks, 2), min(tile.commit_steps, 2), tile.shared_bytes
+        if tile.stages < 4:  # Three long stages are slow to start, and shorter ones can fill the CTA's share.
+            chunks, room = 2, tile.available_bytes
         own = cls(tile.tokens, tile.rows, tile.strips, chunks, 2, tile.ctas_per_sm, commit_steps, tile.pair)
         stage_bytes = own.x_bytes + own.weight_bytes + STAGE_BARRIER_BYTES
-        return replace(own, stages=(tile.shared_bytes - _TABLE_BYTES) // stage_bytes)
+        return replace(own, stages=(room - _TABLE_BYTES) // stage_bytes)
 
     def rules(self) -> dict[str, bool]:
         return super().rules() | {
@@ -200,6 +226,7 @@ TEAMS_TILES = tuple(TeamsTile(tokens, 32, strips=1, chunks=2, stages=4, teams=8)
 # On its own this tile is slower than in a pair, so only shorter forms are compiled. They have the
 # registers to decode two steps at a time.
 HALF_PAIR = Sm90Tile(192, 256, strips=2, chunks=1, stages=6, commit_steps=1)
+PAIR_TILES = (PairTile(128, 256, strips=1, chunks=2, stages=5, commit_steps=4, pair=True),)
 
 # Most heights come in several widths, since a layer's rows seldom divide evenly among the SMs. Small tiles
 # take half an SM, so that the next launch can move in beside them and start fetching its weights.
@@ -226,21 +253,21 @@ TILES = (
 
 # These are the heights in between, so that one more token never costs a much larger tile.
 _SHORTER = {
-    (64, 128): (48,),
-    (64, 192): (48,),
-    (128, 128): (80, 96, 112),
-    (128, 192): (80, 96, 112),
-    (128, 256): (80, 96, 112),
-    (192, 192): (144, 160, 176),
-    (192, 256): (144, 160),
-    (192, 512): (176,),
-    (256, 128): (144, 160, 176, 192, 208, 224, 240),
+    "64x128x128": (48,),
+    "64x192x128": (48,),
+    "128x128x128": (80, 96, 112),
+    "128x192x128": (80, 96, 112),
+    "128x256x128": (80, 96, 112),
+    "192x192x64": (144, 160, 176),
+    "192x256x64": (144, 160),
+    "192x512x64": (176,),
+    "256x128x64": (144, 160, 176, 192, 208, 224, 240),
 }
 SHORT_TILES = tuple(
     tile.shortened(tokens)
     for tile in (*TILES, replace(HALF_PAIR, commit_steps=2))
     if isinstance(tile, Sm90Tile)
-    for tokens in _SHORTER.get((tile.tokens, tile.rows), ())
+    for tokens in _SHORTER.get(str(tile), ())
 )
 
 # Hopper's `mma.sync` adds FP8 in another way than its `wgmma` does, so there is no streaming tile for FP8.

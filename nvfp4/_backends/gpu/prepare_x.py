@@ -19,7 +19,8 @@ from nvfp4.reference.formats import BLOCK
 from nvfp4.reference.rounding import round_operand
 from nvfp4.reference.tensor import QuantizedTensor
 
-_MAX_PITCH = 1 << 32  # A loader that gathers keeps the pitch in 32 bits.
+# A loader that gathers has 32 bits for the pitch, and 32 for a token's place in units of 16 bytes.
+_MAX_PITCH, MAX_GATHERED_BYTES = 1 << 32, 1 << 36
 
 
 def _multiplier_bytes(q: QuantizedTensor) -> int:
@@ -70,7 +71,8 @@ def _float_rows(memory: Memory, x: Array, origin: Origin) -> tuple[int, int]:
     row_bytes = x.shape[-1] * x.itemsize
     if origin.device is not None and x.ndim == 2:
         pitch, step = byte_strides(x)
-        if step == x.itemsize and row_bytes <= pitch < _MAX_PITCH and (pitch | pointer(x)) % ALIGNMENT == 0:
+        near = row_bytes <= pitch < _MAX_PITCH and pitch * x.shape[0] <= MAX_GATHERED_BYTES
+        if step == x.itemsize and near and (pitch | pointer(x)) % ALIGNMENT == 0:
             return pointer(memory.use(x, "x")), pitch
     return memory.stage(x, "x"), row_bytes
 

@@ -77,7 +77,10 @@ class Router:
         return self._gather_rows(x, ALIGNMENT, self.on_host or x.itemsize > 2)
 
     def combine(self, results: Array, weights: Array, outs: list[Array] | None) -> Array:
-        """Returns each token's sum of its rows of `results` times their `weights`, in `outs` if given."""
+        """Returns each token's sum of its rows of `results` times their `weights`, in `outs` if given.
+
+        `results` is left undefined.
+        """
         memory = self._memory
         n = results.shape[1]
         dtype = dtype_name(results.dtype)
@@ -89,8 +92,9 @@ class Router:
         spec = specs.Combine(
             dtype, dtype_name(weights.dtype), ALIGNMENT // results.itemsize if aligned else 1
         )
+        rows = memory.stage(results, "results")
         arguments = specs.CombineArguments(
-            results=memory.stage(results, "results"),
+            results=rows,
             weights=memory.stage(weights, "topk_weights"),
             out=memory.pointer(out),
             rows=self._rows,
@@ -98,6 +102,7 @@ class Router:
             tokens=self._tokens,
             top_k=self._top_k,
             pieces=n // spec.piece_values,
+            discards=(rows | n * results.itemsize) % specs.LINE_BYTES == 0,
         )
         launch.combine(memory.queue, spec, arguments)
         return memory.deliver([out], self._origin, outs)[0]

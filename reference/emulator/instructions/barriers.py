@@ -114,6 +114,11 @@ def full_fence(warp: Warp) -> None:
     release_fence(warp)
 
 
+@instruction("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster", needs=since(90))
+def acquire_proxy_fence(warp: Warp) -> None:
+    """Does nothing. The copies that it would order are checked by their mbarrier."""
+
+
 @instruction("fence.proxy.async<space=(?:.shared::cta|.shared::cluster|.global)?>", needs=since(90))
 def proxy_fence(warp: Warp, space: str) -> None:
     if space != ".global":

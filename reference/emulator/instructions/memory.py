@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4.reference.emulator.data import Data
+from nvfp4.reference.emulator.data import GARBAGE, Data
 from nvfp4.reference.emulator.errors import EmulationError
 from nvfp4.reference.emulator.fragments import (
     byte_matrix_coordinates,
@@ -81,6 +81,15 @@ def load(
     if len(data.bytes) != 32:
         data = data.placed((32, nbytes), warp.active)
     warp.scatter(registers, data.rearranged(lambda array: array.reshape(32, -1, item)), sign)
+
+
+@instruction("discard(.global)?.L2", needs=since(80))
+def discard(warp: Warp, target: Address, nbytes: int) -> None:
+    """Leaves a line uninitialised, since a card may or may not have written it back."""
+    if nbytes != 128:
+        raise EmulationError(f"a discarded line has 128 bytes, not {nbytes}")
+    addresses = byte_addresses(generic_address(warp, target, "global"), nbytes)
+    warp.launch.memory.write(addresses, np.full(addresses.shape, GARBAGE, np.uint8), defined=False)
 
 
 @instruction(f"st{ORDER}{SPACE}{_HINTS}{_TYPE}", flow=Flow.OWN)

@@ -11,6 +11,7 @@ from nvfp4 import reference
 from nvfp4.reference.arrays import to_numpy
 from tests.nvfp4.backends.test_streams import Streams
 from tests.support import (
+    EMULATED,
     Library,
     assert_bits,
     random_pair,
@@ -140,6 +141,27 @@ def test_odd_routes(rng, backend, options):
         for t, e in ((0, 0), (2, 35))
     ]
     assert_bits(got, np.stack([alone[0] / 2, np.zeros(K, np.float32), alone[1]]))
+
+
+@pytest.mark.parametrize(("width", "out_dtype"), [(192, "bfloat16"), (96, "bfloat16"), (96, "float32")])
+def test_the_combine_discards_only_lines_that_it_has_read(rng, kernel_backend, width, out_dtype):
+    """A warp spans several tokens, the last of 9 choices is alone in its load, and some are skipped."""
+    block = Block(rng, kernel_backend, 3, out=width)
+    block.check("moe", random_x(rng, 5, K), *routing(rng, 5, 3, 9), out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("kernel_backend", [pytest.param("emulated-sm80", marks=EMULATED)], indirect=True)
+def test_x_beyond_the_loader_s_reach_is_gathered_for_it(rng, kernel_backend, monkeypatch):
+    from nvfp4._backends.gpu import prepare_x
+    from nvfp4._backends.gpu import routing as gpu_routing
+
+    block, x, gathered = Block(rng, kernel_backend, 3), random_x(rng, 5, K), []
+    gather = gpu_routing.Router.gather
+    monkeypatch.setattr(gpu_routing.Router, "gather", lambda *args: gathered.append(1) or gather(*args))
+    for reach in (x.nbytes, x.nbytes - 1):
+        monkeypatch.setattr(prepare_x, "MAX_GATHERED_BYTES", reach)
+        block.check("moe", x, *routing(rng, 5, 3, 2))
+        assert len(gathered) == x.nbytes - reach
 
 
 @pytest.mark.slow_to_emulate

@@ -9,6 +9,7 @@ import nvfp4
 from nvfp4 import reference
 from nvfp4._backends import select
 from nvfp4.reference.arrays import to_numpy
+from nvfp4.reference.formats import E4M3_VALUES
 from tests.support import (
     EMULATED,
     RAGGED_K,
@@ -78,6 +79,16 @@ def test_every_code_times_every_scale(backend, format, scales):
 def test_tokens_of_every_magnitude_keep_to_themselves(rng, backend, dtype):
     got = check(awkward_values(rng, 16, dtype), [random_tensor(rng, 24, 64)], backend)
     assert np.isnan(got).any(1).nonzero()[0].tolist() == [4, 5]
+
+
+@on_fp8_backends
+def test_a_token_s_values_beside_every_tie_round_as_a_true_quotient_does(rng, backend):
+    """The weights are an identity, so each result shows one code. The scales run down into the subnormals."""
+    largest = np.float32(rng.uniform(1, 2, 48) * 2.0 ** np.linspace(-138, 120, 48))[:, None]
+    ties = (E4M3_VALUES[:126] + E4M3_VALUES[1:127]) / 2 * (largest / np.float32(448))
+    beside = [(ties.astype(np.float32).view(np.int32) + step).clip(0).view(np.float32) for step in (-1, 0, 1)]
+    x = np.concatenate([*beside, np.tile(largest, 6)], 1) * rng.choice(np.float32([-1, 1]), (48, 384))
+    check(x, [nvfp4.quantize(np.eye(384), "fp4", global_scale=1)], backend)
 
 
 @on_fp8_backends

@@ -41,6 +41,23 @@ def test_only_what_reaches_a_result_is_reported(body, old, new):
 
 
 @pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("+124]", "+128]", "uninitialised value is stored"),
+        ("+124]", "+252]", "uninitialised value is stored"),
+        ("+128], 128", "+64], 128", "misaligned 128-byte"),
+        ("], 128", "], 64", "has 128 bytes, not 64"),
+    ],
+)
+def test_a_discarded_line_is_uninitialised(old, new, message):
+    body = "discard.global.L2 [base+128], 128; ld.global.b32 r0, [base+124]; ld.global.b32 r1, [base+256];"
+    body += "add.u32 r0, r0, r1;" + STORE
+    assert (run(body)[:32] == 31 + 64).all()
+    with pytest.raises(EmulationError, match=message):
+        run(body.replace(old, new))
+
+
+@pytest.mark.parametrize(
     ("body", "use"),
     [
         ("add.u32 r3, r1, 1; st.shared.b32 [8], r3; ld.shared.b32 r0, [8];" + STORE, "is stored"),
