@@ -27,7 +27,7 @@ import transformers
 import nvfp4.torch
 
 _CHECKED_STEPS = 4
-_ROUNDS, _GENERATE_ROUNDS = 3, 5
+_ROUNDS, _EAGER_ROUNDS, _COMPILED_ROUNDS = 3, 5, 21  # A compiled turn is too short to outlast a busy spell.
 _WARM_UPS = 2  # The first call compiles, and the second records torch's CUDA graphs.
 _SHAPES: dict[str, dict[str, Any]] = {
     "llama-3-8b": dict(
@@ -178,7 +178,7 @@ def median_speeds(models: list[Any], prompt: torch.Tensor, count: int, compiled:
         for _ in range(_WARM_UPS):
             call()
         assert (stats["unique_graphs"] > before) == compiled, f"compiled={compiled} was not followed"
-    rounds = [[call() for call in calls] for _ in range(_GENERATE_ROUNDS)]
+    rounds = [[call() for call in calls] for _ in range(_COMPILED_ROUNDS if compiled else _EAGER_ROUNDS)]
     torch.compiler.reset()  # Otherwise the next batch size would be compiled with dynamic shapes.
     return np.median(rounds, axis=0).tolist()
 
