@@ -57,8 +57,7 @@ lint: $(READY)
 # Graphs and the allocator's statistics need that caching, so their tests are left out.
 # API errors are off because cuda-bindings probes the driver for functions that it may lack.
 # Host backtraces keep Python's frames alive, and so the weights that a test expects to be freed.
-# JAX by itself crashes the sanitizer, and a forked child hangs in it, so those tests are left out too.
-# Each worker of `ARGS=-n8` needs a connection.
+# JAX by itself crashes the sanitizer, so its tests are left out. Each worker may need a connection.
 memcheck: $(READY)
 	compute-sanitizer --tool memcheck --report-api-errors no --show-backtrace device \
 		--target-processes all --max-connections 64 --error-exitcode 1 \
@@ -67,7 +66,7 @@ memcheck: $(READY)
 		tests/nvfp4/api/test_weights.py tests/nvfp4/api/test_operations.py tests/nvfp4/api/test_grouped.py \
 		tests/nvfp4/api/test_nvfp4_results.py tests/nvfp4/api/test_blocks.py \
 		tests/cuda_kernels/test_formats.py tests/nvfp4/api/test_formats.py tests/nvfp4/backends/test_lifetimes.py \
-		-k "not graph and not capture and not workspace and not jax and not forked" $(ARGS)
+		-k "not graph and not capture and not workspace and not jax" $(ARGS)
 
 ifneq ($(VENV),)
 $(READY): pyproject.toml
