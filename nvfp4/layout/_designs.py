@@ -17,7 +17,10 @@ from nvfp4.reference.formats import BLOCK
 INSTRUCTIONS = ("tcgen05", "wgmma", "mma", "wmma_gfx12")
 _WARP_ROWS = {"tcgen05": 32, "wgmma": 16}  # The hardware fixes these, in warpgroups of four warps.
 # No call takes these tiles now, but released programs may ask for their epilogues.
-_RETIRED = {"sm90": (sm90.HALF_PAIR, sm90.Sm90Tile(128, 128, strips=1, chunks=2, stages=5))}
+_RETIRED = {
+    "sm90": (sm90.HALF_PAIR, sm90.Sm90Tile(128, 128, strips=1, chunks=2, stages=5)),
+    "sm90_fp8": (sm90.Fp8Tile(16, 192, strips=1, chunks=4, stages=3, commit_steps=2),),
+}
 
 
 def _find_tile(backend: str, tile: str | Sequence[int] | None) -> Tile:

@@ -85,6 +85,7 @@ def test_any_tile_of_a_plan_is_known(kernel):
 def test_a_released_name_of_a_tile_still_works():
     assert layout.epilogue("sm90", "128x128x128").shape == (128, 64)
     assert layout.epilogue("sm90", "192x256x64").shape == (192, 128)
+    assert layout.epilogue("sm90_fp8", "16x192x256").shape == (16, 96)
 
 
 def test_two_up_subtiles_of_a_tcgen05_tile_make_a_microblock():
