@@ -36,9 +36,11 @@ def test_blocks_cover_every_tile_and_all_of_k_once(kernel, m, panels, blocks, sp
     plan = plan_for(kernel, m, panels, k, split_k)
     assert plan.split_k <= (split_k or 8)
     assert 0 <= plan.token_tiles * plan.tile.tokens - m < plan.tile.tokens
-    assert plan.tile_tokens <= plan.tile.tokens
-    spare = plan.token_tiles * plan.tile_tokens - m
-    assert 0 <= spare < min(plan.tile_tokens, plan.token_tiles if plan.tile.trims_tokens else m + spare)
+    if plan.tile.trims_tokens:
+        assert plan.tile_tokens <= plan.tile.tokens
+        assert 0 <= plan.token_tiles * plan.tile_tokens - m < min(plan.tile_tokens, plan.token_tiles)
+    else:
+        assert plan.tile_tokens == plan.tile.tokens
     if plan.tile.even_rows:
         parts = [tile_scheduler.even_share.py_func(panels, i, plan.row_tiles) for i in range(plan.row_tiles)]
         assert [first + i for first, count in parts for i in range(count)] == list(range(panels))
@@ -126,6 +128,7 @@ def test_experts_gather_their_own_rows_where_that_was_measured_to_win():
     assert all(plan.gathers for plan in narrow)
     assert [plan.gathers for plan in wide] == [True, False, True]
     assert not plan_for("sm90", 16384, 896, 4096, experts=8).gathers
+    assert not any(FAMILIES["sm90"].tile(name).gathers for name in ("64x64x128", "128x128x128"))
 
 
 @pytest.mark.parametrize(

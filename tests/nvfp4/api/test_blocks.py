@@ -153,11 +153,11 @@ def test_the_combine_discards_only_lines_that_it_has_read(rng, kernel_backend, w
 @pytest.mark.parametrize("kernel_backend", [pytest.param("emulated-sm80", marks=EMULATED)], indirect=True)
 def test_x_beyond_the_loader_s_reach_is_gathered_for_it(rng, kernel_backend, monkeypatch):
     from nvfp4._backends.gpu import prepare_x
-    from nvfp4._backends.gpu import routing as gpu_routing
+    from nvfp4._backends.gpu.routing import Router
 
     block, x, gathered = Block(rng, kernel_backend, 3), random_x(rng, 5, K), []
-    gather = gpu_routing.Router.gather
-    monkeypatch.setattr(gpu_routing.Router, "gather", lambda *args: gathered.append(1) or gather(*args))
+    gather = Router.gather
+    monkeypatch.setattr(Router, "gather", lambda *args: gathered.append(1) or gather(*args))
     for reach in (x.nbytes, x.nbytes - 1):
         monkeypatch.setattr(prepare_x, "MAX_GATHERED_BYTES", reach)
         block.check("moe", x, *routing(rng, 5, 3, 2))
