@@ -167,8 +167,8 @@ def idle(simulated, tmp_path, monkeypatch):
 
     card, binary = SimpleNamespace(ahead=[], late=[], driver=simulated), SimpleNamespace(ptx="", cubin=b"")
 
-    def build_together(batches, target, on_built):
-        for spec in (spec for batch in batches for spec in batch):
+    def build_together(specs, target, on_built):
+        for spec in specs:
             card.ahead.append(spec)
             on_built(spec, binary)
 

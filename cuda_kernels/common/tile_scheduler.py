@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from nvfp4.cuda_kernels.common.experts import Group, count_token_tiles, find_group
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
-from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, GemmArguments
 from nvfp4.cuda_kernels.host.tiles import SPLIT_K_UNIT
 from nvfp4.cuda_kernels.ptx import threads
 from nvfp4.cuda_kernels.runtime.numba_glue import device, u32
@@ -96,7 +96,6 @@ def _make_tile_in_group(spec: Gemm) -> Callable[[GemmArguments, Group, int], Wor
     return tile_in_group
 
 
-@same_for_any_epilogue
 def make_find_work_tile(spec: Gemm) -> FindWorkTile:
     """Builds the look-up of a tile. A dense GEMM is one group, and experts' tiles follow one another."""
     tokens = spec.tile.tokens
@@ -114,7 +113,6 @@ def make_find_work_tile(spec: Gemm) -> FindWorkTile:
     return find_grouped if spec.grouped else find_dense
 
 
-@same_for_any_epilogue
 def make_find_work_range(spec: Gemm) -> Callable[[GemmArguments], WorkRange]:
     """Builds the look-up of a CTA's work, for whole warps. Both CTAs of a pair get the same."""
     tokens, ctas, grouped = spec.tile.tokens, spec.tile.ctas, spec.grouped

@@ -4,7 +4,6 @@ So the bits never vary, and nothing passes through global memory.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Protocol
 
 from nvfp4.cuda_kernels.host.tiles import Tile
@@ -24,7 +23,6 @@ class LoadSplit(Protocol):
     def __call__(self, address: int, split: int, exists: bool) -> Quad: ...
 
 
-@cache
 def make_publish(tile: Tile) -> Callable[[int, Accumulators], None]:
     """Builds `f(this thread's address, acc)`, which stores accumulators as [strip][octet][thread][4]."""
     quad_bytes = 16 * tile.consumer_threads

@@ -8,7 +8,6 @@ each half is a span, with a column for each strip. With one weight, each strip i
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple, Protocol
 
 from nvfp4.cuda_kernels.common.elementwise import read_scalar
@@ -47,7 +46,6 @@ class FindColumns(Protocol):
     ) -> Columns: ...
 
 
-@cache
 def make_find_columns(
     epilogue: Epilogue, held: Quads, grouped: bool, x_in_place: bool = False
 ) -> FindColumns:
@@ -92,7 +90,6 @@ def make_find_columns(
     return find_columns
 
 
-@cache
 def _make_find_scales(grouped: bool, quantizes: bool, x_in_place: bool) -> DeviceFunction:
     @device
     def find_scales(args: GemmArguments, expert: int) -> tuple[float, float, float]:
@@ -115,7 +112,6 @@ def _make_find_scales(grouped: bool, quantizes: bool, x_in_place: bool) -> Devic
     return find_scales
 
 
-@cache
 def make_finish_octet(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     """Builds `f(args, columns, octet, quads)`, which scales, activates and stores an octet as floats."""
     strips, token_step, token_results = held.strips, held.token_step, make_token_results(epilogue, held)
@@ -130,7 +126,6 @@ def make_finish_octet(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     return static_map(2, finish_token)
 
 
-@cache
 def make_token_results(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     """Builds a function that returns the float32 results of one token of the quads, as [span][column].
 
@@ -171,7 +166,6 @@ def make_token_results(epilogue: Epilogue, held: Quads) -> DeviceFunction:
     return static_map(epilogue.stored_spans(strips), static_map(epilogue.span_columns(strips), result))
 
 
-@cache
 def _make_write_span(epilogue: Epilogue, strips: int) -> DeviceFunction:
     """Builds `f(span, args, columns, token, results)`, which rounds and stores one span of one token."""
     together = epilogue.aligned and epilogue.span_columns(strips) == 2

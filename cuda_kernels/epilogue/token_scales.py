@@ -3,7 +3,6 @@
 This comes before the rest of the epilogue, whose branches would expose the latency of each load in turn.
 """
 
-from functools import cache
 from typing import Protocol
 
 from nvfp4.cuda_kernels.host.specs import GemmArguments
@@ -27,7 +26,6 @@ def _load_own(i: int, address: int, tokens: int) -> float:
     return memory.load_float_if(address + u64(4 * 32 * i), 32 * i, tokens)
 
 
-@cache
 def make_scale_tokens(tile: Tile) -> ScaleTokens:
     """Each lane loads every 32nd scale, and hands it to the others, since few registers are free."""
     octets = tile.warp_tokens // 8

@@ -5,7 +5,6 @@ core takes the codes as they are, and their scales from tensor memory.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_range
@@ -16,7 +15,7 @@ from nvfp4.cuda_kernels.host.layouts.slabs import (
     ROW_SCALE_BYTES,
     TENSOR_SLABS,
 )
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm
 from nvfp4.cuda_kernels.host.tiles.sm100 import SCALE_SETS, SCALE_TILE_COLUMNS, Sm100Tile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.load_in_place import LANDING_ARRIVALS, make_x_roles
@@ -80,7 +79,6 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     return kernel
 
 
-@same_for_any_epilogue
 def _make_issue_products(spec: Gemm, tile: Sm100Tile) -> Callable[[WorkRange, Cta], None]:
     """Builds the role of the one thread that feeds the tensor core. The core itself signals the barriers."""
     tokens, stage_k = tile.tokens, tile.stage_k
@@ -169,7 +167,6 @@ def _weight_starts(spec: Gemm, tile: Sm100Tile) -> tuple[tuple[int, int], ...]:
     )
 
 
-@cache
 def _make_relay_stages(tile: Sm100Tile) -> Callable[[WorkRange, Ring], None]:
     """Builds the role of one thread in a pair's second CTA, which tells the first CTA of each full stage."""
     stage_k = tile.stage_k

@@ -17,7 +17,7 @@ from nvfp4.cuda_kernels.gemm.tensor_memory import (
 )
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import LONG_ROW_BYTES
-from nvfp4.cuda_kernels.host.specs import Gemm, Sm100F16Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, Sm100F16Arguments
 from nvfp4.cuda_kernels.host.tiles.sm100 import DECODED_CHUNK_COLUMNS, Sm100F16Tile
 from nvfp4.cuda_kernels.mainloop import decode_cvt, load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.load_in_place import swizzled
@@ -67,7 +67,6 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     return kernel
 
 
-@same_for_any_epilogue
 def _make_decode_weights(spec: Gemm, tile: Sm100F16Tile) -> Callable[[WorkRange, Cta, int], None]:
     """Builds a decoder warp's role. Each thread has one weight row, and each warpgroup its own chunks.
 
@@ -146,7 +145,6 @@ def _make_decode_chunk(spec: Gemm) -> DeviceFunction:
     return decode_chunk
 
 
-@same_for_any_epilogue
 def _make_issue_products(spec: Gemm, tile: Sm100F16Tile) -> Callable[[WorkRange, Cta], None]:
     """Builds the role of the one thread that feeds the tensor core. The core itself signals the barriers."""
     tokens, stage_k, x_bytes, x_chunk_bytes = tile.tokens, tile.stage_k, tile.x_bytes, tile.x_chunk_bytes

@@ -9,7 +9,7 @@ from nvfp4.cuda_kernels.common.tile_scheduler import make_find_work_range
 from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consume
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, PANEL_ROWS
 from nvfp4.cuda_kernels.host.layouts.slabs import MATRIX_BYTES, ROW_CODE_BYTES, ROW_SCALE_BYTES
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm
 from nvfp4.cuda_kernels.host.tiles.sm120 import Sm120Tile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.load_in_place import LANDING_ARRIVALS, make_x_roles, swizzled
@@ -66,7 +66,6 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     return kernel
 
 
-@same_for_any_epilogue
 def _make_main_loop(spec: Gemm, tile: Sm120Tile) -> NextAccumulators:
     multiply_chunks = _make_multiply_chunks(spec, tile)
 

@@ -11,7 +11,7 @@ from nvfp4.cuda_kernels.common.experts import count_token_tiles
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkTile, k_range, make_find_work_tile
 from nvfp4.cuda_kernels.epilogue.store import Columns, make_fill_tail, make_find_columns
 from nvfp4.cuda_kernels.epilogue.tile import make_finish_alone, make_finish_in_teams
-from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, Sm80Arguments
 from nvfp4.cuda_kernels.host.tiles.sm80 import GUESS_BYTES, Sm80Tile
 from nvfp4.cuda_kernels.host.tiles.sm90 import TeamsTile
 from nvfp4.cuda_kernels.mainloop.decode_cvt import with_decoder
@@ -97,7 +97,6 @@ def _make_guess_experts(target: str) -> Callable[[Sm80Arguments], None]:
     return guess_experts
 
 
-@same_for_any_epilogue
 def _make_find_task(spec: Gemm, tile: Sm80Tile) -> Callable[[Sm80Arguments], Task]:
     find_work_tile = make_find_work_tile(spec)
     strips, team_threads, one_team = tile.strips, tile.consumer_threads, tile.teams == 1
@@ -113,7 +112,6 @@ def _make_find_task(spec: Gemm, tile: Sm80Tile) -> Callable[[Sm80Arguments], Tas
     return find_task
 
 
-@same_for_any_epilogue
 def _make_main_loop(
     spec: Gemm, follow_previous_kernel: DeviceFunction
 ) -> Callable[[Sm80Arguments, Task], Accumulators]:

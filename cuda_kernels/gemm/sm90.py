@@ -14,7 +14,7 @@ from typing import Protocol
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, make_find_work_range
 from nvfp4.cuda_kernels.gemm.consumer import NextAccumulators, Place, make_consume, make_consume_evenly
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
-from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments
 from nvfp4.cuda_kernels.host.tiles.sm90 import Fp8Tile, Sm90Tile, StreamingTile
 from nvfp4.cuda_kernels.mainloop import decode_fp8, load_gather, load_tma, mma_sync, pipeline
 from nvfp4.cuda_kernels.mainloop.decode import Chunk, make_decode_steps, make_read_chunk
@@ -81,7 +81,6 @@ def build(spec: Gemm, target: str) -> DeviceFunction:
     return kernel
 
 
-@same_for_any_epilogue
 def _make_wgmma_loop(spec: Gemm, tile: Sm90Tile) -> NextAccumulators:
     stage_k, x_bytes, weight_bytes = tile.stage_k, tile.x_bytes, tile.weight_bytes
     zeros, wait_all = mma.zeros(tile.acc_registers), wgmma.wait_all(tile.acc_registers)
@@ -154,7 +153,6 @@ def _make_start_stage(spec: Gemm, tile: Sm90Tile, release: DeviceFunction) -> St
     return static_fold(tile.chunks, start_chunk)
 
 
-@same_for_any_epilogue
 def _make_streaming_loop(spec: Gemm) -> SynchronousLoop:
     # Unlike sm120's, this loop needs no proxy fence. It branches around the stage for idle warps, and by
     # the end of that branch the products have received all their reads.

@@ -6,7 +6,6 @@ one panel. A warp can reach only the lanes of panel `warp % 4`.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange
@@ -35,7 +34,6 @@ class Cta(NamedTuple):
     tensor: int  # the address of its tensor memory
 
 
-@cache
 def make_open_cta(tile: TensorMemoryTile, relays: bool, preparers: int) -> Callable[[int], Cta]:
     """Builds the set-up of the rings and of tensor memory, which every thread calls.
 
@@ -69,7 +67,6 @@ def make_open_cta(tile: TensorMemoryTile, relays: bool, preparers: int) -> Calla
     return open_cta
 
 
-@cache
 def make_hand_over(ctas: int) -> DeviceFunction:
     """Builds `f(barrier)`, by which a whole warp tells the MMA issuer that it is done with tensor memory."""
     arrive = threads.mbarrier_arrive_at_leader_if if ctas == 2 else threads.mbarrier_arrive_if

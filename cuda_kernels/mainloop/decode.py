@@ -7,7 +7,7 @@ On Blackwell, codes in slabs are converted by `decode_cvt`.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_CODE_BYTES, SCALE_ROTATION, recodes_scales
@@ -71,7 +71,6 @@ def _load_nothing(address: int) -> tuple[int]:
     return (u32(0),)
 
 
-@cache
 def make_read_chunk(layout: WeightLayout, strips: int) -> DeviceFunction:
     """Builds `f(chunk, first strip, lane)`, which reads a lane's Chunk of one panel from shared memory."""
 
@@ -324,7 +323,6 @@ _DECODERS: dict[tuple[Any, ...], Builder] = {
 }
 
 
-@cache
 def make_decode_steps(
     layout: WeightLayout,
     dtype: str,

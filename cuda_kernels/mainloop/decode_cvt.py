@@ -4,7 +4,6 @@ A code times a scale has six significant bits, so nothing is rounded, and the bi
 """
 
 from dataclasses import replace
-from functools import cache
 
 from nvfp4.cuda_kernels.host.specs import Gemm
 from nvfp4.cuda_kernels.ptx.arithmetic import (
@@ -42,7 +41,6 @@ def _halves_codes(dtype: str, decoder: str | None) -> bool:
     return dtype == "bfloat16" and decoder == "cvt_f16"
 
 
-@cache
 def make_convert_codes(form: Format, dtype: str, decoder: str | None, pairs: int) -> DeviceFunction:
     """Builds `f(word)`, which returns a pair of codes as `dtype` for each of the word's low bytes.
 
@@ -66,7 +64,6 @@ def make_convert_codes(form: Format, dtype: str, decoder: str | None, pairs: int
     return convert_codes
 
 
-@cache
 def make_convert_scales(form: Format, dtype: str, decoder: str | None) -> DeviceFunction:
     """Builds `f(word)`, which returns the scales in the word's two low bytes as a pair of `dtype`."""
     doubled = form.scale is E4M3 and _halves_codes(dtype, decoder)
@@ -86,7 +83,6 @@ def _unscaled(codes: int, scales: int) -> int:
     return codes
 
 
-@cache
 def make_apply_scales(form: Format, dtype: str) -> DeviceFunction:
     """Builds `f(codes, scales)`, which multiplies two converted pairs. Plain FP4 has no scales to apply."""
     fma = make_fma_pair(dtype)

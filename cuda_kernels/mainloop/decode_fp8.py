@@ -4,8 +4,6 @@ A block's scale picks 8 bytes from a table in shared memory, one for each magnit
 pick among those bytes, four at a time.
 """
 
-from functools import cache
-
 from nvfp4.cuda_kernels.host.layouts.fp8_panels import E8M0_LIFT, ENTRY_BYTES, NAN_INDEX, TABLE_ENTRIES
 from nvfp4.cuda_kernels.host.layouts.panels import SCALE_REBIAS
 from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
@@ -59,7 +57,6 @@ def make_fill_table(layout: WeightLayout, offset: int) -> DeviceFunction:
     return fill_table
 
 
-@cache
 def make_decode_steps(layout: WeightLayout, table_offset: int, strips: int, steps: int) -> DeviceFunction:
     """Builds `f(chunk, first step)`, which returns a lane's Fragment for each [k32 step, strip]."""
     scaled = layout.form.scale is not None

@@ -6,7 +6,7 @@ with the decoders for turns to issue, so they keep their sources in registers, a
 
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, make_find_work_tile
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
-from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import Gemm, Sm90Arguments
 from nvfp4.cuda_kernels.host.tiles.sm90 import Sm90Tile
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.load_cp_async import PIECE, PIECE_K, TOKEN_BYTES, source_of, swizzled
@@ -45,7 +45,6 @@ def _make_copy_round(tile: Sm90Tile, round_tokens: int) -> DeviceFunction:
     return copy_round
 
 
-@same_for_any_epilogue
 def make_gather_x(spec: Gemm) -> Produce:
     """Builds the role of the warps after the weights' producer. Each thread arrives for each stage."""
     tile = spec.tile

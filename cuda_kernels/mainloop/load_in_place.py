@@ -11,7 +11,7 @@ from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, make_f
 from nvfp4.cuda_kernels.common.weight_offsets import scale_index
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_CODE_BYTES, ROW_SCALE_BYTES
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.mainloop import load_tma, pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring
@@ -47,7 +47,6 @@ def _idle(arguments: BlockScaledArguments, work_range: WorkRange, ring: Ring, la
     pass
 
 
-@same_for_any_epilogue
 def make_x_roles(spec: Gemm, tile: BlockScaledTile) -> tuple[Role, Role]:
     """Builds the roles of x's producer and checker. Arranged x needs only one thread of the producer."""
     if spec.x_in_place:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from nvfp4.cuda_kernels.common.tile_scheduler import WorkRange, WorkTile, make_find_work_tile, padded_chunks
 from nvfp4.cuda_kernels.host.layouts.panels import CHUNK_K
 from nvfp4.cuda_kernels.host.layouts.slabs import ROW_SCALE_BYTES
-from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, Sm90Arguments, same_for_any_epilogue
+from nvfp4.cuda_kernels.host.specs import BlockScaledArguments, Gemm, Sm90Arguments
 from nvfp4.cuda_kernels.host.tiles.base import BlockScaledTile
 from nvfp4.cuda_kernels.mainloop import pipeline
 from nvfp4.cuda_kernels.mainloop.pipeline import Ring
@@ -59,7 +59,6 @@ def _make_produce(spec: Gemm, pitch: int, nbytes: int, copy_stage: CopyStage, pe
     return produce
 
 
-@same_for_any_epilogue
 def make_load_weights(spec: Gemm) -> Produce:
     """Builds the weights' producer. `pack` has finished before any call, so it waits for no other kernel."""
     tile, layout = spec.tile, spec.layout
@@ -85,7 +84,6 @@ def make_load_weights(spec: Gemm) -> Produce:
     return _make_produce(spec, tile.weight_bytes, tile.panels // ctas * spec.panel_bytes, copy_stage)
 
 
-@same_for_any_epilogue
 def make_load_weights_evenly(spec: Gemm) -> Produce:
     """Builds the weights' producer for tiles that divide the panels evenly.
 
@@ -101,7 +99,6 @@ def make_load_weights_evenly(spec: Gemm) -> Produce:
     return _make_produce(spec, spec.tile.weight_bytes, spec.panel_bytes, copy_stage, "panel")
 
 
-@same_for_any_epilogue
 def make_load_float_x(spec: Gemm) -> Produce:
     """Builds the producer of 16-bit or FP8 x. A stage is [box][token][128 bytes of k], swizzled.
 
@@ -126,7 +123,6 @@ def make_load_float_x(spec: Gemm) -> Produce:
     return _make_produce(spec, tile.x_bytes, tile.x_bytes, copy_stage)
 
 
-@same_for_any_epilogue
 def make_load_arranged_x(spec: Gemm, tile: BlockScaledTile) -> Produce:
     """Builds the producer of arranged x. It has a stage's layout, so codes and scales take a copy each."""
     ctas, chunks = tile.ctas, tile.chunks

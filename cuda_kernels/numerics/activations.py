@@ -1,6 +1,5 @@
 """The activations of `reference.activation`, operation for operation. An input may be a float or a pair."""
 
-from functools import cache
 from typing import NamedTuple
 
 from nvfp4.cuda_kernels.host.specs import GemmArguments
@@ -91,7 +90,6 @@ DEVICE_ACTIVATIONS = {
 }
 
 
-@cache
 def make_activate(name: str | None, plain: bool) -> DeviceFunction:
     """Builds `f(args, inputs)`, which applies the activation of this name, or none."""
     with_defaults, with_parameters = DEVICE_ACTIVATIONS[name]

@@ -1,6 +1,5 @@
 """The device forms of `reference.encoders`, in which a thread takes 16 values. NF4 has its own kernels."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 from nvfp4.cuda_kernels.common.elementwise import Block
@@ -76,7 +75,6 @@ def make_encode_block(normalize: DeviceFunction, hardware_cvt: bool) -> DeviceFu
     return encode_block
 
 
-@cache
 def make_quantize_block(
     recipe: str, dtype: str, hardware_cvt: bool, has_e4m3: bool = False
 ) -> DeviceFunction:

@@ -4,7 +4,7 @@ import atexit
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -89,22 +89,41 @@ def compile_kernel(spec: KernelSpec, target: str) -> Binary:
 
 
 def compile_together(
-    batches: Sequence[Sequence[KernelSpec]], target: str, on_built: Callable[[KernelSpec, Binary], object]
+    specs: Iterable[KernelSpec], target: str, on_built: Callable[[KernelSpec, Binary], object]
 ) -> None:
-    """Builds kernels on every core. A batch stays in one process, so its kernels share what they can."""
-    workers = [Worker() for _ in range(min(usable_cores(), len(batches)))]
-    waiting, stopped = iter(list(batches)), threading.Event()
+    """Builds kernels on every core, beginning with the first while the others are still being found.
 
-    def work(worker: Worker) -> None:
-        for spec in (spec for batch in waiting for spec in batch):
-            if stopped.is_set():
-                return
-            on_built(spec, _build(spec, target, worker))
+    Those of one tile form a batch, and share most of their functions if one process builds them all. So a
+    process joins another's batch only when none is left to begin.
+    """
+    workers = [Worker() for _ in range(usable_cores())]
+    idle, taking, stopped = list(workers), threading.Lock(), threading.Event()
+    batches: dict[object, list[KernelSpec]] = {}
+
+    def take(own: Iterable[list[KernelSpec]]) -> KernelSpec | None:
+        with taking:
+            longest = max(own, key=len, default=None)
+            return longest.pop(0) if longest and not stopped.is_set() else None
+
+    def work(own: Iterable[list[KernelSpec]]) -> None:
+        worker = idle.pop()
+        try:
+            while spec := take(own):
+                on_built(spec, _build(spec, target, worker))
+        finally:
+            idle.append(worker)
 
     try:
-        with ThreadPoolExecutor(max(len(workers), 1)) as pool:
+        with ThreadPoolExecutor(len(workers)) as pool:
             try:
-                for finished in as_completed([pool.submit(work, worker) for worker in workers]):
+                tasks = []
+                for spec in specs:
+                    batch = batches.setdefault(getattr(spec, "tile", None), [])
+                    batch.append(spec)
+                    if len(tasks) < len(batches):
+                        tasks.append(pool.submit(work, [batch]))
+                tasks += [pool.submit(work, batches.values()) for _ in workers]
+                for finished in as_completed(tasks):
                     finished.result()
             finally:
                 stopped.set()

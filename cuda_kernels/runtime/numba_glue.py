@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -28,10 +29,21 @@ SHARED_SYMBOL = "shared_memory"
 _CONSTRAINT_TYPES = {"r": u32, "l": u64, "f": f32}
 _ARGUMENT_TYPES = {"I": u32, "Q": u64, "f": f32, TENSOR_MAP_CODE: u64}
 
+_device_functions: dict[tuple[Any, ...], Any] = {}
+
 
 def device(function: _Function) -> _Function:
-    """Marks a function that runs on the GPU and is inlined. mypy still checks calls against its signature."""
-    return cuda.jit(device=True, forceinline=True)(function)
+    """Marks a function that runs on the GPU and is inlined. mypy still checks calls against its signature.
+
+    Most of a build is Numba typing functions, so closures of the same code and values become one function,
+    which kernels share. `asm` and the static loops are cached for the same reason.
+    """
+    values = function.__defaults__, *(cell.cell_contents for cell in function.__closure__ or ())
+    # The text tells apart values that are equal but compile differently, such as 1 and True, or 0.0 and -0.0.
+    key = id(function.__code__), values, repr(values)
+    if key not in _device_functions:
+        _device_functions[key] = cuda.jit(device=True, forceinline=True)(function)
+    return _device_functions[key]
 
 
 def _unpack(builder: Any, aggregate: Any, count: int) -> list[Any]:
@@ -54,6 +66,7 @@ def _assemble(context: Any, builder: Any, kind: Any, leaves: Iterator[Any]) -> A
     return context.make_tuple(builder, kind, [_assemble(context, builder, item, leaves) for item in kind])
 
 
+@cache
 def asm(
     text: str, outs: str = "", ins: str = "", *, pure: bool = False, tied: bool = False, nest: int = 1
 ) -> DeviceFunction:
@@ -94,6 +107,7 @@ def asm(
     return snippet
 
 
+@cache
 def scalar_or_pair(scalar: DeviceFunction, pair: DeviceFunction) -> DeviceFunction:
     """Joins two `asm` snippets on float32. `pair` runs if any argument is a pair, with the others doubled."""
 
@@ -116,6 +130,7 @@ def scalar_or_pair(scalar: DeviceFunction, pair: DeviceFunction) -> DeviceFuncti
     return either
 
 
+@cache
 def _repeat(count: int, body: DeviceFunction, carries_state: bool) -> DeviceFunction:
     @intrinsic
     def repeated(typing: Any, *args: Any) -> Any:

@@ -13,6 +13,7 @@ from nvfp4._api.quantize import quantize
 from nvfp4._backends.run import job_of, run
 from nvfp4._core.weights import PackedWeights, check_packed
 from nvfp4.cuda_kernels.host.planner.schedule import planned_sizes
+from nvfp4.cuda_kernels.runtime.signature import KernelSpec
 from nvfp4.reference.activation import ACTIVATIONS
 from nvfp4.reference.arrays import FLOAT_DTYPES, RESULT_DTYPES, dtype_name
 from nvfp4.reference.feed_forward import ActivationFormat
@@ -80,6 +81,17 @@ def _distinct(scenes: list[Scene], rehearsal: Any) -> list[Scene]:
     return list(distinct.values())
 
 
+def _kernels(scenes: list[Scene], rehearsal: Any) -> Iterator[KernelSpec]:
+    """Yields kernels as they are found. Large tiles compile slowest, so the largest sizes come first."""
+    calls: list[Any] = [(m, scene, ()) for scene in scenes for m in planned_sizes(scene.rows)]
+    routed = [scene for scene in scenes if scene.takes == "routing"]
+    calls += product([1], routed, product(("int32", "int64"), RESULT_DTYPES))
+    for m, scene, dtypes in sorted(calls, key=lambda call: -call[0]):
+        rehearsal.kernels.clear()
+        scene.rehearse(rehearsal, m, *dtypes)
+        yield from rehearsal.kernels
+
+
 def prepare(scenes: Iterable[Scene], tune: bool) -> None:
     """Compiles and loads the scenes' kernels, after tuning if asked. The reference backend has none."""
     by_device = defaultdict(list)
@@ -100,15 +112,7 @@ def prepare(scenes: Iterable[Scene], tune: bool) -> None:
             formats = [s.activation_format if s.dtype in FLOAT_DTYPES else s.dtype for s in own]
             gemms = [(w, x, s.rows) for s, x in zip(own, formats, strict=True) for w in s.weights]
             tuning.tune(Rehearsal(device), gemms)
-        rehearsal.kernels.clear()
-        for scene in own:
-            for m in planned_sizes(scene.rows):
-                scene.rehearse(rehearsal, m)
-            for ids, factors in (
-                product(("int32", "int64"), RESULT_DTYPES) if scene.takes == "routing" else ()
-            ):
-                scene.rehearse(rehearsal, 1, ids, factors)
-        build(device, rehearsal.kernels)
+        build(device, _kernels(own, rehearsal))
 
 
 def _operation(

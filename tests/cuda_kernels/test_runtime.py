@@ -176,7 +176,7 @@ def stand_in(monkeypatch, script):
 
 
 def build_together():
-    compiler.compile_together([[SPEC] * 3, [specs.Narrow("float32")]] * 2, "sm_90a", print)
+    compiler.compile_together([SPEC, specs.Narrow("float32")] * 3, "sm_90a", print)
 
 
 each_way = pytest.mark.parametrize("build", [lambda: compiler.compile_kernel(SPEC, "sm_90a"), build_together])

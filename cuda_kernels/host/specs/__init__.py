@@ -13,7 +13,6 @@ from nvfp4.cuda_kernels.host.specs.gemm import (
     Sm80Arguments,
     Sm90Arguments,
     Sm100F16Arguments,
-    same_for_any_epilogue,
 )
 from nvfp4.cuda_kernels.host.specs.moe import (
     LINE_BYTES,
@@ -101,5 +100,4 @@ __all__ = [
     "Sm100F16Arguments",
     "Sort",
     "SortArguments",
-    "same_for_any_epilogue",
 ]

@@ -1,9 +1,7 @@
 """The GEMM kernels' compile-time choices and run-time arguments."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from nvfp4.cuda_kernels.host.layouts.slabs import WeightLayout
 from nvfp4.cuda_kernels.host.tiles import Tile
@@ -24,8 +22,6 @@ _MMA_KINDS = {
     ("fp4", "fp4"): "f8f6f4",
     ("fp4", "fp8"): "f8f6f4",
 }
-
-_Builder = TypeVar("_Builder", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -246,15 +242,3 @@ class Gemm(KernelSpec):
         """Says whether a token's eight NVFP4 scales leave in one store."""
         fits = self.tile.may_gather_scales and self.tile.panels // self.tile.ctas == GATHERED_PANELS
         return fits and self.epilogue.op.gated and self.transposes_in_memory
-
-
-def same_for_any_epilogue(builder: _Builder) -> _Builder:
-    """Lets kernels share what `builder(spec, ...)` makes, since most of a build is Numba typing functions."""
-    cached = cache(builder)
-    no_epilogue = Epilogue(Operation(weights=0), dtype="")
-
-    @wraps(builder)
-    def build_once(spec: Gemm, *others: Any) -> Any:
-        return cached(replace(spec, epilogue=no_epilogue), *others)
-
-    return cast(_Builder, build_once)

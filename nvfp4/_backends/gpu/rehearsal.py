@@ -1,7 +1,7 @@
 """Finds the kernels that calls need by rehearsing them, and compiles those on every core."""
 
-from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +11,6 @@ from nvfp4._backends.gpu.memory import Memory
 from nvfp4._core.interop import Origin
 from nvfp4._core.placeholder import Placeholder
 from nvfp4.cuda_kernels.host.launch.elementwise import Queue
-from nvfp4.cuda_kernels.host.specs import Gemm
 from nvfp4.cuda_kernels.runtime import compiler
 from nvfp4.cuda_kernels.runtime.device import Device
 from nvfp4.cuda_kernels.runtime.gpu import Gpu
@@ -54,25 +53,26 @@ class Rehearsal(Memory):
         pass
 
 
-def _batches(specs: Iterable[KernelSpec]) -> list[list[KernelSpec]]:
-    """Groups the kernels that share a main loop, with the longest work first so that it ends evenly."""
-    groups = defaultdict(list)
-    for spec in specs:
-        groups[(spec.tile, spec.x_dtype, spec.grouped) if isinstance(spec, Gemm) else spec].append(spec)
-    return sorted(groups.values(), key=len, reverse=True)
-
-
 def build(device: Device, specs: Iterable[KernelSpec]) -> None:
     """Compiles those of the kernels that the cache lacks, behind a progress bar, and loads them all."""
-    binaries = {spec: compiler.cached(spec, device.target) for spec in specs}
-    if missing := [spec for spec, binary in binaries.items() if binary is None]:
-        with tqdm(total=len(missing), desc=f"nvfp4 compiles for the {device.name}", unit="kernel") as bar:
+    binaries: dict[KernelSpec, Binary | None] = {}
+
+    def is_missing(spec: KernelSpec) -> bool:
+        return spec not in binaries and not binaries.setdefault(spec, compiler.cached(spec, device.target))
+
+    missing = filter(is_missing, specs)
+    if first := next(missing, None):
+        with tqdm(total=1, desc=f"nvfp4 compiles for the {device.name}", unit="kernel") as bar:
+
+            def count(spec: KernelSpec) -> KernelSpec:
+                bar.total += 1
+                return spec
 
             def note(spec: KernelSpec, binary: Binary) -> None:
                 binaries[spec] = binary
                 bar.update()
 
-            compiler.compile_together(_batches(missing), device.target, note)
+            compiler.compile_together(chain([first], map(count, missing)), device.target, note)
     if isinstance(device, Gpu):
         for spec, binary in binaries.items():
             device.kernel(spec, binary)
