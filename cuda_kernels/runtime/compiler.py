@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from nvfp4 import cuda_kernels, reference
@@ -116,7 +116,7 @@ def compile_together(
     try:
         with ThreadPoolExecutor(len(workers)) as pool:
             try:
-                tasks = []
+                tasks: list[Future[None]] = []
                 for spec in specs:
                     batch = batches.setdefault(getattr(spec, "tile", None), [])
                     batch.append(spec)

@@ -7,7 +7,7 @@ nothing that belongs to the process that made it.
 
 import os
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -22,6 +22,13 @@ _by_address: "WeakValueDictionary[int, PackedWeights]" = WeakValueDictionary()
 # handle could take an old one's address, it would replay on freed weights. So no handle is ever freed,
 # which costs 512 bytes for each.
 _gpu_handles: list[torch.Tensor] = []
+
+
+class Handle(NamedTuple):
+    """All that an op with a float result needs of packed weights."""
+
+    tensor: torch.Tensor
+    n: int
 
 
 def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: Any) -> PackedWeights:
@@ -46,6 +53,8 @@ def pack(weight: QuantizedTensor, up: QuantizedTensor | None = None, **options: 
 
 
 def handle_and_n(w: Any, argument: str) -> tuple[torch.Tensor, int]:
+    if isinstance(w, Handle):
+        return w.tensor, w.n
     handle = getattr(w, "_handle", None)
     if handle is None:
         raise TypeError(f"{argument} is not from nvfp4.torch.pack; call that once and pass its result")

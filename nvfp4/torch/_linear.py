@@ -11,8 +11,10 @@ from nvfp4 import QuantizedTensor
 from nvfp4._api import operations
 from nvfp4.reference.feed_forward import ActivationFormat
 from nvfp4.reference.tensor import check_quantized
+from nvfp4.torch import _functions
 from nvfp4.torch._autograd import projected
 from nvfp4.torch._eager import functions_for, is_plain
+from nvfp4.torch._handles import Handle
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule
 
@@ -117,4 +119,8 @@ class Linear(PackedModule, FrozenLinear):
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and self._usual:
+            n, _, split_k = self._usual
+            w: Any = Handle(self._first, n)
+            return _functions.gemm(x, w, split_k=split_k)
         return project(self, 0, x)[0]

@@ -15,16 +15,18 @@ from nvfp4.reference.activation import ACTIVATIONS, check_parameters
 from nvfp4.reference.feed_forward import check_chain
 from nvfp4.reference.operations import check_pair
 from nvfp4.reference.tensor import check_choice, check_quantized
+from nvfp4.torch import _functions
 from nvfp4.torch._autograd import Refusing, activated
 from nvfp4.torch._eager import functions_for
+from nvfp4.torch._handles import Handle
 from nvfp4.torch._linear import project
-from nvfp4.torch._parallel import Share
 from nvfp4.torch._projections import Projection, call, is_adapted
 from nvfp4.torch._state import State
 from nvfp4.torch._unit import PackedModule, unpickle
 
 _unpickle = unpickle  # Modules that 0.1.0 pickled have this name in them.
 
+_BLOCK_OPTIONS = "activation", "limit", "alpha", "beta", "split_k"
 _DIVIDED = "a block that is divided among processes {}; load the model without parallel"
 
 
@@ -42,7 +44,7 @@ def _first_projections(gate: Any, up: Any, bias: Any, activation: str) -> tuple[
 
 class _Block(PackedModule):
     _DIMENSIONS: int
-    _share: Share | None = None  # the part of the block that this is, if other processes have the rest
+    _OPTIONS = _BLOCK_OPTIONS
     activation = "swiglu"
 
     def __init__(
@@ -74,9 +76,9 @@ class _Block(PackedModule):
         check_parameters(activation, limit, alpha, beta)
         scales = *[x_global_scale] * len(weights), hidden_global_scale
         state = State((*weights, down), (*biases, down_bias), scales, global_kind)
-        super().__init__(state, activation_format, recipe, split_k, device, compute)
         self.activation = activation
         self.limit, self.alpha, self.beta = float(limit) if limit else None, float(alpha), float(beta)
+        super().__init__(state, activation_format, recipe, split_k, device, compute)
         self._show_layers(namings.SEPARATE[-len(state.weights) :])
 
     def _show_layers(self, names: Sequence[str]) -> None:
@@ -84,14 +86,8 @@ class _Block(PackedModule):
 
     def _call(self, functions: Any, x: Tensor, *routing: Tensor) -> Tensor:
         packed = self._packed
-        options = {
-            "activation": self.activation,
-            "limit": self.limit,
-            "alpha": self.alpha,
-            "beta": self.beta,
-            "split_k": self.split_k,
-        }
-        if functions is nvfp4 and not (routing or self.activation_format or self._share is not None):
+        options = {name: getattr(self, name) for name in _BLOCK_OPTIONS}
+        if functions is nvfp4 and self._usual and not routing:
             return plain_mlp(x, packed.first, packed.last, options)
         if self.activation_format is not None:
             options |= {
@@ -107,6 +103,11 @@ class _Block(PackedModule):
         return function(x, packed.first, packed.last, *routing, **options)
 
     def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and self._usual:
+            hidden, n, *values = self._usual
+            function: Any = _functions.moe if routing else _functions.mlp
+            options = dict(zip(_BLOCK_OPTIONS, values, strict=True))
+            return function(x, Handle(self._first, hidden), Handle(self._last, n), *routing, **options)
         functions = functions_for(self._packed, x, *routing)
         if self._share is None:
             return self._call(functions, x, *routing)

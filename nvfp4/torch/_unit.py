@@ -14,8 +14,9 @@ from nvfp4 import PackedWeights, QuantizedTensor
 from nvfp4.reference.arrays import to_numpy
 from nvfp4.reference.feed_forward import check_activations
 from nvfp4.reference.tensor import check_weight_format, checked_globals
-from nvfp4.torch._handles import pack
+from nvfp4.torch._handles import handle_and_n, pack
 from nvfp4.torch._layout import Layout
+from nvfp4.torch._parallel import Share
 from nvfp4.torch._state import State, merge, to_tensors
 from nvfp4.torch._stored import check_storable
 
@@ -58,7 +59,7 @@ class Packed:
 
     Attributes:
         units: the one unit of a `Linear`, or the two of a block.
-        first, last: the weights of the first and last unit. A compiled graph needs fewer guards for these.
+        first, last: the weights of the first and last unit.
         rest: the module's state, less the weights.
     """
 
@@ -114,9 +115,19 @@ def unpickle(state: State, marker: Tensor, compute: str | None = None) -> Packed
 
 
 class PackedModule(nn.Module):
-    """A module whose weights are packed, and so are neither parameters nor buffers."""
+    """A module whose weights are packed, and so are neither parameters nor buffers.
 
+    Before every step, a compiled model checks each attribute that its trace read, which can take a tenth of
+    the step. So all that the usual call needs is repeated in three attributes, which follow the others.
+
+    Attributes:
+        _first, _last: the handles of the first and last unit.
+        _usual: the N of both and the values of `_OPTIONS`, or None if the call takes more than those.
+    """
+
+    _OPTIONS: tuple[str, ...] = ("split_k",)
     _layout: Layout | None = None  # that of the float module which this one replaced, for saving it alike
+    _share: Share | None = None  # the part of the block that this is, if other processes have the rest
 
     def __init__(
         self,
@@ -146,6 +157,24 @@ class PackedModule(nn.Module):
             codes = state.weights[0].codes
             device = codes.device if isinstance(codes, Tensor) else "cpu"
         self._packed = Packed(state, torch.device(device), compute)
+
+    def _follow(self) -> None:
+        (first, hidden), (last, n) = (handle_and_n(w, "w") for w in (self._packed.first, self._packed.last))
+        values = hidden, n, *(getattr(self, name) for name in self._OPTIONS)
+        is_usual = self.activation_format is None and self._share is None
+        self.__dict__.update(_first=first, _last=last, _usual=values if is_usual else None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_packed" in vars(self):
+            self._follow()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_first", "_last", "_usual")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow()
 
     @property
     def device(self) -> torch.device:

@@ -4,7 +4,9 @@ import signal
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from nvfp4.cuda_kernels.host import specs
@@ -158,6 +160,65 @@ def test_a_worker_is_replaced_and_builds_the_same_code(monkeypatch):
     own.stop()
     assert len(cubins) == 1 and children[0] is children[1] is not children[2]
     assert None not in [child.poll() for child in children]
+
+
+def test_closures_are_one_device_function_only_if_they_would_compile_alike():
+    from nvfp4.cuda_kernels.runtime.numba_glue import asm, device, static_fold, static_map
+
+    def make(value, default=0):
+        return device(lambda x=default: x + value)
+
+    def variety():
+        numbers = [1, True, 1.0, np.float32(1), 0.0, -0.0, (1, 0), (True, 0)]
+        snippets = [asm("trap;"), asm("exit;"), asm("exit;", pure=True)]
+        loops = [
+            static_map(2, make(1)),
+            static_map(3, make(1)),
+            static_map(2, make(2)),
+            static_fold(2, make(1)),
+        ]
+        return [*map(make, numbers + snippets + loops), make(1, default=1)]
+
+    first = variety()
+    assert len(set(first)) == len(first) and variety() == first
+
+
+@pytest.mark.lengthy
+def test_a_kernel_does_not_depend_on_what_its_worker_built_before():
+    tile, cubins = Sm90Tile(16, 128, 1, 2, 4, commit_steps=2), []
+    kernels = [
+        gemm_spec(tile, "bfloat16", specs.Epilogue(OPERATIONS["gemm"], "float32")),
+        gemm_spec(tile, "float16", specs.Epilogue(OPERATIONS["gate_up_swiglu"], "float16")),
+    ]
+    for order in kernels, kernels[::-1]:
+        own = worker.Worker()
+        cubins.append({spec: toolchain.assemble(own.ptx(spec, "sm_90a"), "sm_90a").cubin for spec in order})
+        own.stop()
+    assert cubins[0] == cubins[1]
+
+
+@pytest.mark.parametrize("tiles", [1, 2, 7])
+def test_building_begins_at_once_uses_every_core_and_misses_no_latecomer(monkeypatch, tiles):
+    kernels = [SimpleNamespace(tile=number % tiles, number=number) for number in range(13)]
+    built, begun, all_cores = [], threading.Event(), threading.Barrier(3, timeout=20)
+
+    def found():
+        yield kernels[0]
+        assert begun.wait(20)
+        yield from kernels[1:]
+
+    def build(spec, target, own):
+        if spec.number and own not in [each for number, each in built if number]:
+            all_cores.wait()
+        return own
+
+    monkeypatch.setattr(compiler, "usable_cores", lambda: 3)
+    monkeypatch.setattr(compiler, "_build", build)
+    compiler.compile_together(
+        found(), "sm_90a", lambda spec, own: (built.append((spec.number, own)), begun.set())
+    )
+    assert sorted(number for number, _ in built) == list(range(13))
+    assert len({own for _, own in built}) == 3
 
 
 @pytest.mark.lengthy

@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -39,6 +40,14 @@ def calibrated(device, stacked=False, kind="multiply", **options):
         global_kind=kind,
         device=device,
     )
+
+
+def of_kind(kind, device, activation_format=None):
+    if kind == "Linear":
+        return nt.Linear(
+            nvfp4.quantize(torch.randn(N, K)), activation_format=activation_format, device=device
+        )
+    return calibrated(device, kind == "MoE", activation_format=activation_format)
 
 
 def inputs(device, stacked=False):
@@ -190,20 +199,64 @@ def test_bad_modules_are_refused():
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_layers_share_one_compiled_graph(compiler, stacked):
+@pytest.mark.parametrize("activation_format", [None, "nvfp4"])
+def test_layers_share_one_compiled_graph(compiler, stacked, activation_format):
     device, backend = compiler
     given = inputs(device, stacked)
     compiled = torch.compile(lambda module, *given: module(*given), fullgraph=True, backend=backend)
     for stance in "default", "fail_on_recompile", "fail_on_recompile":
-        module = calibrated(device, stacked)
+        module = calibrated(device, stacked, activation_format=activation_format)
         with torch.compiler.set_stance(stance):
             assert_same(compiled(module, *given), module(*given))
 
 
-@on_gpu
-def test_cuda_graphs_of_the_compiler_follow_newly_loaded_weights():
+@pytest.mark.parametrize("kind", ["Linear", "MLP", "MoE"])
+def test_a_compiled_module_follows_its_options_weights_and_copies(compiler, kind):
+    device, backend = compiler
+
+    def changed():
+        seen.append(module(*given))
+        assert_same(compiled(module, *given), seen[-1])
+        return not torch.equal(*seen[-2:])
+
+    module, given = of_kind(kind, device), inputs(device, kind == "MoE")
+    compiled = torch.compile(lambda module, *given: module(*given), fullgraph=True, backend=backend)
+    seen = [compiled(module, *given)]
+    module.load_state_dict(of_kind(kind, device).state_dict())
+    assert changed()
+    for name, value in () if kind == "Linear" else [("limit", 0.01), ("alpha", 1.7), ("beta", 1.0)]:
+        setattr(module, name, value)
+        assert changed()
+    for copied in copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)):
+        module = copied(module)
+        gc.collect()
+        assert not changed()
+    module.activation_format = "nvfp4"
+    assert changed()
+    module.activation_format, module.split_k = None, 9
+    with pytest.raises(Exception, match="split_k=9"):
+        compiled(module, *given)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "MLP", "MoE"])
+@pytest.mark.parametrize("activation_format", [None, "nvfp4"])
+def test_the_usual_compiled_call_has_no_guards_on_the_packed_weights(kind, activation_format):
+    def note(guards):
+        names.extend(guard.name for guard in guards)
+        return [True] * len(guards)
+
     torch.compiler.reset()
-    module, (x,) = calibrated("cuda"), inputs("cuda")
+    module, names = of_kind(kind, "cpu", activation_format), []
+    compiled = torch.compile(module, fullgraph=True, backend="eager", options={"guard_filter_fn": note})
+    compiled(*inputs("cpu", kind == "MoE"))
+    assert any("._packed" in name for name in names) == bool(activation_format)
+
+
+@on_gpu
+@pytest.mark.parametrize("activation_format", [None, "nvfp4"])
+def test_cuda_graphs_of_the_compiler_follow_newly_loaded_weights(activation_format):
+    torch.compiler.reset()
+    module, (x,) = copy.deepcopy(calibrated("cuda", activation_format=activation_format)), inputs("cuda")
     compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
     with torch.no_grad():
         for _ in range(4):
