@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import dispatcher, types
-from numba.cuda.extending import intrinsic
+from numba.cuda.extending import core_models, intrinsic, register_model
 
 from nvfp4.cuda_kernels.runtime.signature import TENSOR_MAP_CODE, KernelSpec, field_codes, field_types
 
@@ -207,7 +207,21 @@ def _record_type(arguments: type) -> Any:
     return types.BaseTuple.from_types(fields, arguments)
 
 
+class _WholeTuple(core_models.UniTupleModel):
+    """Passes a tuple as one argument. Taking the accumulators apart at each call would slow the build."""
+
+    def get_argument_type(self) -> Any:
+        return self.get_value_type()
+
+    def as_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+    from_argument = as_argument
+
+
 def compile_ptx(kernel: DeviceFunction, spec: KernelSpec, capability: tuple[Any, ...]) -> str:
+    # Registering at import would change the parameters of a user's own kernels. Only our child gets here.
+    register_model(types.UniTuple)(_WholeTuple)
     with without_gpu(capability):
         ptx, _ = cuda.compile(
             kernel,
