@@ -50,6 +50,17 @@ def test_a_race_names_the_user_s_line():
         kernel[1, 64, 0, 256](np.zeros((1, 64), np.float32))
 
 
+def test_a_tuple_of_one_type_is_a_parameter_for_each_item():
+    @cuda.jit
+    def fill(out, values):
+        out[cuda.grid(1)] = values[cuda.grid(1)]
+
+    out = np.zeros(3)
+    with emulate("sm_90"):
+        fill[1, 3](out, (1.5, 2.5, 4.0))
+    assert out.tolist() == [1.5, 2.5, 4.0]
+
+
 def test_scalars_tuples_and_forall():
     @cuda.jit
     def fill(out, pair, flag, half, turn):
